@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+
+#include "shardwire/tensor/copy_pattern.hpp"
+#include "shardwire/tensor/view.hpp"
+
+namespace shardwire {
+
+enum class store_kind {
+  cached,
+  streaming, ///< Vector stores that bypass the cache: faster once a copy outgrows it.
+};
+
+/// Copies a range of a pattern's bytes. `source` and `target` point at the first elements.
+void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
+               byte_range range, store_kind stores);
+
+/// Refuses two geometries that differ in shape or dtype.
+expected<void> check_same_elements(const geometry& source, const geometry& target);
+
+/// Copies between two host views of one shape and dtype that do not overlap.
+expected<void> copy(const view& source, const view& target);
+
+} // namespace shardwire

@@ -1,0 +1,41 @@
+#include "shardwire/tensor/error.hpp"
+
+#include <system_error>
+
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+
+std::string_view to_string(errc code) {
+  switch (code) {
+    case errc::invalid_argument: return "invalid_argument";
+    case errc::stale_handle: return "stale_handle";
+    case errc::peer_lost: return "peer_lost";
+    case errc::deadline: return "deadline";
+    case errc::cancelled: return "cancelled";
+    case errc::access: return "access";
+    case errc::auth: return "auth";
+    case errc::plan: return "plan";
+    case errc::unavailable: return "unavailable";
+    case errc::limit: return "limit";
+    case errc::io: return "io";
+    case errc::protocol: return "protocol";
+    case errc::not_found: return "not_found";
+  }
+  return "unknown";
+}
+
+std::string to_string(const error& failure) {
+  std::string line;
+  if (!failure.tensor.empty())
+    line += fmt::format("tensor '{}': ", failure.tensor);
+  if (!failure.peer.empty())
+    line += fmt::format("peer {}: ", failure.peer);
+  return line + failure.cause;
+}
+
+std::string errno_text(int number) {
+  return std::generic_category().message(number);
+}
+
+} // namespace shardwire

@@ -1,0 +1,64 @@
+#pragma once
+
+// Naive per-element tensor helpers, which share nothing with the copy kernels.
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "shardwire/tensor/view.hpp"
+#include "support/expect.hpp"
+
+namespace shardwire::test {
+
+/// The offset of every element, in elements and in row-major order.
+inline std::vector<int64_t> element_offsets(const geometry& layout) {
+  std::vector<int64_t> offsets;
+  for (int64_t flat = 0; flat < layout.elements(); ++flat) {
+    auto offset = layout.offset;
+    auto rest = flat;
+    for (size_t i = layout.shape.size(); i-- > 0; rest /= layout.shape[i])
+      offset += rest % layout.shape[i] * layout.strides[i];
+    offsets.push_back(offset);
+  }
+  return offsets;
+}
+
+/// The bytes of every element, in row-major order.
+inline std::string elements_of(const view& tensor) {
+  std::string bytes;
+  auto size = size_of(tensor.geometry.type);
+  for (auto offset : element_offsets(tensor.geometry))
+    bytes.append(reinterpret_cast<const char*>(tensor.base) + offset * size, size);
+  return bytes;
+}
+
+/// The bytes of a dense tensor.
+inline std::string bytes_of(const view& tensor) {
+  return {tensor.data<char>(), static_cast<size_t>(tensor.geometry.bytes())};
+}
+
+/// Fills a dense tensor with bytes that depend on the seed and the position.
+inline view filled(view tensor, uint64_t seed) {
+  auto* bytes = tensor.data<uint8_t>();
+  auto state = seed * 0x9E3779B97F4A7C15 + 1;
+  for (int64_t i = 0, size = tensor.geometry.bytes(); i < size; ++i) {
+    state = state * 6364136223846793005 + 1442695040888963407;
+    bytes[i] = static_cast<uint8_t>(state >> 56);
+  }
+  return tensor;
+}
+
+/// A random slice of `whole` in the given shape, with gaps and reversed dimensions.
+inline geometry random_slice(std::mt19937_64& random, geometry whole, const dims& shape) {
+  for (size_t i = 0; i < shape.size(); ++i) {
+    int64_t step = shape[i] * 2 <= whole.shape[i] && pick(random, 0, 3) == 0 ? 2 : 1;
+    auto span = shape[i] == 0 ? 0 : (shape[i] - 1) * step + 1;
+    auto start = pick(random, 0, whole.shape[i] - span);
+    whole = must(pick(random, 0, 5) == 0 ? whole.slice(i, start + span - 1, start - 1, -step)
+                                         : whole.slice(i, start, start + span, step));
+  }
+  return whole;
+}
+
+} // namespace shardwire::test
