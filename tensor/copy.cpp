@@ -81,6 +81,15 @@ void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& p
   }
 }
 
+void pack_runs(const std::byte* source, const copy_pattern& pattern, byte_range range,
+               std::byte* packed) {
+  for (run_cursor cursor{pattern, range}; !cursor.done();) {
+    auto run = cursor.peek();
+    packed = std::copy_n(source + run.source, run.length, packed);
+    cursor.advance(run.length);
+  }
+}
+
 expected<void> check_same_elements(const geometry& source, const geometry& target) {
   if (source.type != target.type || source.shape != target.shape)
     return fail(

@@ -16,6 +16,10 @@ enum class store_kind {
 void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
                byte_range range, store_kind stores);
 
+/// Copies the source side of a range of a pattern's bytes to contiguous memory.
+void pack_runs(const std::byte* source, const copy_pattern& pattern, byte_range range,
+               std::byte* packed);
+
 /// Refuses two geometries that differ in shape or dtype.
 expected<void> check_same_elements(const geometry& source, const geometry& target);
 

@@ -1,0 +1,141 @@
+#include "shardwire/tensor/checkpoint.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/text.hpp"
+
+namespace shardwire {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The files of a model and, if it has an index, the file of each tensor.
+struct file_list {
+  std::set<fs::path> files;
+  std::map<std::string, fs::path> homes;
+};
+
+expected<file_list> read_index(const fs::path& index_file) {
+  SHARDWIRE_TRY(index, read_json_file(index_file, "index"));
+  const auto& weight_map = member(index, "weight_map");
+  if (!weight_map.is_object())
+    return fail(errc::invalid_argument, "index {} has no \"weight_map\"; download it again",
+                index_file.string());
+  file_list result;
+  for (const auto& [name, entry] : weight_map.items()) {
+    // Only the name is checked: Hugging Face's cache is made of links that leave the folder.
+    auto file = fs::path{entry.is_string() ? entry.get<std::string>() : ""}.lexically_normal();
+    if (file.empty() || file.is_absolute() || *file.begin() == "..")
+      return fail_tensor(errc::invalid_argument, name,
+                         "index {} puts it in {}; name a file inside the model's folder",
+                         index_file.string(), excerpt(entry));
+    result.homes[name] = *result.files.insert(index_file.parent_path() / file).first;
+  }
+  return result;
+}
+
+expected<file_list> list_folder(const fs::path& folder) {
+  std::set<fs::path> indexes;
+  std::set<fs::path> weights;
+  std::error_code problem;
+  for (fs::directory_iterator entry{folder, problem}, end; !problem && entry != end;
+       entry.increment(problem)) {
+    auto name = entry->path().filename().string();
+    if (name.starts_with('.')) // Such as the "._" files that macOS leaves in archives.
+      continue;
+    if (name.ends_with(".safetensors.index.json"))
+      indexes.insert(entry->path());
+    else if (name.ends_with(".safetensors"))
+      weights.insert(entry->path());
+  }
+  if (problem)
+    return fail(errc::invalid_argument, "cannot list {}: {}; check its permissions",
+                folder.string(), problem.message());
+  if (auto usual = folder / "model.safetensors.index.json"; indexes.contains(usual))
+    return read_index(usual);
+  if (auto usual = folder / "model.safetensors"; weights.contains(usual))
+    return file_list{{usual}};
+  if (indexes.size() > 1)
+    return fail(errc::invalid_argument, "{} has {} index files; name the one that you mean",
+                folder.string(), indexes.size());
+  if (indexes.size() == 1)
+    return read_index(*indexes.begin());
+  if (weights.empty())
+    return fail(errc::invalid_argument,
+                "{} has no .safetensors file; name a model folder, or convert the model",
+                folder.string());
+  return file_list{weights};
+}
+
+/// With no index, "model-00001-of-00003.safetensors" is the only sign that a part is missing.
+expected<void> check_numbered_parts(const file_list& list) {
+  for (const auto& file : list.files) {
+    auto stem = file.stem().string();
+    auto marker = stem.rfind("-of-");
+    auto parts =
+        marker == std::string::npos ? std::nullopt : parse_integer(stem.substr(marker + 4));
+    if (parts && *parts > std::ssize(list.files))
+      return fail(errc::invalid_argument,
+                  "{} is one of {} parts, but its folder has only {}; download the missing ones",
+                  file.string(), *parts, list.files.size());
+  }
+  return {};
+}
+
+expected<file_list> list_files(const fs::path& path, bool is_folder) {
+  if (!is_folder)
+    return path.string().ends_with(".index.json") ? read_index(path) : file_list{{path}};
+  SHARDWIRE_TRY(list, list_folder(path));
+  if (list.homes.empty())
+    SHARDWIRE_CHECK(check_numbered_parts(list));
+  return list;
+}
+
+} // namespace
+
+expected<void> checkpoint_tensor::load(const shard& held, const view& target) const {
+  for (const auto& part : held.parts) {
+    SHARDWIRE_TRY(local, target.block(part.local_offset, part.global.shape));
+    SHARDWIRE_CHECK(file->read(*this, part.global, local));
+  }
+  return {};
+}
+
+expected<checkpoint> checkpoint::open(const fs::path& path) {
+  std::error_code ignored;
+  bool is_folder = fs::is_directory(path, ignored);
+  SHARDWIRE_TRY(list, list_files(path, is_folder));
+  std::map<std::string, checkpoint_tensor> found;
+  for (const auto& file_path : list.files) {
+    SHARDWIRE_TRY(opened, safetensors_file::open(file_path));
+    auto file = std::make_shared<const safetensors_file>(std::move(opened));
+    for (const auto& tensor : file->tensors()) {
+      if (auto home = list.homes.find(tensor.name);
+          home != list.homes.end() && home->second != file_path)
+        continue;
+      auto [entry, added] = found.emplace(tensor.name, checkpoint_tensor{tensor, file});
+      if (!added)
+        return fail_tensor(errc::invalid_argument, tensor.name,
+                           "it is in both {} and {}; name one file, or add an index",
+                           entry->second.file->path().string(), file_path.string());
+    }
+  }
+  for (const auto& [name, home] : list.homes)
+    if (!found.contains(name))
+      return fail_tensor(errc::invalid_argument, name,
+                         "the index puts it in {}, which does not have it; download both again",
+                         home.string());
+  checkpoint result;
+  for (auto& [name, tensor] : found)
+    result.tensors.push_back(std::move(tensor));
+  if (auto config = (is_folder ? path : path.parent_path()) / "config.json";
+      fs::exists(config, ignored))
+    result.config_file = config;
+  return result;
+}
+
+} // namespace shardwire

@@ -1,0 +1,157 @@
+#include "shardwire/tensor/json.hpp"
+
+#include <fcntl.h>
+#include <iconv.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+#include "shardwire/tensor/unique_fd.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr size_t max_nesting = 64;
+constexpr size_t max_file_size = 256 << 20;
+
+/// Stops at deep nesting, which would overflow the stack when a value is copied or printed, and
+/// at a repeated key, which would silently lose the first value.
+class strict_parser : public nlohmann::detail::json_sax_dom_parser<json> {
+public:
+  explicit strict_parser(json& result) : json_sax_dom_parser(result, false) {}
+
+  bool start_object(size_t size) { return enter() && json_sax_dom_parser::start_object(size); }
+  bool start_array(size_t size) { return enter() && json_sax_dom_parser::start_array(size); }
+  bool end_object() { return leave() && json_sax_dom_parser::end_object(); }
+  bool end_array() { return leave() && json_sax_dom_parser::end_array(); }
+
+  bool key(std::string& name) {
+    if (keys_.back().insert(name).second)
+      return json_sax_dom_parser::key(name);
+    problem = fmt::format("the key \"{}\" appears twice in one object", name);
+    return false;
+  }
+
+  bool parse_error(size_t, const std::string&, const json::exception& failure) {
+    std::string_view text = failure.what();
+    problem = text.substr(text.find("] ") + 2, 240);
+    return false;
+  }
+
+  std::string problem;
+
+private:
+  bool enter() {
+    keys_.emplace_back();
+    if (keys_.size() > max_nesting)
+      problem = fmt::format("values nest more than {} deep", max_nesting);
+    return problem.empty();
+  }
+
+  bool leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;
+};
+
+const char* utf16_encoding(std::string_view bytes) {
+  if (bytes.size() < 2)
+    return nullptr;
+  if (bytes.starts_with("\xFF\xFE") || (bytes[0] != 0 && bytes[1] == 0))
+    return "UTF-16LE";
+  if (bytes.starts_with("\xFE\xFF") || (bytes[0] == 0 && bytes[1] != 0))
+    return "UTF-16BE";
+  return nullptr;
+}
+
+expected<std::string> to_utf8(std::string bytes) {
+  const char* encoding = utf16_encoding(bytes);
+  if (encoding == nullptr)
+    return bytes;
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    return fail(errc::invalid_argument, "this system cannot decode UTF-16");
+  std::string text(bytes.size() * 2, '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  size_t in_left = bytes.size();
+  size_t out_left = text.size();
+  iconv(converter, &in, &in_left, &out, &out_left);
+  iconv_close(converter);
+  if (in_left > 0)
+    return fail(errc::invalid_argument, "it is neither UTF-8 nor UTF-16 text");
+  text.resize(text.size() - out_left);
+  return text;
+}
+
+expected<std::string> read_whole(const std::filesystem::path& path) {
+  unique_fd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  std::string bytes;
+  std::array<char, 65536> block{};
+  while (file && bytes.size() <= max_file_size) {
+    auto count = ::read(file.get(), block.data(), block.size());
+    if (count == 0)
+      return bytes;
+    if (count < 0 && errno != EINTR)
+      break;
+    bytes.append(block.data(), std::max<ssize_t>(count, 0));
+  }
+  return fail(errc::invalid_argument, "{}",
+              bytes.size() > max_file_size ? "it is larger than 256 MiB" : errno_text(errno));
+}
+
+} // namespace
+
+expected<json> parse_json(std::string_view text) {
+  json result;
+  strict_parser parser{result};
+  if (!json::sax_parse(text, &parser, json::input_format_t::json, true, true))
+    return fail(errc::invalid_argument, "{}", parser.problem);
+  return result;
+}
+
+expected<json> read_json_file(const std::filesystem::path& path, std::string_view what) {
+  auto bytes = read_whole(path);
+  if (!bytes)
+    return fail(errc::invalid_argument, "cannot read {} {}: {}; check the path", what,
+                path.string(), bytes.error().cause);
+  auto result = to_utf8(std::move(*bytes)).and_then(parse_json);
+  if (!result)
+    return fail(errc::invalid_argument, "{} {} is not valid JSON: {}; correct it there", what,
+                path.string(), result.error().cause);
+  return result;
+}
+
+expected<void> check_keys(const json& object, const std::vector<std::string>& known) {
+  if (!object.is_object())
+    return fail(errc::invalid_argument, "found {}; write an object with keys such as \"{}\"",
+                excerpt(object), known.front());
+  for (const auto& [key, value] : object.items())
+    if (std::find(known.begin(), known.end(), key) == known.end())
+      return fail(errc::invalid_argument, "unknown key \"{}\"; did you mean \"{}\"?", key,
+                  nearest_names(key, known, 1).front());
+  return {};
+}
+
+const json& member(const json& object, const std::string& key) {
+  static const json none;
+  auto found = object.find(key);
+  return found == object.end() ? none : *found;
+}
+
+std::string dump(const json& value) {
+  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+std::string excerpt(const json& value) {
+  constexpr size_t length = 80;
+  auto text = value.dump(-1, ' ', true, json::error_handler_t::replace);
+  return text.size() > length ? text.substr(0, length) + "..." : text;
+}
+
+} // namespace shardwire

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardwire/tensor/box.hpp"
+#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/tensor/view.hpp"
+
+namespace shardwire {
+
+/// A tensor as a file's header describes it. For a packed dtype the last dimension counts whole
+/// elements, as in PyTorch, where the header counts the numbers in them.
+struct stored_tensor {
+  std::string name;
+  dtype type = dtype::u8;
+  dims shape;
+  byte_range position; ///< In the file.
+};
+
+/// An open safetensors file. It is read and never mapped, so that a file cut short later gives an
+/// error and not SIGBUS.
+class safetensors_file {
+public:
+  /// Reads the header, and checks it against the file's size.
+  static expected<safetensors_file> open(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  const std::vector<stored_tensor>& tensors() const { return tensors_; }
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
+  /// Reads a box of a tensor into a view of that shape.
+  expected<void> read(const stored_tensor& tensor, const box& region, const view& target) const;
+
+  expected<void> read_bytes(int64_t position, std::span<std::byte> target) const;
+
+private:
+  expected<void> read_header(int64_t file_size);
+
+  std::filesystem::path path_;
+  unique_fd file_;
+  std::vector<stored_tensor> tensors_;
+  std::map<std::string, std::string> metadata_;
+};
+
+struct named_view {
+  std::string name;
+  view tensor;
+};
+
+/// Writes a new file. On failure it leaves none.
+expected<void> write_safetensors(const std::filesystem::path& path,
+                                 std::span<const named_view> tensors,
+                                 const std::map<std::string, std::string>& metadata = {});
+
+} // namespace shardwire

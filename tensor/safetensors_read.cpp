@@ -1,0 +1,154 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/safetensors.hpp"
+
+namespace shardwire {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "files and wires are little-endian");
+
+constexpr int64_t length_field = 8;
+constexpr uint64_t max_header_size = 100'000'000; // The format's own limit.
+
+expected<dims> parse_sizes(const json& list, std::string_view field) {
+  auto is_size = [](const json& item) {
+    return item.is_number_unsigned() && item.get<uint64_t>() <= INT64_MAX / 2;
+  };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_size))
+    return fail(errc::invalid_argument, "its {} is {}, not a list of sizes", field, excerpt(list));
+  return list.get<dims>();
+}
+
+expected<stored_tensor> parse_entry(const std::string& name, const json& entry, int64_t start) {
+  const auto& type_name = member(entry, "dtype");
+  auto type = parse_dtype(type_name.is_string() ? type_name.get<std::string>() : "");
+  if (!type)
+    return fail(errc::invalid_argument, "its dtype {} is unknown", excerpt(type_name));
+  SHARDWIRE_TRY(shape, parse_sizes(member(entry, "shape"), "shape"));
+  SHARDWIRE_TRY(offsets, parse_sizes(member(entry, "data_offsets"), "data_offsets"));
+  if (auto values = traits_of(*type).values; values > 1) {
+    if (shape.empty() || shape.back() % values != 0)
+      return fail(errc::invalid_argument, "its {} rows of shape {} do not end on a whole byte",
+                  to_string(*type), to_string(shape));
+    shape.back() /= values;
+  }
+  SHARDWIRE_TRY(size, byte_count(*type, shape));
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != size)
+    return fail(errc::invalid_argument, "{} {} needs {} bytes but its data_offsets are {}",
+                to_string(*type), to_string(shape), size, to_string(offsets));
+  return stored_tensor{name, *type, std::move(shape), {start + offsets[0], start + offsets[1]}};
+}
+
+/// The format allows neither holes nor overlaps.
+expected<void> check_tiling(std::vector<stored_tensor>& tensors, int64_t start, int64_t file_size) {
+  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
+    return std::tie(a.position.begin, a.position.end) < std::tie(b.position.begin, b.position.end);
+  });
+  for (const auto& tensor : tensors) {
+    if (tensor.position.begin != start)
+      return fail(errc::invalid_argument, "is inconsistent: tensor '{}' {} the data before it",
+                  tensor.name, tensor.position.begin < start ? "overlaps" : "leaves a gap after");
+    start = tensor.position.end;
+  }
+  if (start != file_size)
+    return fail(errc::invalid_argument, "is {}: its header describes {} bytes but it has {}",
+                start > file_size ? "truncated" : "inconsistent", start, file_size);
+  return {};
+}
+
+} // namespace
+
+expected<safetensors_file> safetensors_file::open(const std::filesystem::path& path) {
+  safetensors_file result;
+  result.path_ = path;
+  // O_NONBLOCK, because opening a named pipe would otherwise wait for a writer.
+  result.file_.reset(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status {};
+  if (!result.file_ || ::fstat(result.file_.get(), &status) != 0)
+    return fail(errc::invalid_argument, "cannot open {}: {}; check the path, or download it again",
+                path.string(), errno_text(errno));
+  if (!S_ISREG(status.st_mode))
+    return fail(errc::invalid_argument, "{} is not a regular file; name a .safetensors file",
+                path.string());
+  if (auto header = result.read_header(status.st_size); !header)
+    return fail(header.error().code, "{} {}; download it again, or save it anew as safetensors",
+                path.string(), header.error().cause);
+  return result;
+}
+
+expected<void> safetensors_file::read_header(int64_t file_size) {
+  std::string text(length_field, '\0');
+  if (!read_bytes(0, std::as_writable_bytes(std::span{text})))
+    return fail(errc::invalid_argument, "is truncated: it has only {} bytes", file_size);
+  if (text == "version ")
+    return fail(errc::invalid_argument, "is a Git LFS pointer, which `git lfs pull` replaces");
+  uint64_t header_size = 0;
+  std::memcpy(&header_size, text.data(), length_field);
+  if (header_size > max_header_size)
+    return fail(errc::invalid_argument,
+                "is not a safetensors file: its header would be {} bytes, and the limit is {}",
+                header_size, max_header_size);
+  auto start = length_field + static_cast<int64_t>(header_size);
+  if (start > file_size)
+    return fail(errc::invalid_argument, "is truncated: it ends inside its header");
+  text.resize(header_size);
+  SHARDWIRE_CHECK(read_bytes(length_field, std::as_writable_bytes(std::span{text})));
+  auto header = parse_json(text);
+  if (!header || !header->is_object())
+    return fail(errc::invalid_argument, "has a damaged header: {}",
+                header ? "it is not a JSON object" : header.error().cause);
+  for (const auto& [name, entry] : header->items()) {
+    if (name == "__metadata__") {
+      for (const auto& [key, value] : entry.items())
+        metadata_[key] = value.is_string() ? value.get<std::string>() : dump(value);
+      continue;
+    }
+    auto tensor = parse_entry(name, entry, start);
+    if (!tensor)
+      return fail(errc::invalid_argument, "is inconsistent at tensor '{}': {}", name,
+                  tensor.error().cause);
+    tensors_.push_back(std::move(*tensor));
+  }
+  return check_tiling(tensors_, start, file_size);
+}
+
+expected<void> safetensors_file::read(const stored_tensor& tensor, const box& region,
+                                      const view& target) const {
+  SHARDWIRE_CHECK(check_target(target));
+  SHARDWIRE_TRY(source,
+                geometry::dense(tensor.type, tensor.shape).block(region.offset, region.shape));
+  SHARDWIRE_CHECK(check_same_elements(source, target.geometry));
+  auto first = tensor.position.begin + source.offset * size_of(tensor.type);
+  auto pattern = copy_pattern::between(source, target.geometry);
+  for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done();) {
+    auto run = cursor.peek();
+    SHARDWIRE_CHECK(read_bytes(first + run.source,
+                               {target.data() + run.target, static_cast<size_t>(run.length)}));
+    cursor.advance(run.length);
+  }
+  return {};
+}
+
+expected<void> safetensors_file::read_bytes(int64_t position, std::span<std::byte> target) const {
+  while (!target.empty()) {
+    auto count = ::pread(file_.get(), target.data(), target.size(), position);
+    if (count < 0 && errno == EINTR)
+      continue;
+    if (count <= 0)
+      return fail(errc::io, "cannot read {}: {}; keep the file unchanged while it is in use",
+                  path_.string(), count == 0 ? "it has been cut short" : errno_text(errno));
+    position += count;
+    target = target.subspan(count);
+  }
+  return {};
+}
+
+} // namespace shardwire

@@ -1,0 +1,85 @@
+#include "shardwire/tensor/text.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+
+#include <fmt/core.h>
+
+namespace shardwire {
+namespace {
+
+size_t edit_distance(std::string_view left, std::string_view right) {
+  std::vector<size_t> row(right.size() + 1);
+  std::iota(row.begin(), row.end(), size_t{0});
+  for (char letter : left) {
+    auto diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      auto replaced = diagonal + (letter == right[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+} // namespace
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+  return text.substr(0, text.find_last_not_of(blanks) + 1);
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  while (true) {
+    auto end = text.find(separator);
+    parts.push_back(trim(text.substr(0, end)));
+    if (end == std::string_view::npos)
+      return parts;
+    text.remove_prefix(end + 1);
+  }
+}
+
+std::optional<int64_t> parse_integer(std::string_view text) {
+  int64_t value = 0;
+  auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (problem != std::errc{} || end != text.data() + text.size())
+    return std::nullopt;
+  return value;
+}
+
+bool glob_matches(const std::string& glob, const std::string& name) {
+  return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+}
+
+std::vector<std::string> nearest_names(std::string_view name,
+                                       const std::vector<std::string>& candidates, size_t count) {
+  constexpr size_t compared_letters = 256; // Bounds the quadratic cost.
+  std::vector<std::pair<size_t, std::string_view>> ranked;
+  ranked.reserve(candidates.size());
+  for (std::string_view candidate : candidates)
+    ranked.emplace_back(
+        edit_distance(name.substr(0, compared_letters), candidate.substr(0, compared_letters)),
+        candidate);
+  std::sort(ranked.begin(), ranked.end());
+  std::vector<std::string> nearest;
+  for (size_t i = 0; i < std::min(count, ranked.size()); ++i)
+    nearest.emplace_back(ranked[i].second);
+  return nearest;
+}
+
+std::string format_bytes(int64_t bytes) {
+  if (bytes < 1000)
+    return fmt::format("{} B", bytes);
+  auto value = static_cast<double>(bytes) / 1000;
+  std::string_view prefixes = "kMGTPE";
+  for (; value >= 999.5; value /= 1000)
+    prefixes.remove_prefix(1);
+  return fmt::format("{:.3g} {}B", value, prefixes.front());
+}
+
+} // namespace shardwire

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwire {
+
+std::string_view trim(std::string_view text);
+
+/// The parts between separators, trimmed. There is always at least one.
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+std::optional<int64_t> parse_integer(std::string_view text);
+
+/// Shell-style matching, in which `*` also crosses dots and slashes.
+bool glob_matches(const std::string& glob, const std::string& name);
+
+/// Up to `count` candidates, closest in spelling first.
+std::vector<std::string> nearest_names(std::string_view name,
+                                       const std::vector<std::string>& candidates, size_t count);
+
+/// Such as "1.19 GB".
+std::string format_bytes(int64_t bytes);
+
+} // namespace shardwire
