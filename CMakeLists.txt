@@ -30,6 +30,7 @@ find_package(Threads REQUIRED)
 find_package(tl-expected REQUIRED)
 
 add_subdirectory(tensor)
+add_subdirectory(transport)
 
 if(SHARDWIRE_BUILD_TESTS)
   enable_testing()

@@ -33,6 +33,9 @@ struct copy_pattern {
   /// The same copy with source and target exchanged.
   copy_pattern reversed() const;
 
+  /// The same source bytes in the same order, into a contiguous target.
+  copy_pattern packed() const;
+
   bool operator==(const copy_pattern&) const = default;
 };
 

@@ -1,18 +1,23 @@
 find_package(GTest REQUIRED)
 
+function(shardwire_test_options target)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  target_compile_definitions(${target} PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  shardwire_compile_options(${target})
+  # Test bodies gain little from optimisation, and compile twice as fast without it.
+  target_compile_options(${target} PRIVATE -O0)
+endfunction()
+
 # Builds one GoogleTest program: shardwire_add_test_program(name SOURCES ... LIBRARIES ...).
 function(shardwire_add_test_program name)
   cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${arg_SOURCES})
-  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  target_compile_definitions(${name} PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-  shardwire_compile_options(${name})
-  # Test bodies gain nothing from optimisation, and compile twice as fast without it.
-  target_compile_options(${name} PRIVATE -O0)
-  add_test(NAME ${name} COMMAND ${name})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
+  shardwire_test_options(${name})
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
 add_subdirectory(tensor)
+add_subdirectory(transport)

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <type_traits>
 
 #include <gtest/gtest.h>
@@ -33,6 +36,17 @@ template <class T>
   if (result.error().code != code || text.find(words) == std::string::npos)
     return ::testing::AssertionFailure() << to_string(result.error().code) << ": " << text;
   return ::testing::AssertionSuccess();
+}
+
+/// Waits for something that another thread or process does. False after 20 s.
+inline bool eventually(const std::function<bool()>& condition) {
+  auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{20};
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline)
+      return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds{2});
+  }
+  return true;
 }
 
 /// A generator that prints its seed. SHARDWIRE_TEST_SEED picks another.

@@ -2,6 +2,7 @@
 
 // Naive per-element tensor helpers, which share nothing with the copy kernels.
 
+#include <cstring>
 #include <random>
 #include <string>
 #include <vector>
@@ -42,9 +43,10 @@ inline std::string bytes_of(const view& tensor) {
 inline view filled(view tensor, uint64_t seed) {
   auto* bytes = tensor.data<uint8_t>();
   auto state = seed * 0x9E3779B97F4A7C15 + 1;
-  for (int64_t i = 0, size = tensor.geometry.bytes(); i < size; ++i) {
+  for (int64_t i = 0, size = tensor.geometry.bytes(); i < size; i += 8) {
     state = state * 6364136223846793005 + 1442695040888963407;
-    bytes[i] = static_cast<uint8_t>(state >> 56);
+    auto word = state ^ (state >> 32);
+    std::memcpy(bytes + i, &word, size - i < 8 ? size - i : 8);
   }
   return tensor;
 }

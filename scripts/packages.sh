@@ -1,0 +1,54 @@
+# Installs what is missing. Sourced by ./dev.
+
+BUILD_PACKAGES=(g++ cmake ninja-build ccache libboost-dev libcaf-dev libcli11-dev libexpected-dev
+  libfmt-dev libgtest-dev libhwy-dev libibverbs-dev libssl-dev libxxhash-dev nlohmann-json3-dev)
+LINT_PACKAGES=(python3 clang-format clang-tidy git)
+VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
+  perftest xz-utils)
+
+as_root() {
+  if ((EUID == 0)); then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo "$@"
+  else
+    die "this needs root and there is no sudo; as root, run: $*"
+  fi
+}
+
+update_package_lists() {
+  [[ -n ${package_lists_updated:-} ]] || as_root apt-get update -qq >&2
+  package_lists_updated=1
+}
+
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "not a Debian system; assuming that you have the equivalents of: $*"
+    return
+  fi
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  update_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
+}
+
+# Makes the environment $CACHE/python-NAME from scripts/requirements-NAME.txt, and links it as
+# build/python-NAME. It lives outside the checkout because PyTorch takes gigabytes.
+need_python() {
+  local wanted=$ROOT/scripts/requirements-$1.txt home=$CACHE/python-$1
+  if ! cmp -s "$wanted" "$home/installed.txt"; then
+    need_packages python3-venv ca-certificates
+    say "installing $(xargs <"$wanted") into $home"
+    "$(command -v /usr/bin/python3 || command -v python3)" -m venv "$home"
+    "$home/bin/pip" install --quiet --no-cache-dir -r "$wanted" >&2
+    cp "$wanted" "$home/installed.txt"
+  fi
+  mkdir -p "$BUILD"
+  ln -sfn "$home" "$BUILD/python-$1"
+}

@@ -1,0 +1,84 @@
+#pragma once
+
+// The other side of a transport test: an engine that does what it is told, in a process of its own.
+
+#include <sys/types.h>
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/transport/engine.hpp"
+
+namespace shardwire::test {
+
+enum class memory_kind { ordinary, shareable };
+
+view allocate(memory_kind kind, dtype type, const dims& shape);
+
+/// Carries out commands on an engine.
+class agent_state {
+public:
+  explicit agent_state(engine& own) : engine_(own) {}
+
+  json run(const json& command);
+
+private:
+  struct tensor {
+    view memory;
+    std::weak_ptr<void> watched;
+    buffer exposed;
+  };
+
+  engine& engine_;
+  std::map<uint64_t, tensor> tensors_;
+  std::optional<future<transfer_report>> pending_;
+};
+
+class agent {
+public:
+  /// In a new process.
+  explicit agent(const settings& options);
+  /// In this process, on an engine that exists.
+  explicit agent(engine& own) : local_(std::make_unique<agent_state>(own)) {}
+  ~agent();
+
+  /// Exposes a tensor that `filled` has filled from `seed`.
+  handle expose(memory_kind kind, dtype type, const dims& shape, uint64_t seed,
+                access_rights rights = access_rights::read_only);
+
+  /// Drops the buffer, and keeps the memory.
+  void drop(const handle& tensor) { call("drop", tensor); }
+  /// Lets go of the agent's own reference to the memory.
+  void free(const handle& tensor) { call("free", tensor); }
+  bool is_released(const handle& tensor) { return call("is_released", tensor); }
+  void refill(const handle& tensor, uint64_t seed) { call("refill", tensor, {{"seed", seed}}); }
+  std::string content(const handle& tensor);
+  int64_t counter(const std::string& name) { return call({{"do", "counters"}}).at(name); }
+
+  /// Starts to write the same bytes to a peer's tensor `times` times, in one batch.
+  void start_writing(const handle& target, uint64_t seed, int times);
+  expected<void> finish();
+
+  json call(const json& command);
+  json call(const std::string& action, const handle& tensor, json command = json::object());
+
+  void freeze();
+  void resume();
+  void kill();
+  pid_t pid() const { return pid_; }
+
+private:
+  std::unique_ptr<agent_state> local_;
+  unique_fd socket_;
+  pid_t pid_ = 0;
+};
+
+void send_json(int socket, const json& value);
+
+/// Null once the other side has gone.
+json receive_json(int socket);
+
+} // namespace shardwire::test

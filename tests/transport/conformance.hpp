@@ -1,0 +1,80 @@
+#pragma once
+
+// The suite that every back end must pass, on each kind of memory.
+
+#include "support/tensors.hpp"
+#include "transport/agent.hpp"
+
+namespace shardwire::test {
+
+using namespace std::chrono_literals;
+
+struct conformance_case {
+  std::string transport;
+  memory_kind memory;
+  bool separate_process = true;
+  bool one_sided = true; ///< Whether warm transfers need no running owner.
+};
+
+inline std::ostream& operator<<(std::ostream& out, const conformance_case& one) {
+  return out << one.transport
+             << (one.memory == memory_kind::shareable ? "_shareable" : "_ordinary");
+}
+
+class conformance : public ::testing::TestWithParam<conformance_case> {
+protected:
+  void SetUp() override {
+    auto started = engine::start(options);
+    // SHARDWIRE_TEST_REQUIRE names a back end that must not be skipped.
+    const char* required = std::getenv("SHARDWIRE_TEST_REQUIRE");
+    if (!started && started.error().code == errc::unavailable &&
+        (required == nullptr || required != options.transport))
+      GTEST_SKIP() << started.error().cause;
+    own = must(std::move(started));
+    owner = GetParam().separate_process ? std::make_unique<agent>(options)
+                                        : std::make_unique<agent>(*own);
+  }
+
+  view make(dtype type, const dims& shape, uint64_t seed = 999) {
+    return filled(allocate(GetParam().memory, type, shape), seed);
+  }
+
+  view make_like(const handle& tensor, uint64_t seed = 999) {
+    return make(tensor.geometry().type, tensor.geometry().shape, seed);
+  }
+
+  handle expose(const dims& shape, uint64_t seed, access_rights rights = access_rights::read_only) {
+    return owner->expose(GetParam().memory, dtype::u8, shape, seed, rights);
+  }
+
+  /// Whether a read of the whole tensor gives what `filled` makes of the seed.
+  ::testing::AssertionResult reads_as(const handle& tensor, uint64_t seed) {
+    auto target = make_like(tensor);
+    if (auto result = own->read(tensor, target).get(); !result)
+      return ::testing::AssertionFailure() << to_string(result.error());
+    if (bytes_of(target) != bytes_of(make_like(tensor, seed)))
+      return ::testing::AssertionFailure() << "other bytes arrived";
+    return ::testing::AssertionSuccess();
+  }
+
+  int64_t bytes_moved() { return own->statistics().bytes_by_transport.at(options.transport); }
+
+  /// A batch of gigabytes over the same memory, which is sure to be caught under way.
+  future<transfer_report> start_endless(direction way, const handle& remote, const view& local,
+                                        const transfer_options& limits = {}) {
+    auto before = bytes_moved();
+    std::vector<transfer_item> items(20000, {remote, local});
+    auto result = own->post(must(batch::prepare(way, items)), limits);
+    EXPECT_TRUE(eventually([&] { return bytes_moved() > before || result.done(); }));
+    return result;
+  }
+
+  settings options{.token = "conformance", .transport = GetParam().transport};
+  std::unique_ptr<engine> own;
+  std::unique_ptr<agent> owner;
+};
+
+/// For faults that need the owner in another process.
+class remote_conformance : public conformance {};
+
+} // namespace shardwire::test

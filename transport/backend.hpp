@@ -1,0 +1,93 @@
+#pragma once
+
+// What a back end implements. Everything but `register_memory` runs on the engine's loop.
+
+#include <memory>
+#include <string_view>
+
+#include "shardwire/transport/net/gateway.hpp"
+#include "shardwire/transport/registration.hpp"
+#include "shardwire/transport/transfer.hpp"
+
+namespace shardwire {
+
+class buffer_table;
+
+/// The parts of an engine that its back ends use. They outlive every channel and session.
+struct backend_context {
+  const settings& options;
+  event_loop& loop;
+  worker_pool& workers;
+  gateway& door;
+  buffer_table& buffers;
+};
+
+/// The side that starts transfers: one back end's way to one peer.
+class channel {
+public:
+  virtual ~channel() = default;
+
+  /// Why this channel cannot reach a buffer that has a route for it, if it cannot.
+  virtual expected<void> reaches(const buffer_route& route) const = 0;
+
+  /// A transfer succeeds only if each of its buffers had its generation after the last byte moved.
+  virtual void start(std::shared_ptr<transfer> work) = 0;
+
+  /// Ends a transfer soon, whatever the peer is doing. It may have ended already.
+  virtual void abort(transfer& work) = 0;
+
+  /// Ends the channel and its transfers.
+  virtual void close(const error& reason) = 0;
+
+  /// The channel calls this once, when it ends. The argument is the id of its connection if bytes
+  /// that it wrote may still reach the peer, and else 0.
+  std::function<void(uint64_t unfenced)> on_closed;
+};
+
+/// The owner's side of a channel. It keeps itself alive while its connection is open.
+class session {
+public:
+  virtual ~session() = default;
+
+  /// The buffer has been dropped: let go of it as soon as the peer cannot touch it.
+  virtual void revoke(uint64_t generation) = 0;
+
+  /// Afterwards nothing from this session reaches memory that may be reused.
+  virtual void close() = 0;
+};
+
+class backend {
+public:
+  virtual ~backend() = default;
+
+  /// Also the purpose of its connections.
+  virtual std::string_view name() const = 0;
+
+  /// Whether the local memory of a transfer must be registered too.
+  virtual bool needs_local_registration() const = 0;
+
+  /// From any thread; it may block.
+  virtual expected<std::unique_ptr<registration>> register_memory(const memory_range& range) = 0;
+
+  /// Tries the real thing. `errc::unavailable` sends the engine on to the next back end.
+  virtual void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) = 0;
+
+  /// Null refuses the connection.
+  virtual std::shared_ptr<session> serve(connection accepted) = 0;
+};
+
+using backend_list = std::vector<std::shared_ptr<backend>>;
+
+// Each fails with `errc::unavailable`, and the reason, where it cannot work.
+expected<std::shared_ptr<backend>> make_local_backend(const backend_context& context);
+expected<std::shared_ptr<backend>> make_shm_backend(const backend_context& context);
+expected<std::shared_ptr<backend>> make_verbs_backend(const backend_context& context);
+expected<std::shared_ptr<backend>> make_tcp_backend(const backend_context& context);
+
+/// For back ends that have nothing to register: peers name memory by its address.
+std::unique_ptr<registration> plain_registration(const memory_range& range);
+
+/// Registers a range with each back end.
+region register_everywhere(const backend_list& backends, const memory_range& range);
+
+} // namespace shardwire

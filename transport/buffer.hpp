@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "shardwire/transport/handle.hpp"
+
+namespace shardwire {
+
+struct buffer_options {
+  access_rights rights = access_rights::read_only;
+  std::string name; ///< Travels in the handle, and appears in errors.
+};
+
+/// Keeps a tensor alive and open to whoever holds its handle. Copies share the buffer, and the
+/// last one to go drops it.
+class buffer {
+public:
+  buffer() = default;
+  buffer(shardwire::handle advertised, std::function<void()> revoke)
+      : handle_(std::move(advertised)), revoker_(std::make_shared<revoker>(std::move(revoke))) {}
+
+  const shardwire::handle& handle() const { return handle_; }
+
+  /// Once this returns, no transfer through any copy of the handle succeeds. The view's owner is
+  /// released when no peer can write to the memory any more.
+  void drop() const {
+    if (revoker_)
+      revoker_->revoke();
+  }
+
+private:
+  struct revoker {
+    explicit revoker(std::function<void()> action) : revoke(std::move(action)) {}
+    ~revoker() { revoke(); }
+
+    std::function<void()> revoke;
+  };
+
+  shardwire::handle handle_;
+  std::shared_ptr<revoker> revoker_;
+};
+
+} // namespace shardwire

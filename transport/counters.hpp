@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace shardwire {
+
+/// What an operation moved. Bytes are tensor bytes; headers and generation checks do not count.
+struct transfer_report {
+  int64_t useful_bytes = 0; ///< What the caller asked for.
+  int64_t wire_bytes = 0;   ///< What back ends moved for it, retries included.
+  int64_t requests = 0;     ///< Copies, work requests or frames.
+  std::map<std::string, int64_t> bytes_by_transport;
+};
+
+/// One engine's figures: totals since it started, or what it holds now.
+struct counters {
+  int64_t registrations = 0;       ///< Total.
+  int64_t registered_bytes = 0;    ///< Now.
+  int64_t buffers = 0;             ///< Now.
+  int64_t quarantined_buffers = 0; ///< Now: dropped, but a peer might still touch the memory.
+  int64_t connections = 0;         ///< Total of channels opened to peers.
+  int64_t retries = 0;             ///< Total.
+  std::map<std::string, int64_t> bytes_by_transport; ///< Total, moved by this engine's operations.
+};
+
+} // namespace shardwire

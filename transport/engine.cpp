@@ -1,0 +1,183 @@
+#include "shardwire/transport/engine.hpp"
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/operation.hpp"
+
+namespace shardwire {
+namespace {
+
+/// How long a writer gets to let go of buffers when the engine ends.
+constexpr auto release_grace = std::chrono::seconds{1};
+
+struct backend_maker {
+  std::string_view name;
+  expected<std::shared_ptr<backend>> (*make)(const backend_context&);
+};
+
+constexpr backend_maker makers[] = {{"local", make_local_backend},
+                                    {"shm", make_shm_backend},
+                                    {"verbs", make_verbs_backend},
+                                    {"tcp", make_tcp_backend}};
+
+expected<backend_list> make_backends(const backend_context& context) {
+  const auto& wanted = context.options.transport;
+  backend_list backends;
+  for (const auto& [name, make] : makers) {
+    if (wanted != "auto" && wanted != name)
+      continue;
+    auto made = make(context);
+    if (made)
+      backends.push_back(*made);
+    else if (wanted == name)
+      return fail(errc::unavailable, "transport {} is unavailable: {}; use transport auto or tcp",
+                  name, made.error().cause);
+  }
+  if (backends.empty())
+    return fail(errc::invalid_argument, "there is no transport '{}'; use auto, shm, verbs or tcp",
+                wanted);
+  return backends;
+}
+
+expected<void> open(engine_core& core) {
+  SHARDWIRE_CHECK(core.door.open(core.options));
+  SHARDWIRE_TRY(backends, make_backends(core.context()));
+  core.backends = backends;
+  core.bytes_by_backend.resize(backends.size());
+  core.segments = std::make_shared<segment_map>(backends);
+  core.routes.emplace(core.context(), backends);
+  core.sessions.open(core.context(), backends);
+  core.buffers->open(core.door.self(), backends, [&core, loop = core.loop](uint64_t generation) {
+    loop->post([&core, generation] { core.sessions.revoke(generation); });
+  });
+  core.registrar = [&core](std::vector<view> tensors) {
+    promise<pin_list> pins;
+    core.workers.post([pins, segments = core.segments, tensors = std::move(tensors)] {
+      pins.set(segments->acquire_all(tensors));
+    });
+    return pins.get_future();
+  };
+  return {};
+}
+
+void fail_operations(engine_core& core, const error& reason) {
+  promise<void> idle;
+  core.loop->post([&core, reason, idle] {
+    core.closing = true;
+    if (core.operations.empty())
+      return idle.set({});
+    core.on_idle = [idle] { idle.set({}); };
+    for (const auto& [key, pending] : decltype(core.operations){core.operations})
+      pending->abort(reason);
+  });
+  static_cast<void>(idle.get_future().get());
+}
+
+} // namespace
+
+expected<std::unique_ptr<engine>> engine::start(const settings& options) {
+  SHARDWIRE_TRY(loop, event_loop::start());
+  std::unique_ptr<engine> result{new engine{std::make_shared<engine_core>(options, loop)}};
+  expected<void> opened;
+  loop->run_and_wait([&] { opened = open(*result->core_); });
+  SHARDWIRE_CHECK(opened);
+  return result;
+}
+
+engine::~engine() {
+  auto& core = *core_;
+  error reason{errc::cancelled, "the runtime has ended"};
+  fail_operations(core, reason);
+  core.buffers->close();
+  core.buffers->wait_until_released(release_grace);
+  core.loop->run_and_wait([&] {
+    if (core.routes)
+      core.routes->close(reason);
+    core.door.close();
+    core.sessions.close();
+  });
+  core.workers.join();
+  core.loop->stop();
+}
+
+const peer_id& engine::self() const {
+  return core_->door.self();
+}
+
+std::vector<std::string> engine::transports() const {
+  std::vector<std::string> names;
+  for (const auto& one : core_->backends)
+    names.emplace_back(one->name());
+  return names;
+}
+
+counters engine::statistics() const {
+  counters figures;
+  core_->segments->add_counters(figures);
+  core_->buffers->add_counters(figures);
+  figures.connections = core_->routes->connections_made();
+  figures.retries = core_->retries;
+  for (size_t i = 0; i < core_->backends.size(); ++i)
+    figures.bytes_by_transport[std::string{core_->backends[i]->name()}] =
+        core_->bytes_by_backend[i];
+  return figures;
+}
+
+expected<buffer> engine::expose(const view& tensor, const buffer_options& options) {
+  bool writable = options.rights == access_rights::read_write;
+  auto result = (writable ? check_target(tensor) : check_source(tensor))
+                    .and_then([&](byte_range hull) -> expected<buffer> {
+                      if (writable && tensor.owner.use_count() == 0 && hull.size() > 0)
+                        return fail(errc::invalid_argument,
+                                    "a writable buffer must outlive its writers; set view::owner");
+                      return core_->buffers->add(tensor, core_->segments->acquire(tensor), options);
+                    });
+  if (!result)
+    result.error().tensor = options.name;
+  return result;
+}
+
+future<transfer_report> engine::post(const batch& prepared, const transfer_options& options) {
+  if (uint64_t first = 0;
+      !prepared.content_->posted_on.compare_exchange_strong(first, self().incarnation) &&
+      first != self().incarnation)
+    return future<transfer_report>::of(
+        fail(errc::invalid_argument, "another engine has posted this batch; prepare it again"));
+  promise<transfer_report> result;
+  auto pending = std::make_shared<operation>(*core_, prepared.content_, result);
+  result.on_cancel([loop = core_->loop, weak = std::weak_ptr{pending}](const error& reason) {
+    loop->post([weak, reason] {
+      if (auto live = weak.lock())
+        live->abort(reason);
+    });
+  });
+  core_->loop->post([pending = std::move(pending), options] { pending->start(options); });
+  return result.get_future();
+}
+
+future<transfer_report> engine::read(std::span<const transfer_item> items,
+                                     const transfer_options& options) {
+  auto prepared = batch::prepare(direction::read, items);
+  return prepared ? post(*prepared, options)
+                  : future<transfer_report>::of(unexpected{prepared.error()});
+}
+
+future<transfer_report> engine::write(std::span<const transfer_item> items,
+                                      const transfer_options& options) {
+  auto prepared = batch::prepare(direction::write, items);
+  return prepared ? post(*prepared, options)
+                  : future<transfer_report>::of(unexpected{prepared.error()});
+}
+
+future<transfer_report> engine::read(const handle& source, const view& target,
+                                     const transfer_options& options) {
+  transfer_item item{source, target};
+  return read({&item, 1}, options);
+}
+
+future<transfer_report> engine::write(const handle& target, const view& source,
+                                      const transfer_options& options) {
+  transfer_item item{target, source};
+  return write({&item, 1}, options);
+}
+
+} // namespace shardwire

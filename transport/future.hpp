@@ -1,0 +1,143 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "shardwire/tensor/error.hpp"
+
+namespace shardwire {
+
+using duration = std::chrono::nanoseconds;
+
+namespace detail {
+
+/// Marks the calling thread as one that completes futures, and so must never wait for one.
+void forbid_waiting_on_this_thread();
+
+/// The part of a future's state that does not depend on its type.
+class future_core {
+public:
+  virtual ~future_core() = default;
+
+  bool done() const;
+  /// Fails at once on a thread that may not wait.
+  expected<void> wait() const;
+  bool wait_for(duration timeout) const;
+  void on_done(std::function<void()> callback);
+  void cancel(const error& reason);
+  void on_cancel(std::function<void(const error&)> handler);
+  virtual void set_error(const error& failure) = 0;
+
+protected:
+  /// Runs `store` and the callbacks, unless there is a result already.
+  void complete(const std::function<void()>& store);
+
+private:
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  bool done_ = false;
+  std::vector<std::function<void()>> callbacks_;
+  std::function<void(const error&)> canceller_;
+};
+
+template <class T>
+class future_state final : public future_core {
+public:
+  void set(expected<T> value) {
+    complete([&] { result.emplace(std::move(value)); });
+  }
+
+  void set_error(const error& failure) override { set(unexpected{failure}); }
+
+  std::optional<expected<T>> result;
+};
+
+error timed_out(duration timeout);
+
+} // namespace detail
+
+/// The result of an operation that is under way. Copies share it, and dropping one cancels nothing.
+/// Actors never wait for one: they use `await` or `send_result` from "shardwire/actors/await.hpp".
+template <class T>
+class future {
+public:
+  explicit future(std::shared_ptr<detail::future_state<T>> state) : state_(std::move(state)) {}
+
+  /// A future that is done already.
+  static future of(expected<T> result) {
+    auto state = std::make_shared<detail::future_state<T>>();
+    state->set(std::move(result));
+    return future{std::move(state)};
+  }
+
+  bool done() const { return state_->done(); }
+
+  /// Whether it is done within `timeout`. This cancels nothing.
+  bool wait_for(duration timeout) const { return state_->wait_for(timeout); }
+
+  expected<T> get() const {
+    if (auto waited = state_->wait(); !waited)
+      return unexpected{waited.error()};
+    return *state_->result;
+  }
+
+  /// When time runs out, cancels the operation and returns once its memory is quiet.
+  expected<T> get(duration timeout) const {
+    if (!wait_for(timeout))
+      state_->cancel(detail::timed_out(timeout));
+    return get();
+  }
+
+  /// Asks the operation to end. Its memory is quiet only once the future is done.
+  void cancel(const error& reason = {errc::cancelled, "the operation was cancelled"}) const {
+    state_->cancel(reason);
+  }
+
+  /// Calls `callback` once, perhaps at once and perhaps on one of Shardwire's threads.
+  /// It must not block or throw.
+  void on_done(std::function<void(const expected<T>&)> callback) const {
+    state_->on_done(
+        [state = state_.get(), callback = std::move(callback)] { callback(*state->result); });
+  }
+
+private:
+  std::shared_ptr<detail::future_state<T>> state_;
+};
+
+/// The producing side of a future. When the last copy goes with no result set, the future fails.
+template <class T>
+class promise {
+public:
+  future<T> get_future() const { return future<T>{holder_->state}; }
+
+  /// Only the first result counts.
+  void set(expected<T> result) const {
+    std::shared_ptr {
+      holder_->state
+      } -> set(std::move(result));
+  }
+
+  /// Takes over cancellation, which otherwise fails the future at once.
+  void on_cancel(std::function<void(const error&)> handler) const {
+    holder_->state->on_cancel(std::move(handler));
+  }
+
+private:
+  struct holder {
+    ~holder() {
+      if (!state->done())
+        state->set_error({errc::cancelled, "the runtime ended before the operation did"});
+    }
+
+    std::shared_ptr<detail::future_state<T>> state = std::make_shared<detail::future_state<T>>();
+  };
+
+  std::shared_ptr<holder> holder_ = std::make_shared<holder>();
+};
+
+} // namespace shardwire

@@ -1,0 +1,89 @@
+#include "shardwire/transport/handle.hpp"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/wire.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr std::string_view magic = "SWH";
+constexpr uint8_t format_version = 1;
+
+/// Handles travel through files and other people's channels, and one flipped bit in an address
+/// would read the wrong bytes with success.
+std::string checksum(std::string_view bytes) {
+  return encode(uint64_t{XXH64(bytes.data(), bytes.size(), 0)});
+}
+
+bool covers(const buffer_route& route, int64_t size) {
+  auto left = static_cast<uint64_t>(size);
+  for (const auto& part : route.extents) {
+    if (part.length == 0 || part.length > left || part.base + part.length < part.base)
+      return false;
+    left -= part.length;
+  }
+  return left == 0 && route.guard.length == sizeof(uint64_t) && route.guard.base % 8 == 0;
+}
+
+} // namespace
+
+handle::handle() : geometry_(geometry::dense(dtype::u8, {0})) {
+  static const auto nothing = std::make_shared<const buffer_descriptor>();
+  buffer_ = nothing;
+}
+
+expected<handle> handle::make(std::shared_ptr<const buffer_descriptor> buffer,
+                              shardwire::geometry layout) {
+  SHARDWIRE_TRY(hull, layout.hull());
+  if (hull.begin < 0 || hull.end > buffer->size)
+    return fail_tensor(errc::access, buffer->name,
+                       "bytes {} to {} lie outside its buffer of {} bytes; slice within its shape",
+                       hull.begin, hull.end, buffer->size);
+  return handle{std::move(buffer), std::move(layout)};
+}
+
+std::string handle::to_bytes() const {
+  auto bytes = std::string{magic} + encode(format_version, *buffer_, geometry_);
+  return bytes + checksum(bytes);
+}
+
+expected<handle> handle::from_bytes(std::string_view bytes) {
+  constexpr size_t head = magic.size() + 1;
+  constexpr size_t tail = sizeof(uint64_t);
+  if (!bytes.starts_with(magic) || bytes.size() < head + tail)
+    return fail(errc::invalid_argument, "these bytes are not a handle; pass what to_bytes gave");
+  if (auto version = static_cast<uint8_t>(bytes[magic.size()]); version != format_version)
+    return fail(errc::protocol,
+                "the handle has format {} and this build reads format {}; upgrade Shardwire here",
+                version, format_version);
+  auto body = bytes.substr(0, bytes.size() - tail);
+  auto buffer = std::make_shared<buffer_descriptor>();
+  shardwire::geometry layout;
+  bool whole = bytes.substr(body.size()) == checksum(body) &&
+               decode(body.substr(head), *buffer, layout) && buffer->size >= 0;
+  for (const auto& route : buffer->routes)
+    whole = whole && covers(route, buffer->size);
+  if (!whole)
+    return fail(errc::invalid_argument, "the handle is damaged or cut short; send it again");
+  return make(std::move(buffer), std::move(layout));
+}
+
+expected<handle> handle::slice(size_t dimension, int64_t start, int64_t stop, int64_t step) const {
+  SHARDWIRE_TRY(part, geometry_.slice(dimension, start, stop, step));
+  return handle{buffer_, std::move(part)};
+}
+
+expected<handle> handle::block(const dims& first, const dims& size) const {
+  SHARDWIRE_TRY(part, geometry_.block(first, size));
+  return handle{buffer_, std::move(part)};
+}
+
+expected<handle> handle::transpose(size_t first, size_t second) const {
+  SHARDWIRE_TRY(turned, geometry_.transpose(first, second));
+  return handle{buffer_, std::move(turned)};
+}
+
+} // namespace shardwire

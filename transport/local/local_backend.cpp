@@ -1,0 +1,79 @@
+// Transfers whose buffer belongs to this very engine.
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/buffer_table.hpp"
+#include "shardwire/transport/parallel_copy.hpp"
+
+namespace shardwire {
+namespace {
+
+class local_channel final : public channel {
+public:
+  explicit local_channel(const backend_context& context) : context_(context) {}
+
+  expected<void> reaches(const buffer_route&) const override { return {}; }
+
+  void start(std::shared_ptr<transfer> work) override {
+    std::vector<const buffer_record*> records;
+    for (const auto* piece : work->pieces) {
+      const auto& buffer = piece->buffer();
+      auto record = context_.buffers.lend(buffer.id, buffer.generation, work->way);
+      if (!record || (*record)->size() != buffer.size)
+        return work->end(refused(record ? errc::access : record.error(), buffer));
+      records.push_back(record->get());
+      work->held.push_back(*record);
+    }
+    auto copier = [work, records](size_t piece, byte_range range) -> expected<void> {
+      copy_mapped(*work, piece, records[piece]->base(), range);
+      return {};
+    };
+    copy_in_parallel(context_, work, copier, [work, records](expected<void> outcome) {
+      for (size_t i = 0; outcome && i < records.size(); ++i)
+        if (records[i]->dropped)
+          outcome = stale(work->pieces[i]->buffer());
+      work->end(outcome);
+    });
+  }
+
+  // The copying threads see `abandoned` by themselves.
+  void abort(transfer&) override {}
+
+  void close(const error&) override {
+    if (on_closed)
+      std::exchange(on_closed, {})(0);
+  }
+
+private:
+  backend_context context_;
+};
+
+class local_backend final : public backend {
+public:
+  explicit local_backend(const backend_context& context) : context_(context) {}
+
+  std::string_view name() const override { return "local"; }
+  bool needs_local_registration() const override { return false; }
+
+  expected<std::unique_ptr<registration>> register_memory(const memory_range& range) override {
+    return plain_registration(range);
+  }
+
+  void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) override {
+    if (peer.incarnation != context_.door.self().incarnation)
+      return done(fail(errc::unavailable, "it is another process"));
+    done(std::make_shared<local_channel>(context_));
+  }
+
+  std::shared_ptr<session> serve(connection) override { return nullptr; }
+
+private:
+  backend_context context_;
+};
+
+} // namespace
+
+expected<std::shared_ptr<backend>> make_local_backend(const backend_context& context) {
+  return std::make_shared<local_backend>(context);
+}
+
+} // namespace shardwire

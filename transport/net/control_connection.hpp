@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "shardwire/transport/net/event_loop.hpp"
+
+namespace shardwire {
+
+/// The numbers are on the wire.
+enum class control_type : uint32_t {
+  hello = 1,         ///< What a back end needs to set a channel up.
+  grant_request = 2, ///< A writer asks for buffers to be held for it.
+  grant_reply = 3,
+  revoke = 4,   ///< The owner dropped a buffer that it holds for this writer.
+  released = 5, ///< The writer will never touch that buffer again.
+  segment_request = 6,
+  segment_reply = 7, ///< Carries the segment's descriptor.
+  segment_gone = 8,
+  fence = 9, ///< Asks the owner to close connections that may still deliver writes.
+  reply = 10,
+};
+
+struct control_message {
+  control_type type{};
+  std::string payload;
+  unique_fd file; ///< On Unix sockets only.
+};
+
+/// Small framed messages on a connection whose token has been proved. Lives on the loop.
+class control_connection : public std::enable_shared_from_this<control_connection> {
+public:
+  /// Returns false for a message that it cannot read, which ends the connection.
+  using receiver = std::function<bool(control_message&)>;
+
+  control_connection(event_loop& loop, unique_fd socket) : socket_(loop, std::move(socket)) {}
+
+  /// Holds both handlers until the connection ends. `lost` is not called after `close`.
+  void start(receiver receive, std::function<void(const error&)> lost);
+  void send(control_type type, const std::string& payload, unique_fd file = {});
+  void close();
+
+  int fd() const { return socket_.get(); }
+
+private:
+  struct outgoing {
+    std::string bytes;
+    unique_fd file;
+  };
+
+  void read_some();
+  void deliver();
+  void write_some();
+  void lose(const error& reason);
+
+  watched_fd socket_;
+  receiver receive_;
+  std::function<void(const error&)> lost_;
+  std::string inbox_;
+  size_t awaited_ = 0;
+  unique_fd received_file_;
+  std::deque<outgoing> outbox_;
+};
+
+error connection_lost();
+
+} // namespace shardwire

@@ -1,0 +1,146 @@
+#include "shardwire/transport/net/gateway.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/net/token.hpp"
+
+namespace shardwire {
+namespace {
+
+/// Beyond this many, the oldest makes room, so that silent strangers cannot lock members out.
+constexpr size_t max_unproved_connections = 512;
+
+std::string unix_name(uint64_t incarnation) {
+  return fmt::format("shardwire-{:016x}", incarnation);
+}
+
+uint64_t loopback_network() {
+  std::string boot;
+  std::ifstream{"/proc/sys/kernel/random/boot_id"} >> boot;
+  struct stat space {};
+  ::stat("/proc/self/ns/net", &space);
+  return std::hash<std::string>{}(boot) ^ space.st_ino;
+}
+
+error ended() {
+  return {errc::cancelled, "the runtime has ended"};
+}
+
+} // namespace
+
+expected<void> gateway::open(const settings& options) {
+  SHARDWIRE_TRY(token, options.token.empty() ? user_token() : options.token);
+  SHARDWIRE_TRY(where, endpoint::parse(options.listen));
+  SHARDWIRE_TRY(bound,
+                listener::on_tcp(loop_, where, [this](unique_fd s) { greet(std::move(s)); }));
+  self_ = {random_id(), bound->endpoints, loopback_network()};
+  if (!options.advertise.empty()) {
+    self_.endpoints.clear();
+    for (auto text : split(options.advertise, ',')) {
+      SHARDWIRE_TRY(advertised, endpoint::parse(text));
+      if (advertised.port == 0)
+        advertised.port = bound->endpoints.front().port;
+      self_.endpoints.push_back(advertised);
+    }
+  }
+  own_ = {token, self_.incarnation};
+  timeout_ = options.connect_timeout;
+  tcp_ = bound;
+  return {};
+}
+
+expected<void> gateway::open_unix() {
+  SHARDWIRE_TRY(bound, listener::on_unix(loop_, unix_name(self_.incarnation),
+                                         [this](unique_fd s) { greet(std::move(s)); }));
+  unix_ = bound;
+  return {};
+}
+
+void gateway::close() {
+  tcp_.reset();
+  unix_.reset();
+  handlers_.clear();
+  for (auto* attempts : {&incoming_, &outgoing_})
+    for (const auto& [number, abandon] : std::exchange(*attempts, {}))
+      abandon();
+}
+
+void gateway::serve(const std::string& purpose, handler accepted) {
+  if (accepted)
+    handlers_[purpose] = std::move(accepted);
+  else
+    handlers_.erase(purpose);
+}
+
+void gateway::greet(unique_fd socket) {
+  if (incoming_.size() >= max_unproved_connections)
+    incoming_.extract(incoming_.begin()).mapped()();
+  auto number = ++last_attempt_;
+  auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_,
+                                             [this, number](expected<connection> proved) {
+                                               incoming_.erase(number);
+                                               if (proved)
+                                                 handlers_.at(proved->purpose)(std::move(*proved));
+                                             });
+  incoming_[number] = [attempt] { attempt->abandon(ended()); };
+  attempt->accept([this](const std::string& purpose) { return handlers_.contains(purpose); });
+}
+
+void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
+                    callback<connection> done) {
+  auto number = ++last_attempt_;
+  auto attempt = std::make_shared<handshake>(
+      loop_, std::move(socket), own_, timeout_,
+      [this, number, done = std::move(done)](expected<connection> proved) {
+        outgoing_.erase(number);
+        done(std::move(proved));
+      });
+  outgoing_[number] = [attempt] { attempt->abandon(ended()); };
+  attempt->dial(purpose, wanted);
+}
+
+void gateway::dial(const peer_id& peer, const std::string& purpose, callback<connection> done) {
+  if (!tcp_)
+    return done(unexpected{ended()});
+  auto report = [this, peer, done = std::move(done)](expected<connection> result) {
+    done(result ? std::move(result) : unexpected{explain(result.error(), peer)});
+  };
+  auto number = ++last_attempt_;
+  outgoing_[number] = dial_tcp(
+      loop_, peer.endpoints, timeout_,
+      [this, number, wanted = peer.incarnation, purpose, report](expected<unique_fd> socket) {
+        outgoing_.erase(number);
+        if (socket)
+          prove(std::move(*socket), wanted, purpose, report);
+        else
+          report(unexpected{socket.error()});
+      });
+}
+
+void gateway::dial_unix(const peer_id& peer, const std::string& purpose,
+                        callback<connection> done) {
+  auto socket = tcp_ ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
+  if (socket)
+    prove(std::move(*socket), peer.incarnation, purpose, std::move(done));
+  else
+    done(unexpected{socket.error()});
+}
+
+error gateway::explain(error failure, const peer_id& peer) const {
+  failure.peer = to_string(peer);
+  bool only_loopback = std::all_of(peer.endpoints.begin(), peer.endpoints.end(),
+                                   [](const endpoint& where) { return where.is_loopback(); });
+  if (only_loopback && peer.network != 0 && peer.network != self_.network &&
+      failure.code != errc::cancelled && failure.code != errc::unavailable) {
+    failure.code = errc::peer_lost;
+    failure.cause = "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there";
+  }
+  return failure;
+}
+
+} // namespace shardwire

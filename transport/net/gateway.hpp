@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "shardwire/transport/net/handshake.hpp"
+#include "shardwire/transport/net/sockets.hpp"
+#include "shardwire/transport/settings.hpp"
+
+namespace shardwire {
+
+/// The door through which every connection of a runtime comes and goes, with the token proved.
+/// A connection's purpose picks its handler. Only `self` may be used off the loop.
+class gateway {
+public:
+  using handler = std::function<void(connection)>;
+
+  explicit gateway(event_loop& loop) : loop_(loop) {}
+
+  expected<void> open(const settings& options);
+
+  /// Also accepts on a Unix socket, over which descriptors can be passed.
+  expected<void> open_unix();
+
+  /// Stops listening, and fails the connections that are still being made.
+  void close();
+
+  const peer_id& self() const { return self_; }
+
+  /// An empty handler ends the service.
+  void serve(const std::string& purpose, handler accepted);
+
+  void dial(const peer_id& peer, const std::string& purpose, callback<connection> done);
+  void dial_unix(const peer_id& peer, const std::string& purpose, callback<connection> done);
+
+private:
+  void greet(unique_fd socket);
+  void prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
+             callback<connection> done);
+  error explain(error failure, const peer_id& peer) const;
+
+  event_loop& loop_;
+  peer_id self_;
+  credentials own_;
+  duration timeout_{};
+  std::shared_ptr<listener> tcp_;
+  std::shared_ptr<listener> unix_;
+  std::map<std::string, handler> handlers_;
+  /// Ways to abandon what is under way, oldest first.
+  std::map<uint64_t, task> incoming_;
+  std::map<uint64_t, task> outgoing_;
+  uint64_t last_attempt_ = 0;
+};
+
+} // namespace shardwire

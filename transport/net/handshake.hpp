@@ -1,0 +1,64 @@
+#pragma once
+
+// Both sides prove the token before anything else is read. Three messages of fixed size:
+//
+//   acceptor: magic, version, nonce
+//   dialler:  purpose, its incarnation, the incarnation it wants, nonce, HMAC of all so far
+//   acceptor: verdict, its incarnation, HMAC of all so far
+//
+// The dialler proves first, so a stranger never sees an HMAC to guess the token from.
+
+#include <memory>
+#include <string>
+
+#include "shardwire/transport/net/event_loop.hpp"
+
+namespace shardwire {
+
+/// A socket whose other end has proved the token.
+struct connection {
+  unique_fd socket;
+  uint64_t peer = 0; ///< The other side's incarnation.
+  uint64_t id = 0;   ///< Random, and the same on both sides.
+  std::string purpose;
+};
+
+struct credentials {
+  std::string token;
+  uint64_t incarnation = 0;
+};
+
+class handshake : public std::enable_shared_from_this<handshake> {
+public:
+  static constexpr size_t max_purpose_length = 16;
+
+  handshake(event_loop& loop, unique_fd socket, credentials own, duration timeout,
+            callback<connection> done);
+
+  /// `wanted` is the incarnation that must answer, or 0 for any.
+  void dial(std::string purpose, uint64_t wanted);
+  void accept(std::function<bool(const std::string& purpose)> serves);
+  void abandon(const error& reason);
+
+private:
+  void answer_greeting(uint64_t wanted);
+  void read_verdict();
+  void judge_request(const std::function<bool(const std::string&)>& serves);
+
+  /// Appends exactly `count` bytes to the transcript, and so never takes what follows.
+  void receive(size_t count, task next);
+  bool send(const std::string& bytes);
+  std::string proof(std::string_view role, std::string_view bytes) const;
+  bool ends_with_proof(std::string_view role) const;
+  void finish(expected<void> outcome);
+
+  watched_fd socket_;
+  credentials own_;
+  duration timeout_;
+  timer deadline_;
+  callback<connection> done_;
+  std::string transcript_;
+  connection result_;
+};
+
+} // namespace shardwire

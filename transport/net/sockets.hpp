@@ -1,0 +1,39 @@
+#pragma once
+
+// Listening and dialling with Boost.Asio. Everything runs on the loop.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardwire/transport/net/event_loop.hpp"
+#include "shardwire/transport/peer.hpp"
+
+namespace shardwire {
+
+/// Accepts connections until it is destroyed.
+class listener {
+public:
+  using handler = std::function<void(unique_fd)>;
+
+  static expected<std::shared_ptr<listener>> on_tcp(event_loop& loop, const endpoint& where,
+                                                    handler accepted);
+
+  /// In the abstract Unix namespace, which has no files to leave behind.
+  static expected<std::shared_ptr<listener>> on_unix(event_loop& loop, const std::string& name,
+                                                     handler accepted);
+
+  virtual ~listener() = default;
+
+  /// Where peers can reach a TCP listener: for a wildcard, the address of each interface.
+  std::vector<endpoint> endpoints;
+};
+
+/// Tries the endpoints in order, without waiting for slow ones, and keeps the first that connects.
+/// The returned task abandons the attempt.
+task dial_tcp(event_loop& loop, const std::vector<endpoint>& endpoints, duration timeout,
+              callback<unique_fd> done);
+
+expected<unique_fd> dial_unix(const std::string& name);
+
+} // namespace shardwire

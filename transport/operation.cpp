@@ -1,0 +1,224 @@
+#include "shardwire/transport/operation.hpp"
+
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr int max_failures_per_backend = 3;
+
+} // namespace
+
+template <class T, class Step>
+callback<T> operation::resume(leg waiting, Step step) {
+  auto entry = waiting_.insert(waiting_.end(), std::move(waiting));
+  return [weak = weak_from_this(), entry, step](const expected<T>& result) {
+    auto self = weak.lock();
+    if (!self || self->failure_)
+      return;
+    auto next = std::move(*entry);
+    self->waiting_.erase(entry);
+    step(std::move(next), result);
+  };
+}
+
+void operation::start(const transfer_options& options) {
+  auto self = shared_from_this();
+  core_.operations[this] = self;
+  if (core_.closing)
+    return abort({errc::cancelled, "the runtime has ended"});
+  auto timeout =
+      std::min<duration>(options.timeout.value_or(core_.options.timeout), std::chrono::years{100});
+  deadline_ = timer{*core_.loop, timeout, [this, timeout] { abort(detail::timed_out(timeout)); }};
+  if (!options.ready)
+    return begin();
+  options.ready->on_done([weak = weak_from_this(), loop = core_.loop](const expected<void>& ready) {
+    loop->post([weak, ready] {
+      if (auto live = weak.lock(); live && !live->failure_)
+        ready ? live->begin() : live->abort(ready.error());
+    });
+  });
+}
+
+void operation::begin() {
+  auto self = shared_from_this();
+  for (size_t i = 0; !failure_ && i < batch_->by_peer.size(); ++i)
+    route({batch_->by_peer[i]});
+  finish_if_quiet();
+}
+
+void operation::route(leg next) {
+  if (failure_)
+    return;
+  auto peer = next.peer();
+  auto backend = next.backend;
+  if (backend == core_.backends.size())
+    return fail_leg(next, next.passed_over);
+  core_.routes->with_channel(
+      peer, backend,
+      resume<std::shared_ptr<channel>>(std::move(next), [this](leg same, const auto& path) {
+        if (path)
+          use_channel(std::move(same), *path);
+        else if (path.error().code == errc::unavailable)
+          pass_over(std::move(same), path.error());
+        else
+          fail_leg(same, path.error());
+      }));
+}
+
+void operation::pass_over(leg next, error reason) {
+  if (next.refusal)
+    return fail_leg(next, *next.refusal);
+  reason.cause = fmt::format(
+      "cannot use {}: {}{}", core_.backends[next.backend]->name(), reason.cause,
+      reason.code == errc::unavailable ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
+                                       : "");
+  route({std::move(next.pieces), next.backend + 1, 0, std::nullopt, std::move(reason)});
+}
+
+void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
+  if (batch_->way == direction::write && core_.routes->needs_fence(next.peer())) {
+    auto peer = next.peer();
+    return core_.routes->fence(peer,
+                               resume<void>(std::move(next), [this](leg same, const auto& fenced) {
+                                 fenced ? route(std::move(same)) : fail_leg(same, fenced.error());
+                               }));
+  }
+  const auto& chosen = *core_.backends[next.backend];
+  if (chosen.needs_local_registration() && !pin_from_cache(next))
+    return register_then_route(std::move(next));
+
+  auto local_rights =
+      batch_->way == direction::read ? access_rights::read_write : access_rights::read_only;
+  auto rest = next;
+  rest.pieces.clear();
+  std::erase_if(next.pieces, [&](transfer_piece* piece) {
+    const auto* way = piece->buffer().route(chosen.name());
+    auto usable = way != nullptr ? path->reaches(*way)
+                                 : fail(errc::unavailable,
+                                        "its owner could not register it (see `ulimit -l`)");
+    if (usable && chosen.needs_local_registration())
+      usable = piece->pinned->usable_by(next.backend, local_rights);
+    if (!usable) {
+      rest.pieces.push_back(piece);
+      rest.passed_over = usable.error();
+    }
+    return !usable;
+  });
+  if (!next.pieces.empty()) {
+    auto entry = running_.insert(running_.end(), {nullptr, path, std::move(next)});
+    // Through the loop, so that a channel is never entered again while it is ending a transfer.
+    auto ended = [this, entry](const expected<void>& outcome, next_step step) {
+      core_.loop->post([entry, outcome, step, self = shared_from_this()] {
+        self->transfer_ended(entry, outcome, step);
+      });
+    };
+    const auto& origin = entry->origin;
+    entry->work = std::make_shared<transfer>(batch_->way, origin.pieces,
+                                             core_.bytes_by_backend[origin.backend], ended);
+    entry->work->backend = origin.backend;
+    entry->work->only_check = origin.refusal.has_value();
+    path->start(entry->work);
+  }
+  if (auto reason = rest.passed_over; !rest.pieces.empty())
+    pass_over(std::move(rest), std::move(reason));
+}
+
+bool operation::pin_from_cache(const leg& next) {
+  bool complete = true;
+  for (auto* piece : next.pieces) {
+    if (!piece->pinned)
+      piece->pinned = core_.segments->find(piece->local);
+    complete = complete && piece->pinned;
+  }
+  return complete;
+}
+
+void operation::register_then_route(leg next) {
+  std::vector<transfer_piece*> missing;
+  std::vector<view> views;
+  for (auto* piece : next.pieces)
+    if (!piece->pinned) {
+      missing.push_back(piece);
+      views.push_back(piece->local);
+    }
+  auto proceed = resume<pin_list>(std::move(next), [this, missing](leg same, const auto& pins) {
+    if (!pins)
+      return fail_leg(same, pins.error());
+    for (size_t i = 0; i < missing.size(); ++i)
+      if (!missing[i]->pinned) // Another posting of the batch may be using its own by now.
+        missing[i]->pinned = (*pins)[i];
+    route(std::move(same));
+  });
+  core_.registrar(std::move(views)).on_done([loop = core_.loop, proceed](const auto& pins) {
+    loop->post([proceed, pins] { proceed(pins); });
+  });
+}
+
+void operation::transfer_ended(std::list<running>::iterator entry, const expected<void>& outcome,
+                               next_step next) {
+  auto origin = std::move(entry->origin);
+  if (auto bytes = entry->work->bytes_moved(); bytes > 0) {
+    report_.wire_bytes += bytes;
+    report_.bytes_by_transport[std::string{core_.backends[origin.backend]->name()}] += bytes;
+  }
+  report_.requests += entry->work->requests_made();
+  running_.erase(entry);
+  if (outcome && origin.refusal) {
+    fail_leg(origin, *origin.refusal);
+  } else if (!outcome && next == next_step::give_up) {
+    fail_leg(origin, outcome.error());
+  } else if (!outcome && !failure_) {
+    // Dialling again also tells a dead peer from a restarted one.
+    ++core_.retries;
+    if (next == next_step::diagnose)
+      origin.refusal = outcome.error();
+    if (next == next_step::retry && ++origin.failures == max_failures_per_backend)
+      pass_over(std::move(origin), outcome.error());
+    else
+      route(std::move(origin));
+  }
+  finish_if_quiet();
+}
+
+void operation::fail_leg(const leg& failed, error reason) {
+  if (failure_)
+    return;
+  reason.peer = to_string(failed.peer());
+  if (reason.tensor.empty())
+    reason.tensor = failed.pieces.front()->buffer().name;
+  abort(std::move(reason));
+}
+
+void operation::abort(error reason) {
+  if (failure_ || !batch_)
+    return;
+  const auto* slowest = !running_.empty()   ? &running_.front().origin
+                        : !waiting_.empty() ? &waiting_.front()
+                                            : nullptr;
+  if (reason.code == errc::deadline && reason.peer.empty() && slowest != nullptr)
+    return fail_leg(*slowest, std::move(reason));
+  auto self = shared_from_this();
+  failure_ = std::move(reason);
+  for (const auto& one : running_)
+    one.work->abandoned = true;
+  for (const auto& one : running_)
+    one.path->abort(*one.work);
+  // Later, because callers further up may still be using the batch.
+  core_.loop->post([self] { self->finish_if_quiet(); });
+}
+
+void operation::finish_if_quiet() {
+  if (!batch_ || !running_.empty() || (!failure_ && !waiting_.empty()))
+    return;
+  auto self = shared_from_this();
+  report_.useful_bytes = batch_->bytes;
+  deadline_ = {};
+  batch_.reset(); // Before the result, so that the caller finds its memory released.
+  core_.operations.erase(this);
+  result_.set(failure_ ? expected<transfer_report>{unexpected{*failure_}} : std::move(report_));
+  if (core_.operations.empty() && core_.on_idle)
+    std::exchange(core_.on_idle, {})();
+}
+
+} // namespace shardwire

@@ -1,0 +1,106 @@
+#include "shardwire/transport/parallel_copy.hpp"
+
+#include <algorithm>
+
+#include "shardwire/tensor/copy.hpp"
+
+namespace shardwire {
+namespace {
+
+/// Small enough that a cancelled transfer stops within a millisecond or so.
+constexpr int64_t chunk_size = 1 << 20;
+constexpr int chunks_per_turn = 8;
+constexpr int64_t streaming_threshold = 4 << 20;
+
+class copy_job : public std::enable_shared_from_this<copy_job> {
+public:
+  copy_job(const backend_context& context, std::shared_ptr<transfer> work, piece_copier copier,
+           callback<void> done)
+      : context_(context),
+        work_(std::move(work)),
+        copier_(std::move(copier)),
+        done_(std::move(done)) {
+    ends_.reserve(work_->pieces.size());
+    for (const auto* piece : work_->pieces)
+      ends_.push_back(size_ += piece->pattern.bytes());
+  }
+
+  void start() {
+    auto workers = std::clamp<int64_t>(size_ / chunk_size, 1, context_.workers.size());
+    running_ = workers;
+    for (int64_t i = 0; i < workers; ++i)
+      queue_turn();
+  }
+
+private:
+  void queue_turn() {
+    context_.workers.post([self = shared_from_this()] { self->take_turn(); });
+  }
+
+  /// Goes to the back of the queue now and then, so that small transfers are not starved.
+  void take_turn() {
+    for (int i = 0; i < chunks_per_turn; ++i) {
+      auto begin = next_.fetch_add(chunk_size);
+      if (begin >= size_ || work_->abandoned || failed_)
+        return leave();
+      copy_chunk({begin, std::min(begin + chunk_size, size_)});
+    }
+    queue_turn();
+  }
+
+  void copy_chunk(byte_range chunk) {
+    size_t piece = std::upper_bound(ends_.begin(), ends_.end(), chunk.begin) - ends_.begin();
+    for (auto at = chunk.begin; at < chunk.end; ++piece) {
+      auto start = piece == 0 ? 0 : ends_[piece - 1];
+      byte_range range{at - start, std::min(ends_[piece], chunk.end) - start};
+      if (range.size() == 0)
+        continue;
+      if (auto copied = copier_(piece, range); !copied) {
+        if (!failed_.exchange(true))
+          outcome_ = copied;
+        return;
+      }
+      work_->count(range.size(), 1);
+      at += range.size();
+    }
+  }
+
+  void leave() {
+    if (--running_ > 0)
+      return;
+    // Moved out, so that what they hold is released on the loop and not on this thread.
+    context_.loop.post([work = std::move(work_), copier = std::move(copier_),
+                        done = std::move(done_),
+                        outcome = outcome_] { done(work->abandoned ? aborted() : outcome); });
+  }
+
+  backend_context context_;
+  std::shared_ptr<transfer> work_;
+  piece_copier copier_;
+  callback<void> done_;
+  std::vector<int64_t> ends_;
+  int64_t size_ = 0;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<int64_t> running_ = 0;
+  std::atomic<bool> failed_ = false;
+  expected<void> outcome_;
+};
+
+} // namespace
+
+void copy_in_parallel(const backend_context& context, std::shared_ptr<transfer> work,
+                      piece_copier copier, callback<void> done) {
+  std::make_shared<copy_job>(context, std::move(work), std::move(copier), std::move(done))->start();
+}
+
+void copy_mapped(const transfer& work, size_t piece, std::byte* buffer, byte_range range) {
+  const auto& one = *work.pieces[piece];
+  auto stores = work.size >= streaming_threshold ? store_kind::streaming : store_kind::cached;
+  auto* remote = buffer + one.remote_offset;
+  if (work.way == direction::read)
+    copy_runs(remote, one.local.data(), one.pattern, range, stores);
+  else
+    copy_runs(one.local.data(), remote, one.pattern.reversed(), range, stores);
+}
+
+} // namespace shardwire

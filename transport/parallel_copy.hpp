@@ -1,0 +1,18 @@
+#pragma once
+
+#include "shardwire/transport/backend.hpp"
+
+namespace shardwire {
+
+/// Copies a range of the bytes of one piece, given by its index in the transfer. Any thread.
+using piece_copier = std::function<expected<void>(size_t piece, byte_range range)>;
+
+/// Shares a transfer's bytes among the workers, and stops early if it is abandoned.
+/// `done` runs on the loop once no thread is copying.
+void copy_in_parallel(const backend_context& context, std::shared_ptr<transfer> work,
+                      piece_copier copier, callback<void> done);
+
+/// Copies a range of a piece whose buffer starts at `buffer` in this process's address space.
+void copy_mapped(const transfer& work, size_t piece, std::byte* buffer, byte_range range);
+
+} // namespace shardwire

@@ -1,0 +1,120 @@
+#include "shardwire/transport/router.hpp"
+
+#include <algorithm>
+
+#include "shardwire/transport/wire.hpp"
+
+namespace shardwire {
+
+router::peer_state& router::state_of(uint64_t incarnation) {
+  auto& state = peers_[incarnation];
+  state.slots.resize(backends_.size());
+  return state;
+}
+
+void router::with_channel(const peer_id& peer, size_t backend,
+                          callback<std::shared_ptr<channel>> done) {
+  if (closed_)
+    return done(unexpected{*closed_});
+  auto& entry = state_of(peer.incarnation).slots[backend];
+  if (entry.open)
+    return done(entry.open);
+  if (entry.unavailable)
+    return done(unexpected{*entry.unavailable});
+  entry.waiting.push_back(std::move(done));
+  if (entry.waiting.size() == 1)
+    backends_[backend]->connect(
+        peer, [this, peer, backend](const auto& made) { connected(peer, backend, made); });
+}
+
+void router::connected(const peer_id& peer, size_t backend,
+                       const expected<std::shared_ptr<channel>>& made) {
+  auto& entry = state_of(peer.incarnation).slots[backend];
+  auto waiting = std::exchange(entry.waiting, {});
+  if (made && closed_) {
+    (*made)->close(*closed_);
+  } else if (made) {
+    ++connections_;
+    entry.open = *made;
+    entry.open->on_closed = [this, incarnation = peer.incarnation, backend](uint64_t unfenced) {
+      auto& state = state_of(incarnation);
+      state.slots[backend].open.reset();
+      if (unfenced != 0)
+        state.unfenced.push_back(unfenced);
+      forget_if_unused(incarnation);
+    };
+  } else if (made.error().code == errc::unavailable) {
+    entry.unavailable = made.error();
+  }
+  for (auto& done : waiting) {
+    if (made)
+      with_channel(peer, backend, std::move(done)); // An earlier one may have broken it.
+    else
+      done(made);
+  }
+  forget_if_unused(peer.incarnation);
+}
+
+bool router::needs_fence(const peer_id& peer) const {
+  auto found = peers_.find(peer.incarnation);
+  return found != peers_.end() && !found->second.unfenced.empty();
+}
+
+void router::fence(const peer_id& peer, callback<void> done) {
+  auto ids = state_of(peer.incarnation).unfenced;
+  call(peer, control_type::fence, encode(ids),
+       [this, incarnation = peer.incarnation, ids, done = std::move(done)](const auto& reply) {
+         if (reply || reply.error().code == errc::stale_handle)
+           for (auto id : ids)
+             std::erase(state_of(incarnation).unfenced, id);
+         done(reply.map([](const std::string&) {}));
+       });
+}
+
+void router::call(const peer_id& peer, control_type type, std::string payload,
+                  callback<std::string> done) {
+  if (closed_)
+    return done(unexpected{*closed_});
+  auto& service = state_of(peer.incarnation).service;
+  if (!service)
+    service =
+        std::make_shared<service_client>(context_, peer, [this, incarnation = peer.incarnation] {
+          state_of(incarnation).service.reset();
+          forget_if_unused(incarnation);
+        });
+  std::shared_ptr {
+    service
+    } -> call(type, std::move(payload), std::move(done));
+}
+
+void router::forget_if_unused(uint64_t incarnation) {
+  auto found = peers_.find(incarnation);
+  if (found == peers_.end())
+    return;
+  auto& state = found->second;
+  if (std::any_of(state.slots.begin(), state.slots.end(),
+                  [](const slot& one) { return one.open || !one.waiting.empty(); }))
+    return;
+  state.slots.clear();
+  if (!state.service && state.unfenced.empty())
+    peers_.erase(found);
+}
+
+void router::close(const error& reason) {
+  closed_ = reason;
+  std::vector<std::shared_ptr<channel>> channels;
+  std::vector<std::shared_ptr<service_client>> services;
+  for (const auto& [incarnation, state] : peers_) {
+    if (state.service)
+      services.push_back(state.service);
+    for (const auto& one : state.slots)
+      if (one.open)
+        channels.push_back(one.open);
+  }
+  for (const auto& one : channels)
+    one->close(reason);
+  for (const auto& one : services)
+    one->close(reason);
+}
+
+} // namespace shardwire

@@ -1,0 +1,103 @@
+#include "shardwire/transport/shm/peer_process.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+#include <array>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/iovec_list.hpp"
+#include "shardwire/transport/net/control_connection.hpp"
+
+namespace shardwire {
+namespace {
+
+ucred credentials_of(int socket) {
+  ucred peer{0, static_cast<uid_t>(-1), 0};
+  socklen_t size = sizeof peer;
+  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer;
+}
+
+} // namespace
+
+bool is_same_user(int socket) {
+  return credentials_of(socket).uid == ::geteuid();
+}
+
+expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {
+  if (!is_same_user(socket))
+    return fail(errc::unavailable, "it belongs to another user");
+  auto result = std::make_shared<peer_process>();
+  result->socket_.reset(::fcntl(socket, F_DUPFD_CLOEXEC, 0));
+  if (!result->socket_)
+    return fail(errc::limit, "cannot connect: {}; raise `ulimit -n`", errno_text(errno));
+  result->pid_ = credentials_of(socket).pid; // 0 in a pid namespace that this one cannot see.
+  result->pidfd_.reset(static_cast<int>(::syscall(SYS_pidfd_open, result->pid_, 0)));
+  return result;
+}
+
+bool peer_process::alive() const {
+  // A forked child may keep the socket open, which the pidfd sees through.
+  std::array<pollfd, 2> ends{{{socket_.get(), POLLRDHUP, 0}, {pidfd_.get(), POLLIN, 0}}};
+  int ready = 0;
+  do
+    ready = ::poll(ends.data(), ends.size(), 0);
+  while (ready < 0 && errno == EINTR);
+  return ready == 0;
+}
+
+unique_fd peer_process::exit_signal() const {
+  return unique_fd{::fcntl(pidfd_.get(), F_DUPFD_CLOEXEC, 0)};
+}
+
+expected<void> peer_process::probe(uint64_t address, uint64_t value) const {
+  if (pid_ == 0)
+    return fail(errc::unavailable, "its ordinary memory is in another pid namespace");
+  uint64_t found = 0;
+  iovec local{&found, sizeof found};
+  iovec remote{reinterpret_cast<void*>(address), sizeof found};
+  if (::process_vm_readv(pid_, &local, 1, &remote, 1, 0) < 0)
+    return fail(errc::unavailable,
+                "process_vm_readv on its ordinary memory fails ({}), as under Yama or seccomp, so "
+                "only shareable memory can be reached",
+                errno_text(errno));
+  if (found != value)
+    return fail(errc::unavailable, "its pid names another process here");
+  return {};
+}
+
+expected<void> peer_process::copy(direction way, const transfer_piece& piece, uint64_t buffer,
+                                  byte_range range) const {
+  auto* remote_base = reinterpret_cast<std::byte*>(buffer) + piece.remote_offset;
+  while (range.size() > 0) {
+    // Pids are reused. A read is checked afterwards, but a write must not start at all.
+    if (way == direction::write && !alive())
+      return unexpected{connection_lost()};
+    iovec_list local;
+    iovec_list remote;
+    for (run_cursor cursor{piece.pattern, range};
+         !cursor.done() && !local.full() && !remote.full();) {
+      auto run = cursor.peek();
+      local.add(piece.local.data() + run.target, run.length);
+      remote.add(remote_base + run.source, run.length);
+      cursor.advance(run.length);
+    }
+    auto* call = way == direction::read ? ::process_vm_readv : ::process_vm_writev;
+    auto count = call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (count <= 0 && errno == ESRCH)
+      return unexpected{connection_lost()};
+    if (count <= 0)
+      return fail_tensor(errc::access, piece.buffer().name,
+                         "cannot copy its memory: {}; check that both sides are still mapped and "
+                         "that the destination is writable",
+                         errno_text(errno));
+    range.begin += count; // The kernel may stop anywhere.
+  }
+  return {};
+}
+
+} // namespace shardwire

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "shardwire/tensor/view.hpp"
+
+namespace shardwire {
+
+/// A row-major tensor in memory that peers on this host can map: the fastest path between them.
+/// Its content is unspecified. The memory has no name in any file system.
+expected<view> allocate_shareable(dtype type, dims shape);
+
+} // namespace shardwire

@@ -1,0 +1,80 @@
+#include "shardwire/transport/shm/shareable_segment.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <atomic>
+#include <map>
+
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+namespace {
+
+struct directory {
+  std::mutex mutex;
+  std::map<const std::byte*, std::weak_ptr<shareable_segment>> by_base;
+  std::atomic<uint64_t> last_id = 0;
+};
+
+/// Never destroyed, since tensors in other static objects may outlive it.
+directory& all_segments() {
+  static auto* instance = new directory;
+  return *instance;
+}
+
+} // namespace
+
+expected<std::shared_ptr<shareable_segment>> shareable_segment::create(size_t size) {
+  // Going past this limit would end the process with SIGXFSZ.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur)
+    return fail(errc::limit, "{} bytes of shareable memory exceed `ulimit -f`; raise it", size);
+  unique_fd file{::memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
+  void* base = MAP_FAILED;
+  // Sealed, so that no process can shrink it and give the others SIGBUS.
+  if (file && ::ftruncate(file.get(), static_cast<off_t>(size)) == 0 &&
+      ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0)
+    base = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (base == MAP_FAILED)
+    return fail(
+        errc::limit,
+        "cannot allocate {} bytes of shareable memory: {}; check `ulimit -n` and `ulimit -v`", size,
+        errno_text(errno));
+  auto segment =
+      std::make_shared<shareable_segment>(std::move(file), static_cast<std::byte*>(base), size);
+  std::lock_guard lock{all_segments().mutex};
+  all_segments().by_base[segment->base()] = segment;
+  return segment;
+}
+
+std::shared_ptr<shareable_segment> shareable_segment::find(const std::byte* begin, size_t size) {
+  std::shared_ptr<shareable_segment> segment;
+  {
+    auto& all = all_segments();
+    std::lock_guard lock{all.mutex};
+    if (auto after = all.by_base.upper_bound(begin); after != all.by_base.begin())
+      segment = std::prev(after)->second.lock();
+  }
+  return segment && begin + size <= segment->base() + segment->size() ? segment : nullptr;
+}
+
+shareable_segment::shareable_segment(unique_fd file, std::byte* base, size_t size)
+    : id_(++all_segments().last_id), file_(std::move(file)), base_(base), size_(size) {}
+
+shareable_segment::~shareable_segment() {
+  {
+    std::lock_guard lock{all_segments().mutex};
+    all_segments().by_base.erase(base_);
+  }
+  for (const auto& callback : on_release_)
+    callback();
+  ::munmap(base_, size_);
+}
+
+void shareable_segment::on_release(std::function<void()> callback) {
+  std::lock_guard lock{mutex_};
+  on_release_.push_back(std::move(callback));
+}
+
+} // namespace shardwire

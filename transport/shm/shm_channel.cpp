@@ -1,0 +1,290 @@
+#include "shardwire/transport/shm/shm_channel.hpp"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <set>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/parallel_copy.hpp"
+#include "shardwire/transport/shm/peer_process.hpp"
+#include "shardwire/transport/wire.hpp"
+#include "shardwire/transport/write_grants.hpp"
+
+namespace shardwire {
+namespace {
+
+/// A peer's segment in this process. It is read-only until the first write needs more.
+class mapping {
+public:
+  static expected<std::shared_ptr<mapping>> of(const unique_fd& file) {
+    struct stat status {};
+    void* base = MAP_FAILED;
+    if (::fstat(file.get(), &status) == 0)
+      base = ::mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file.get(), 0);
+    if (base == MAP_FAILED)
+      return fail(errc::limit, "cannot map its memory: {}; raise `ulimit -n` and `ulimit -v`",
+                  errno_text(file ? errno : EMFILE));
+    return std::make_shared<mapping>(static_cast<std::byte*>(base), status.st_size);
+  }
+
+  mapping(std::byte* base, size_t size) : base_(base), size_(size) {}
+  mapping(const mapping&) = delete;
+  mapping& operator=(const mapping&) = delete;
+  ~mapping() { ::munmap(base_, size_); }
+
+  /// Null if the range is not inside, or cannot be written.
+  std::byte* locate(uint64_t offset, uint64_t length, direction way) {
+    if (way == direction::write && !writable_)
+      writable_ = ::mprotect(base_, size_, PROT_READ | PROT_WRITE) == 0;
+    bool allowed =
+        offset <= size_ && length <= size_ - offset && (way == direction::read || writable_);
+    return allowed ? base_ + offset : nullptr;
+  }
+
+private:
+  std::byte* base_;
+  size_t size_;
+  bool writable_ = false;
+};
+
+/// Where one piece's buffer is.
+struct location {
+  std::byte* mapped = nullptr; ///< Null for ordinary memory.
+  uint64_t address = 0;        ///< Of ordinary memory, in the owner.
+  uint64_t* guard = nullptr;
+};
+
+uint64_t segment_of(const extent& part) {
+  return part.keys.empty() ? ordinary_memory_key : part.keys.front();
+}
+
+const buffer_route& route_of(const buffer_descriptor& buffer) {
+  return *buffer.route(shm_name);
+}
+
+uint64_t data_segment_of(const buffer_route& route) {
+  return route.extents.empty() ? ordinary_memory_key : segment_of(route.extents.front());
+}
+
+bool is_live(const location& where, const buffer_descriptor& buffer) {
+  return std::atomic_ref{*where.guard}.load() == buffer.generation;
+}
+
+expected<void> check_generations(const transfer& work, const std::vector<location>& locations) {
+  for (size_t i = 0; i < locations.size(); ++i)
+    if (!is_live(locations[i], work.pieces[i]->buffer()))
+      return stale(work.pieces[i]->buffer());
+  return {};
+}
+
+class shm_channel final : public channel, public std::enable_shared_from_this<shm_channel> {
+public:
+  shm_channel(const backend_context& context, connection dialled,
+              std::shared_ptr<peer_process> process)
+      : context_(context),
+        owner_(dialled.peer),
+        control_(std::make_shared<control_connection>(context.loop, std::move(dialled.socket))),
+        grants_(control_),
+        process_(std::move(process)) {}
+
+  void open(callback<std::shared_ptr<channel>> done) {
+    opened_ = std::move(done);
+    auto self = shared_from_this();
+    control_->start([self](control_message& message) { return self->receive(message); },
+                    [self](const error& reason) { self->close(reason); });
+    opening_ = timer{context_.loop, context_.options.connect_timeout, [self] {
+                       self->close(detail::timed_out(self->context_.options.connect_timeout));
+                     }};
+    if (auto signal = process_->exit_signal()) {
+      exit_ = watched_fd{context_.loop, std::move(signal)};
+      exit_.when_readable([self] { self->close(connection_lost()); });
+    }
+  }
+
+  expected<void> reaches(const buffer_route& route) const override {
+    if (route.extents.empty() || data_segment_of(route) != ordinary_memory_key)
+      return {};
+    return ordinary_memory_;
+  }
+
+  void start(std::shared_ptr<transfer> work) override {
+    if (work->way == direction::read)
+      return map_then_copy(work);
+    grants_.acquire(work, shared_from_this(), [this, work] { map_then_copy(work); });
+  }
+
+  void abort(transfer& work) override {
+    // Threads that are copying see `abandoned` by themselves.
+    grants_.abort(work);
+    if (std::erase_if(waiting_, [&](const auto& one) { return one.get() == &work; }) > 0)
+      work.end(aborted());
+  }
+
+  void close(const error& reason) override {
+    auto self = shared_from_this();
+    control_->close();
+    exit_.close();
+    opening_ = {};
+    mappings_.clear();
+    if (opened_)
+      std::exchange(opened_, {})(unexpected{reason});
+    if (on_closed)
+      std::exchange(on_closed, {})(0);
+    grants_.close(reason);
+    for (const auto& work : std::exchange(waiting_, {}))
+      work->end(unexpected{reason}, next_step::retry);
+  }
+
+private:
+  bool receive(control_message& message) {
+    uint64_t value = 0;
+    bool exists = false;
+    switch (message.type) {
+      case control_type::hello:
+        if (!opened_ || !decode(message.payload, value))
+          return false;
+        ordinary_memory_ = process_->probe(value, owner_);
+        opening_ = {};
+        std::exchange(opened_, {})(shared_from_this());
+        return true;
+      case control_type::segment_reply:
+        if (!decode(message.payload, value, exists))
+          return false;
+        add_segment(value, exists ? mapping::of(message.file) : fail(errc::stale_handle, ""));
+        return true;
+      case control_type::segment_gone:
+        if (!decode(message.payload, value))
+          return false;
+        mappings_.erase(value);
+        return true;
+      default: return grants_.receive(message);
+    }
+  }
+
+  void add_segment(uint64_t id, const expected<std::shared_ptr<mapping>>& mapped) {
+    requested_.erase(id);
+    if (mapped)
+      mappings_[id] = *mapped;
+    for (const auto& work : std::exchange(waiting_, {})) {
+      const auto* buffer = mapped ? nullptr : buffer_in(*work, id);
+      if (buffer == nullptr)
+        map_then_copy(work);
+      else if (mapped.error().code == errc::stale_handle)
+        work->end(stale(*buffer));
+      else
+        work->end(unexpected{mapped.error()});
+    }
+  }
+
+  static const buffer_descriptor* buffer_in(const transfer& work, uint64_t segment) {
+    for (const auto* piece : work.pieces)
+      if (const auto& route = route_of(piece->buffer());
+          data_segment_of(route) == segment || segment_of(route.guard) == segment)
+        return &piece->buffer();
+    return nullptr;
+  }
+
+  bool is_mapped_or_request(uint64_t segment) {
+    if (mappings_.contains(segment))
+      return true;
+    if (requested_.insert(segment).second)
+      control_->send(control_type::segment_request, encode(segment));
+    return false;
+  }
+
+  void map_then_copy(const std::shared_ptr<transfer>& work) {
+    bool ready = true;
+    for (const auto* piece : work->pieces) {
+      const auto& route = route_of(piece->buffer());
+      ready &= is_mapped_or_request(segment_of(route.guard));
+      if (auto segment = data_segment_of(route); segment != ordinary_memory_key)
+        ready &= is_mapped_or_request(segment);
+    }
+    if (!ready)
+      return waiting_.push_back(work);
+    auto locations = locate(*work);
+    auto live =
+        locations.and_then([&](const auto& found) { return check_generations(*work, found); });
+    if (!live)
+      return work->end(live);
+    copy(work, std::make_shared<const std::vector<location>>(std::move(*locations)));
+  }
+
+  std::byte* hold(transfer& work, uint64_t segment, uint64_t offset, uint64_t length,
+                  direction way) {
+    const auto& mapped = mappings_.at(segment);
+    if (std::find(work.held.rbegin(), work.held.rend(), mapped) == work.held.rend())
+      work.held.push_back(mapped);
+    return mapped->locate(offset, length, way);
+  }
+
+  expected<std::vector<location>> locate(transfer& work) {
+    std::vector<location> locations;
+    locations.reserve(work.pieces.size());
+    for (const auto* piece : work.pieces) {
+      const auto& buffer = piece->buffer();
+      const auto& route = route_of(buffer);
+      auto& where = locations.emplace_back();
+      where.guard = reinterpret_cast<uint64_t*>(
+          hold(work, segment_of(route.guard), route.guard.base, sizeof(uint64_t), direction::read));
+      where.address = route.extents.empty() ? 0 : route.extents.front().base;
+      auto segment = data_segment_of(route);
+      if (segment != ordinary_memory_key)
+        where.mapped = hold(work, segment, where.address, buffer.size, work.way);
+      if (where.guard == nullptr || (segment != ordinary_memory_key && where.mapped == nullptr))
+        return refused(errc::access, buffer);
+    }
+    return locations;
+  }
+
+  void copy(const std::shared_ptr<transfer>& work,
+            const std::shared_ptr<const std::vector<location>>& locations) {
+    auto copier = [work, locations, process = process_](size_t index,
+                                                        byte_range range) -> expected<void> {
+      const auto& where = (*locations)[index];
+      const auto& piece = *work->pieces[index];
+      if (!is_live(where, piece.buffer()))
+        return stale(piece.buffer());
+      if (where.mapped == nullptr)
+        return process->copy(work->way, piece, where.address, range);
+      copy_mapped(*work, index, where.mapped, range);
+      return {};
+    };
+    copy_in_parallel(context_, work, copier,
+                     [self = shared_from_this(), work, locations](const expected<void>& copied) {
+                       auto live = check_generations(*work, *locations);
+                       // A dead owner's words keep their values, so they alone prove nothing.
+                       if (live && !self->process_->alive()) {
+                         self->close(connection_lost());
+                         return work->end(unexpected{connection_lost()}, next_step::retry);
+                       }
+                       work->end(live ? copied : live);
+                     });
+  }
+
+  backend_context context_;
+  uint64_t owner_;
+  std::shared_ptr<control_connection> control_;
+  grant_holder grants_;
+  std::shared_ptr<peer_process> process_;
+  watched_fd exit_;
+  callback<std::shared_ptr<channel>> opened_;
+  timer opening_;
+  expected<void> ordinary_memory_;
+  std::unordered_map<uint64_t, std::shared_ptr<mapping>> mappings_;
+  std::set<uint64_t> requested_;
+  std::vector<std::shared_ptr<transfer>> waiting_;
+};
+
+} // namespace
+
+void open_shm_channel(const backend_context& context, connection dialled,
+                      callback<std::shared_ptr<channel>> done) {
+  auto process = peer_process::behind(dialled.socket.get());
+  if (!process)
+    return done(unexpected{process.error()});
+  std::make_shared<shm_channel>(context, std::move(dialled), *process)->open(std::move(done));
+}
+
+} // namespace shardwire

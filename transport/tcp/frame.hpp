@@ -1,0 +1,102 @@
+#pragma once
+
+// A request is a header, a list of parts and, for a write, their bytes. The owner answers requests
+// in order: a write with a status, and a read with a status, the bytes and a second status, which
+// says whether the buffers still lived after the last byte had left.
+
+#include <string>
+#include <vector>
+
+#include "shardwire/transport/transfer.hpp"
+#include "shardwire/transport/wire.hpp"
+
+namespace shardwire {
+
+inline constexpr std::string_view tcp_name = "tcp";
+
+inline constexpr int64_t max_frame_bytes = 4 << 20;
+inline constexpr size_t max_frame_parts = 1024;
+inline constexpr uint32_t max_part_list_size = 1 << 20;
+
+struct frame_header {
+  static constexpr size_t size = 9;
+
+  direction way = direction::read;
+  uint32_t part_list_size = 0;
+  uint32_t bytes = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.way, self.part_list_size, self.bytes); }
+};
+
+/// A range of the bytes of one strided piece of a buffer.
+struct frame_part {
+  uint32_t buffer = 0;
+  uint64_t generation = 0;
+  int64_t offset = 0;
+  copy_pattern pattern; ///< Only its source side counts.
+  byte_range range;
+
+  /// Whether the pattern is well formed and stays within a buffer of this size.
+  bool fits(int64_t buffer_size) const;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.buffer, self.generation, self.offset, self.pattern.run, self.pattern.loops,
+          self.range.begin, self.range.end);
+  }
+};
+
+template <>
+struct wire_fields<copy_loop> {
+  static void apply(auto& self, auto& visit) { visit(self.count, self.source_stride); }
+};
+
+struct frame_status {
+  static constexpr size_t size = 5;
+
+  errc refusal{};
+  uint32_t part = 0;
+
+  bool ok() const { return refusal == errc{}; }
+  static void fields(auto& self, auto& visit) { visit(self.refusal, self.part); }
+};
+
+enum class io_result : uint8_t { done, blocked, lost };
+
+/// Bytes on their way between a socket and strided memory, with no copy in between.
+class frame_stream {
+public:
+  /// Starts over with a few bytes of its own: to send first, or to be filled first.
+  void reset(std::string head = {});
+
+  /// The source side of the pattern, from `first`.
+  void add(std::byte* first, const copy_pattern& pattern, byte_range range);
+
+  /// Bytes that belong nowhere.
+  void add_filler(int64_t bytes) { remaining_ += bytes; }
+
+  /// Never touches the memory again: what is left is discarded, or sent as zeros.
+  void detach();
+
+  io_result send(int socket);
+  io_result receive(int socket);
+
+  const std::string& head() const { return head_; }
+
+private:
+  struct part {
+    std::byte* first;
+    copy_pattern pattern;
+    byte_range range;
+  };
+
+  io_result move(int socket, bool sending);
+  void consume(int64_t bytes);
+
+  std::string head_;
+  size_t head_done_ = 0;
+  std::vector<part> parts_;
+  size_t next_part_ = 0;
+  int64_t remaining_ = 0;
+};
+
+} // namespace shardwire

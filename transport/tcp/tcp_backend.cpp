@@ -1,0 +1,161 @@
+// The owner's side of TCP: its loop plays the part of a NIC, and checks every bound.
+
+#include "shardwire/transport/buffer_table.hpp"
+#include "shardwire/transport/tcp/frame.hpp"
+#include "shardwire/transport/tcp/tcp_channel.hpp"
+
+namespace shardwire {
+namespace {
+
+class tcp_session final : public session, public std::enable_shared_from_this<tcp_session> {
+public:
+  tcp_session(const backend_context& context, unique_fd socket)
+      : buffers_(context.buffers), socket_(context.loop, std::move(socket)) {}
+
+  /// Back to the loop between requests, so that one peer cannot hold up the others.
+  void await_request() {
+    records_.clear();
+    status_ = {};
+    expect(stage::header, frame_header::size);
+    socket_.when_readable([self = shared_from_this()] { self->run(); });
+  }
+
+  void revoke(uint64_t) override { notice_drops(); }
+
+  void close() override {
+    socket_.close();
+    stream_.detach();
+    records_.clear();
+  }
+
+private:
+  enum class stage : uint8_t { header, parts, incoming_bytes, outgoing_bytes, last_status };
+
+  void expect(stage next, size_t bytes) {
+    stage_ = next;
+    stream_.reset(std::string(bytes, '\0'));
+  }
+
+  /// Lets go of all memory as soon as one buffer is dropped, however slow the peer is.
+  void notice_drops() {
+    for (uint32_t i = 0; i < records_.size(); ++i)
+      if (records_[i]->dropped)
+        return refuse({errc::stale_handle, i});
+  }
+
+  void refuse(frame_status status) {
+    status_ = status;
+    stream_.detach();
+    records_.clear();
+  }
+
+  void run() {
+    while (socket_) {
+      notice_drops();
+      bool sending = stage_ == stage::outgoing_bytes || stage_ == stage::last_status;
+      auto result = sending ? stream_.send(socket_.get()) : stream_.receive(socket_.get());
+      if (result == io_result::lost)
+        return close();
+      if (result == io_result::blocked) {
+        auto again = [self = shared_from_this()] { self->run(); };
+        return sending ? socket_.when_writable(again) : socket_.when_readable(again);
+      }
+      switch (stage_) {
+        case stage::header: read_header(); break;
+        case stage::parts: read_parts(); break;
+        case stage::incoming_bytes:
+        case stage::outgoing_bytes: send_last_status(); break;
+        case stage::last_status: return await_request();
+      }
+    }
+  }
+
+  void read_header() {
+    if (!decode(stream_.head(), header_) || header_.way > direction::write ||
+        header_.part_list_size > max_part_list_size || header_.bytes > max_frame_bytes)
+      return close();
+    expect(stage::parts, header_.part_list_size);
+  }
+
+  void read_parts() {
+    std::vector<frame_part> parts;
+    if (!decode(stream_.head(), parts))
+      return close();
+    int64_t bytes = 0;
+    for (uint32_t i = 0; i < parts.size() && status_.ok(); ++i) {
+      auto record = buffers_.lend(parts[i].buffer, parts[i].generation, header_.way);
+      if (record && parts[i].fits((*record)->size()) &&
+          parts[i].range.size() <= header_.bytes - bytes) {
+        records_.push_back(*record);
+        bytes += parts[i].range.size();
+      } else {
+        refuse({record ? errc::access : record.error(), i});
+      }
+    }
+    if (status_.ok() && bytes != header_.bytes)
+      return close();
+    bool reading = header_.way == direction::read;
+    if (reading && !status_.ok())
+      return send_last_status();
+    stage_ = reading ? stage::outgoing_bytes : stage::incoming_bytes;
+    stream_.reset(reading ? encode(status_) : "");
+    if (!status_.ok())
+      stream_.add_filler(header_.bytes);
+    for (size_t i = 0; i < records_.size(); ++i)
+      stream_.add(records_[i]->base() + parts[i].offset, parts[i].pattern, parts[i].range);
+  }
+
+  void send_last_status() {
+    notice_drops();
+    records_.clear();
+    stage_ = stage::last_status;
+    stream_.reset(encode(status_));
+  }
+
+  buffer_table& buffers_;
+  watched_fd socket_;
+  stage stage_ = stage::header;
+  frame_stream stream_;
+  frame_header header_;
+  frame_status status_;
+  std::vector<std::shared_ptr<const buffer_record>> records_;
+};
+
+class tcp_backend final : public backend {
+public:
+  explicit tcp_backend(const backend_context& context) : context_(context) {}
+
+  std::string_view name() const override { return tcp_name; }
+  bool needs_local_registration() const override { return false; }
+
+  expected<std::unique_ptr<registration>> register_memory(const memory_range& range) override {
+    return plain_registration(range);
+  }
+
+  void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) override {
+    context_.door.dial(
+        peer, std::string{tcp_name},
+        [&loop = context_.loop, done = std::move(done)](expected<connection> dialled) {
+          if (!dialled)
+            return done(unexpected{dialled.error()});
+          done(open_tcp_channel(loop, std::move(*dialled)));
+        });
+  }
+
+  std::shared_ptr<session> serve(connection accepted) override {
+    auto result = std::make_shared<tcp_session>(context_, std::move(accepted.socket));
+    result->await_request();
+    return result;
+  }
+
+private:
+  backend_context context_;
+};
+
+} // namespace
+
+expected<std::shared_ptr<backend>> make_tcp_backend(const backend_context& context) {
+  return std::make_shared<tcp_backend>(context);
+}
+
+} // namespace shardwire

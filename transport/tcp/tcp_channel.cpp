@@ -1,0 +1,205 @@
+#include "shardwire/transport/tcp/tcp_channel.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <list>
+
+#include "shardwire/transport/net/control_connection.hpp"
+#include "shardwire/transport/tcp/frame.hpp"
+
+namespace shardwire {
+namespace {
+
+/// Enough to keep the owner busy, and little to discard after a cancel.
+constexpr size_t max_frames_in_flight = 8;
+
+/// A transfer, and how far it has been cut into frames.
+struct job {
+  std::shared_ptr<transfer> work;
+  size_t piece = 0;
+  int64_t position = 0;
+  int frames_in_flight = 0;
+
+  bool fully_cut() const { return piece == work->pieces.size(); }
+};
+
+struct frame {
+  job* owner = nullptr; ///< Null once its transfer has ended.
+  direction way = direction::read;
+  size_t first_piece = 0;
+  int64_t bytes = 0;
+  frame_stream landing; ///< Where a read's bytes go.
+};
+
+class tcp_channel final : public channel, public std::enable_shared_from_this<tcp_channel> {
+public:
+  tcp_channel(event_loop& loop, connection dialled)
+      : id_(dialled.id), socket_(loop, std::move(dialled.socket)) {}
+
+  void open() {
+    await_status(stage::first_status);
+    wait_to_receive();
+  }
+
+  expected<void> reaches(const buffer_route&) const override { return {}; }
+
+  void start(std::shared_ptr<transfer> work) override {
+    jobs_.push_front({std::move(work)});
+    send();
+  }
+
+  void abort(transfer& work) override {
+    for (auto& one : jobs_)
+      if (one.work.get() == &work)
+        return end(one, aborted());
+  }
+
+  void close(const error& reason) override { shut(reason, next_step::retry); }
+
+private:
+  enum class stage : uint8_t { first_status, bytes, last_status };
+
+  void shut(const error& reason, next_step next) {
+    auto self = shared_from_this();
+    socket_.close();
+    bool writing = std::any_of(frames_.begin(), frames_.end(),
+                               [](const frame& one) { return one.way == direction::write; });
+    frames_.clear();
+    if (on_closed)
+      std::exchange(on_closed, {})(writing ? id_ : 0);
+    for (const auto& one : std::exchange(jobs_, {}))
+      one.work->end(unexpected{reason}, next);
+  }
+
+  /// Frames still in flight are left to drain, without touching the caller's memory.
+  void end(job& ended, const expected<void>& outcome) {
+    bool mid_write =
+        sending_ && frames_.back().owner == &ended && ended.work->way == direction::write;
+    for (auto& one : frames_)
+      if (one.owner == &ended) {
+        one.owner = nullptr;
+        one.landing.detach();
+      }
+    auto work = ended.work;
+    jobs_.remove_if([&](const job& one) { return &one == &ended; });
+    // The owner awaits the rest of this frame, and filler would land in its buffer.
+    if (mid_write)
+      shut(connection_lost(), next_step::retry_innocent);
+    work->end(outcome);
+  }
+
+  void cut_frame(job& from) {
+    auto& cut = frames_.emplace_back(frame{&from, from.work->way, from.piece});
+    std::vector<frame_part> parts;
+    while (!from.fully_cut() && parts.size() < max_frame_parts && cut.bytes < max_frame_bytes) {
+      const auto& piece = *from.work->pieces[from.piece];
+      auto size = piece.pattern.bytes();
+      byte_range range{from.position, std::min(size, from.position + max_frame_bytes - cut.bytes)};
+      parts.push_back({piece.buffer().id, piece.buffer().generation, piece.remote_offset,
+                       piece.pattern, range});
+      cut.bytes += range.size();
+      from.position = range.end < size ? range.end : 0;
+      from.piece += range.end < size ? 0 : 1;
+    }
+    auto list = encode(parts);
+    request_.reset(encode(frame_header{cut.way, static_cast<uint32_t>(list.size()),
+                                       static_cast<uint32_t>(cut.bytes)}) +
+                   list);
+    auto& stream = cut.way == direction::read ? cut.landing : request_;
+    for (size_t i = 0; i < parts.size(); ++i)
+      stream.add(from.work->pieces[cut.first_piece + i]->local.data(), parts[i].pattern.reversed(),
+                 parts[i].range);
+    ++from.frames_in_flight;
+  }
+
+  void send() {
+    while (socket_ && !send_blocked_) {
+      if (!sending_) {
+        auto next =
+            std::find_if(jobs_.begin(), jobs_.end(), [](auto& one) { return !one.fully_cut(); });
+        if (next == jobs_.end() || frames_.size() == max_frames_in_flight)
+          return;
+        jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
+        cut_frame(*next);
+      }
+      auto result = request_.send(socket_.get());
+      sending_ = result != io_result::done;
+      if (result == io_result::lost)
+        return close(connection_lost());
+      if (result == io_result::blocked) {
+        send_blocked_ = true;
+        socket_.when_writable([self = shared_from_this()] {
+          self->send_blocked_ = false;
+          self->send();
+        });
+      }
+    }
+  }
+
+  void await_status(stage next) {
+    stage_ = next;
+    status_.reset(std::string(frame_status::size, '\0'));
+  }
+
+  void wait_to_receive() {
+    socket_.when_readable([self = shared_from_this()] { self->receive(); });
+  }
+
+  void receive() {
+    // A bounded turn, so that other connections and deadlines get theirs.
+    for (int steps = 0; steps < 6 && socket_; ++steps) {
+      auto result =
+          (stage_ == stage::bytes ? frames_.front().landing : status_).receive(socket_.get());
+      if (result == io_result::blocked)
+        break;
+      if (result == io_result::lost || frames_.size() <= (sending_ ? 1U : 0U))
+        return close(connection_lost());
+      advance();
+    }
+    wait_to_receive();
+  }
+
+  void advance() {
+    if (stage_ == stage::bytes)
+      return await_status(stage::last_status);
+    frame_status status;
+    wire_reader{status_.head()}(status);
+    if (stage_ == stage::first_status && status.ok() && frames_.front().way == direction::read) {
+      stage_ = stage::bytes;
+      return;
+    }
+    auto done = std::move(frames_.front());
+    frames_.pop_front();
+    await_status(stage::first_status);
+    if (auto* owner = done.owner; owner != nullptr && !status.ok()) {
+      const auto& pieces = owner->work->pieces;
+      auto index = std::min(done.first_piece + status.part, pieces.size() - 1);
+      end(*owner, refused(status.refusal, pieces[index]->buffer()));
+    } else if (owner != nullptr) {
+      owner->work->count(done.bytes, 1);
+      if (--owner->frames_in_flight == 0 && owner->fully_cut())
+        end(*owner, {});
+    }
+    send();
+  }
+
+  uint64_t id_;
+  watched_fd socket_;
+  std::list<job> jobs_;
+  std::deque<frame> frames_;
+  frame_stream request_;
+  bool sending_ = false; ///< Whether the newest frame's request is partly sent.
+  bool send_blocked_ = false;
+  stage stage_ = stage::first_status;
+  frame_stream status_;
+};
+
+} // namespace
+
+std::shared_ptr<channel> open_tcp_channel(event_loop& loop, connection dialled) {
+  auto result = std::make_shared<tcp_channel>(loop, std::move(dialled));
+  result->open();
+  return result;
+}
+
+} // namespace shardwire

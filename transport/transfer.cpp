@@ -1,0 +1,56 @@
+#include "shardwire/transport/transfer.hpp"
+
+#include <algorithm>
+
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+
+transfer::transfer(direction way, std::vector<transfer_piece*> parts, std::atomic<int64_t>& total,
+                   handler ended)
+    : way(way), pieces(std::move(parts)), total_(total), ended_(std::move(ended)) {
+  for (const auto* piece : pieces)
+    size += piece->pattern.bytes();
+}
+
+std::vector<const buffer_descriptor*> transfer::buffers() const {
+  std::vector<const buffer_descriptor*> result;
+  result.reserve(pieces.size());
+  for (const auto* piece : pieces)
+    result.push_back(&piece->buffer());
+  auto key = [](const buffer_descriptor* one) { return std::pair{one->id, one->generation}; };
+  std::sort(result.begin(), result.end(), [&](auto* a, auto* b) { return key(a) < key(b); });
+  auto same = [&](auto* a, auto* b) { return key(a) == key(b); };
+  result.erase(std::unique(result.begin(), result.end(), same), result.end());
+  return result;
+}
+
+void transfer::count(int64_t bytes, int64_t requests) {
+  bytes_ += bytes;
+  requests_ += requests;
+  total_ += bytes;
+}
+
+void transfer::end(const expected<void>& outcome, next_step next) {
+  held.clear();
+  if (ended_)
+    std::exchange(ended_, {})(outcome, next);
+}
+
+unexpected stale(const buffer_descriptor& buffer) {
+  return fail_tensor(errc::stale_handle, buffer.name,
+                     "the buffer has been dropped; get a new handle from its owner");
+}
+
+unexpected refused(errc verdict, const buffer_descriptor& buffer) {
+  if (verdict == errc::stale_handle)
+    return stale(buffer);
+  return fail_tensor(errc::access, buffer.name,
+                     "the owner refused this range or right; use the handle as it was given");
+}
+
+unexpected aborted() {
+  return fail(errc::cancelled, "the transfer was abandoned");
+}
+
+} // namespace shardwire

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "shardwire/tensor/copy_pattern.hpp"
+#include "shardwire/transport/batch.hpp"
+#include "shardwire/transport/registration.hpp"
+
+namespace shardwire {
+
+/// One strided copy between a peer's buffer and local memory, already checked.
+struct transfer_piece {
+  handle remote;
+  view local;
+  int64_t remote_offset = 0;         ///< Of the first element within the buffer, in bytes.
+  copy_pattern pattern;              ///< Its source is the remote side, in both directions.
+  std::shared_ptr<const pin> pinned; ///< The local memory, for back ends that need it registered.
+
+  const buffer_descriptor& buffer() const { return remote.descriptor(); }
+};
+
+struct batch::content {
+  direction way = direction::read;
+  std::vector<transfer_piece> pieces;
+  std::vector<std::vector<transfer_piece*>> by_peer;
+  int64_t bytes = 0;
+  /// The incarnation of the engine that first posted it. The pieces' pins are that engine's.
+  std::atomic<uint64_t> posted_on = 0;
+};
+
+/// What the engine should do with a transfer that failed.
+enum class next_step : uint8_t {
+  give_up,
+  retry,          ///< Its channel broke. A few of these move it to the next back end.
+  retry_innocent, ///< Another transfer broke its channel.
+  diagnose,       ///< A key was refused. Run it again with `only_check` set, to learn why.
+};
+
+/// The part of an operation that goes to one peer over one channel. The channel ends it exactly
+/// once, on the loop, and only when nothing will touch its local memory again.
+class transfer {
+public:
+  using handler = std::function<void(const expected<void>&, next_step)>;
+
+  transfer(direction way, std::vector<transfer_piece*> parts, std::atomic<int64_t>& total,
+           handler ended);
+
+  const direction way;
+  const std::vector<transfer_piece*> pieces;
+  int64_t size = 0;   ///< Of all pieces, in bytes.
+  size_t backend = 0; ///< Its index among the registrations of a region.
+  /// Move nothing, and fail as stale if a buffer is.
+  bool only_check = false;
+  /// Set before `channel::abort`, for threads that are copying.
+  std::atomic<bool> abandoned = false;
+  /// Released when the transfer ends.
+  std::vector<std::shared_ptr<const void>> held;
+
+  /// Each buffer once.
+  std::vector<const buffer_descriptor*> buffers() const;
+
+  /// From any thread, as bytes move.
+  void count(int64_t bytes, int64_t requests);
+  int64_t bytes_moved() const { return bytes_; }
+  int64_t requests_made() const { return requests_; }
+
+  void end(const expected<void>& outcome, next_step next = next_step::give_up);
+
+private:
+  std::atomic<int64_t> bytes_ = 0;
+  std::atomic<int64_t> requests_ = 0;
+  std::atomic<int64_t>& total_;
+  handler ended_;
+};
+
+unexpected stale(const buffer_descriptor& buffer);
+
+/// The owner's verdict on a buffer, as an error.
+unexpected refused(errc verdict, const buffer_descriptor& buffer);
+
+unexpected aborted();
+
+} // namespace shardwire

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+
+#include <infiniband/verbs.h>
+
+#include "shardwire/tensor/error.hpp"
+
+namespace shardwire {
+
+/// libibverbs, loaded at run time so that one binary runs with and without it.
+/// Posting and polling are inline functions that dispatch through the context, and need no entry.
+struct verbs_api {
+  decltype(&::ibv_fork_init) fork_init;
+  decltype(&::ibv_get_device_list) get_device_list;
+  decltype(&::ibv_free_device_list) free_device_list;
+  decltype(&::ibv_open_device) open_device;
+  decltype(&::ibv_close_device) close_device;
+  decltype(&::ibv_query_device) query_device;
+  int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);
+  decltype(&::_ibv_query_gid_ex) query_gid_ex;
+  decltype(&::ibv_alloc_pd) alloc_pd;
+  decltype(&::ibv_dealloc_pd) dealloc_pd;
+  ibv_mr* (*reg_mr)(ibv_pd*, void*, size_t, int);
+  decltype(&::ibv_dereg_mr) dereg_mr;
+  decltype(&::ibv_create_comp_channel) create_comp_channel;
+  decltype(&::ibv_destroy_comp_channel) destroy_comp_channel;
+  decltype(&::ibv_create_cq) create_cq;
+  decltype(&::ibv_destroy_cq) destroy_cq;
+  decltype(&::ibv_get_cq_event) get_cq_event;
+  decltype(&::ibv_ack_cq_events) ack_cq_events;
+  decltype(&::ibv_create_qp) create_qp;
+  decltype(&::ibv_modify_qp) modify_qp;
+  decltype(&::ibv_destroy_qp) destroy_qp;
+  decltype(&::ibv_wc_status_str) wc_status_str;
+
+  static expected<const verbs_api*> load();
+};
+
+/// Owns a verbs object, which one of the table's functions destroys.
+template <class T>
+using verbs_ptr = std::unique_ptr<T, int (*)(T*)>;
+
+} // namespace shardwire

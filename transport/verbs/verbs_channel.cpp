@@ -1,0 +1,228 @@
+#include "shardwire/transport/verbs/verbs_channel.hpp"
+
+#include <algorithm>
+#include <list>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/verbs/verbs_job.hpp"
+#include "shardwire/transport/wire.hpp"
+#include "shardwire/transport/write_grants.hpp"
+
+namespace shardwire {
+namespace {
+
+/// A rail carries transfers once a real read over it has succeeded.
+struct lane {
+  std::unique_ptr<send_queue> queue;
+  bool proved = false;
+};
+
+bool is_refusal(ibv_wc_status status) {
+  return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
+}
+
+class verbs_channel final : public channel, public std::enable_shared_from_this<verbs_channel> {
+public:
+  verbs_channel(const backend_context& context, connection dialled)
+      : context_(context),
+        id_(dialled.id),
+        owner_(dialled.peer),
+        control_(std::make_shared<control_connection>(context.loop, std::move(dialled.socket))),
+        grants_(control_) {}
+
+  void open(const rail_list& rails, callback<std::shared_ptr<channel>> done) {
+    opened_ = std::move(done);
+    std::vector<queue_pair_address> addresses;
+    for (uint32_t index = 0; index < rails.size(); ++index) {
+      auto queue = send_queue::create(context_.loop, rails, index);
+      if (!queue) {
+        problem_ = queue.error().cause;
+        continue;
+      }
+      addresses.push_back((*queue)->pair().address());
+      lanes_.push_back({std::move(*queue)});
+    }
+    if (lanes_.empty())
+      return close({errc::unavailable, problem_});
+    auto self = shared_from_this();
+    control_->start([self](control_message& message) { return self->receive(message); },
+                    [self](const error& reason) { self->close(reason); });
+    control_->send(control_type::hello, encode(addresses));
+    opening_ = timer{context_.loop, context_.options.connect_timeout, [self] {
+                       self->close({errc::unavailable, "a first RDMA read got no answer"});
+                     }};
+  }
+
+  expected<void> reaches(const buffer_route& route) const override {
+    auto has_keys = [&](const extent& part) { return part.keys.size() == remote_rails_; };
+    if (has_keys(route.guard) && std::all_of(route.extents.begin(), route.extents.end(), has_keys))
+      return {};
+    return fail(errc::unavailable, "the handle has no key for each of the owner's rails");
+  }
+
+  void start(std::shared_ptr<transfer> work) override {
+    if (work->way == direction::read || work->only_check)
+      return begin(work);
+    grants_.acquire(work, shared_from_this(), [this, work] { begin(work); });
+  }
+
+  void abort(transfer& work) override {
+    grants_.abort(work);
+    auto job = std::find_if(jobs_.begin(), jobs_.end(),
+                            [&](const verbs_job& one) { return one.work().get() == &work; });
+    if (job == jobs_.end())
+      return;
+    // No verb takes back one request, so the queue pairs have to go.
+    if (job->is_in_flight())
+      return shut(connection_lost(), next_step::retry_innocent, &*job, next_step::give_up);
+    jobs_.erase(job);
+    work.end(aborted());
+  }
+
+  void close(const error& reason) override { shut(reason, next_step::retry); }
+
+private:
+  void shut(const error& reason, next_step others, const void* culprit = nullptr,
+            next_step its_next = next_step::give_up) {
+    auto self = shared_from_this();
+    lanes_.clear(); // From here on the NIC leaves local memory alone.
+    control_->close();
+    opening_ = {};
+    bool writing = std::any_of(jobs_.begin(), jobs_.end(), [](const verbs_job& job) {
+      return job.work()->way == direction::write && job.is_moving_bytes();
+    });
+    if (opened_)
+      std::exchange(opened_, {})(unexpected{reason});
+    if (on_closed)
+      std::exchange(on_closed, {})(writing ? id_ : 0);
+    grants_.close(reason);
+    for (const auto& job : std::exchange(jobs_, {}))
+      job.work()->end(unexpected{reason}, &job == culprit ? its_next : others);
+  }
+
+  bool receive(const control_message& message) {
+    if (message.type != control_type::hello)
+      return grants_.receive(message);
+    verbs_answer answer;
+    if (remote_rails_ > 0 || !decode(message.payload, answer))
+      return false;
+    remote_rails_ = answer.probe.keys.size();
+    problem_ = answer.problem;
+    lanes_.remove_if([&](lane& one) { return !send_probe(one, answer); });
+    if (lanes_.empty())
+      close({errc::unavailable, problem_});
+    return true;
+  }
+
+  bool send_probe(lane& one, const verbs_answer& answer) {
+    auto paired = std::find_if(answer.pairs.begin(), answer.pairs.end(), [&](const auto& pair) {
+      return pair.dialler_rail == one.queue->local_rail() && pair.address.rail < remote_rails_;
+    });
+    if (paired == answer.pairs.end())
+      return false;
+    auto sent = one.queue->connect(paired->address).and_then([&] {
+      one.queue->add_word_read(answer.probe.base, answer.probe.keys[paired->address.rail],
+                               {nullptr, 0, 0, 1});
+      return one.queue->post();
+    });
+    if (sent)
+      await_completions(one);
+    else
+      problem_ = sent.error().cause;
+    return sent.has_value();
+  }
+
+  void await_completions(lane& one) {
+    one.queue->when_completed([self = shared_from_this(), &one] { self->collect(one); });
+  }
+
+  void collect(lane& one) {
+    auto fault =
+        one.queue->poll([&](const send_queue::tag& request, std::span<const uint64_t> words) {
+          if (request.owner == nullptr)
+            one.proved = words.front() == owner_;
+          else
+            static_cast<verbs_job*>(request.owner)->complete(request, words);
+        });
+    if (fault)
+      return handle_fault(one, *fault);
+    await_completions(one);
+    if (one.proved && opened_) {
+      opening_ = {};
+      std::exchange(opened_, {})(shared_from_this());
+    }
+    pump();
+  }
+
+  void handle_fault(lane& one, const send_queue::fault& fault) {
+    const auto& port = one.queue->pair().port();
+    auto cause =
+        fmt::format("RDMA over {} failed: {}", port.name, port.api.wc_status_str(fault.status));
+    if (!one.proved) {
+      lanes_.remove_if([&](const lane& other) { return &other == &one; });
+      if (lanes_.empty())
+        close({errc::unavailable, cause});
+      return;
+    }
+    if (!is_refusal(fault.status))
+      return close({errc::peer_lost, cause + "; check the link and the peer"});
+    // A dropped buffer's key may be gone too, and only its generation can tell.
+    shut({errc::access, cause + "; use the handle as its owner gave it"}, next_step::retry_innocent,
+         fault.request.owner, fault.request.words == 0 ? next_step::diagnose : next_step::give_up);
+  }
+
+  void begin(const std::shared_ptr<transfer>& work) {
+    jobs_.emplace_front(work);
+    pump();
+  }
+
+  send_queue* least_busy_queue() {
+    send_queue* best = nullptr;
+    for (const auto& one : lanes_)
+      if (one.proved && one.queue->has_room() &&
+          (best == nullptr || one.queue->bytes_in_flight() < best->bytes_in_flight()))
+        best = one.queue.get();
+    return best;
+  }
+
+  void pump() {
+    jobs_.remove_if([](verbs_job& job) {
+      auto result = job.advance();
+      if (result)
+        job.work()->end(*result);
+      return result.has_value();
+    });
+    while (auto* queue = least_busy_queue()) {
+      auto next = std::find_if(jobs_.begin(), jobs_.end(),
+                               [](const verbs_job& job) { return job.has_requests_to_post(); });
+      if (next == jobs_.end())
+        return;
+      jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
+      next->add_requests(*queue);
+      // Part of the chain may have been accepted, with no completion to come.
+      if (auto posted = queue->post(); !posted)
+        return close(posted.error());
+    }
+  }
+
+  backend_context context_;
+  uint64_t id_;
+  uint64_t owner_;
+  std::shared_ptr<control_connection> control_;
+  grant_holder grants_;
+  callback<std::shared_ptr<channel>> opened_;
+  timer opening_;
+  std::string problem_;
+  size_t remote_rails_ = 0;
+  std::list<verbs_job> jobs_;
+  std::list<lane> lanes_;
+};
+
+} // namespace
+
+void open_verbs_channel(const backend_context& context, const rail_list& rails, connection dialled,
+                        callback<std::shared_ptr<channel>> done) {
+  std::make_shared<verbs_channel>(context, std::move(dialled))->open(rails, std::move(done));
+}
+
+} // namespace shardwire

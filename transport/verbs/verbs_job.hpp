@@ -1,0 +1,49 @@
+#pragma once
+
+#include "shardwire/transport/transfer.hpp"
+#include "shardwire/transport/verbs/send_queue.hpp"
+
+namespace shardwire {
+
+inline constexpr std::string_view verbs_name = "verbs";
+
+/// One transfer, cut into work requests. Each phase starts when the last has wholly completed,
+/// since neither rails nor a NIC's reads keep any order.
+class verbs_job {
+public:
+  explicit verbs_job(std::shared_ptr<transfer> work);
+
+  const std::shared_ptr<transfer>& work() const { return work_; }
+  bool has_requests_to_post() const;
+  bool is_in_flight() const { return in_flight_ > 0; }
+  bool is_moving_bytes() const { return phase_ == phase::bytes; }
+
+  /// Fills the queue's chain as far as there is room.
+  void add_requests(send_queue& queue);
+  void complete(const send_queue::tag& request, std::span<const uint64_t> words);
+
+  /// Enters the next phase if it is time. Gives the result once there is one.
+  std::optional<expected<void>> advance();
+
+private:
+  /// Only a write checks first: a stale one must not land, where a stale read only must not
+  /// succeed.
+  enum class phase : uint8_t { first_check, bytes, last_check };
+
+  void add_check(send_queue& queue);
+  void add_bytes(send_queue& queue);
+  void skip_finished_pieces();
+
+  std::shared_ptr<transfer> work_;
+  std::vector<const buffer_descriptor*> buffers_;
+  phase phase_;
+  size_t next_buffer_ = 0;
+  size_t next_piece_ = 0;
+  const transfer_piece* piece_ = nullptr;
+  const buffer_route* route_ = nullptr;
+  run_cursor cursor_;
+  int in_flight_ = 0;
+  expected<void> outcome_;
+};
+
+} // namespace shardwire

@@ -1,0 +1,151 @@
+#pragma once
+
+// The little-endian encoding of handles and of every frame on Shardwire's own sockets.
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "shardwire/tensor/error.hpp"
+#include "shardwire/tensor/geometry.hpp"
+
+namespace shardwire {
+
+/// Raised whenever two builds could no longer talk to each other.
+inline constexpr uint32_t wire_version = 1;
+
+/// A struct is encoded as the members that its `fields(self, visit)` passes to `visit`.
+template <class T>
+struct wire_fields {
+  static void apply(auto& self, auto& visit) { T::fields(self, visit); }
+};
+
+template <>
+struct wire_fields<geometry> {
+  static void apply(auto& self, auto& visit) {
+    visit(self.type, self.shape, self.strides, self.offset);
+  }
+};
+
+template <>
+struct wire_fields<error> {
+  static void apply(auto& self, auto& visit) {
+    visit(self.code, self.cause, self.peer, self.tensor);
+  }
+};
+
+template <class T>
+concept wire_scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+class wire_writer {
+public:
+  template <class... Ts>
+  void operator()(const Ts&... values) {
+    (put(values), ...);
+  }
+
+  std::string bytes;
+
+private:
+  void put(const std::string& text) {
+    put(static_cast<uint32_t>(text.size()));
+    bytes += text;
+  }
+
+  template <class T>
+  void put(const std::vector<T>& items) {
+    put(static_cast<uint32_t>(items.size()));
+    for (const auto& item : items)
+      put(item);
+  }
+
+  template <class T>
+  void put(const T& value) {
+    if constexpr (wire_scalar<T>)
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+    else
+      wire_fields<T>::apply(value, *this);
+  }
+};
+
+/// Never reads past its input, and never allocates for an announced length.
+class wire_reader {
+public:
+  explicit wire_reader(std::string_view bytes) : rest_(bytes) {}
+
+  template <class... Ts>
+  bool operator()(Ts&... values) {
+    (take(values), ...);
+    return good_;
+  }
+
+  bool at_end() const { return rest_.empty(); }
+
+private:
+  std::string_view take_bytes(size_t count) {
+    good_ = good_ && count <= rest_.size();
+    auto taken = rest_.substr(0, good_ ? count : 0);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  void take(std::string& text) {
+    uint32_t size = 0;
+    take(size);
+    text = take_bytes(size);
+  }
+
+  void take(bool& flag) {
+    uint8_t value = 0;
+    take(value);
+    flag = value != 0;
+  }
+
+  void take(dtype& type) {
+    uint8_t value = 0;
+    take(value);
+    good_ = good_ && value < all_dtypes().size();
+    type = good_ ? static_cast<dtype>(value) : dtype::u8;
+  }
+
+  template <class T>
+  void take(std::vector<T>& items) {
+    uint32_t size = 0;
+    take(size);
+    items.clear();
+    while (good_ && items.size() < size)
+      take(items.emplace_back());
+  }
+
+  template <class T>
+  void take(T& value) {
+    if constexpr (wire_scalar<T>) {
+      if (auto taken = take_bytes(sizeof value); good_)
+        std::memcpy(&value, taken.data(), sizeof value);
+    } else {
+      wire_fields<T>::apply(value, *this);
+    }
+  }
+
+  std::string_view rest_;
+  bool good_ = true;
+};
+
+template <class... Ts>
+std::string encode(const Ts&... values) {
+  wire_writer writer;
+  writer(values...);
+  return std::move(writer.bytes);
+}
+
+/// Whether `bytes` is exactly these values.
+template <class... Ts>
+[[nodiscard]] bool decode(std::string_view bytes, Ts&... values) {
+  wire_reader reader{bytes};
+  return reader(values...) && reader.at_end();
+}
+
+} // namespace shardwire

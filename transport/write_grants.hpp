@@ -1,0 +1,73 @@
+#pragma once
+
+// One-sided writes need no running owner, so nothing can stop one that has begun. The owner
+// therefore holds a buffer's memory for each writer, from its first write until it lets go.
+
+#include <list>
+#include <unordered_map>
+
+#include "shardwire/transport/buffer_table.hpp"
+#include "shardwire/transport/net/control_connection.hpp"
+
+namespace shardwire {
+
+/// The writer's side.
+class grant_holder {
+public:
+  explicit grant_holder(std::shared_ptr<control_connection> control)
+      : control_(std::move(control)) {}
+
+  /// Calls `proceed` once every buffer is granted, or ends the transfer. The grants last until the
+  /// transfer ends; until then it also keeps `channel`, which owns this object, alive.
+  void acquire(const std::shared_ptr<transfer>& work, const std::shared_ptr<void>& channel,
+               task proceed);
+
+  /// Ends a transfer if it is still waiting here.
+  void abort(transfer& work);
+  void close(const error& reason);
+
+  /// False if the message is not one of these, or is unreadable.
+  bool receive(const control_message& message);
+
+private:
+  struct grant {
+    bool answered = false;
+    bool revoked = false;
+    errc refusal{};
+    int users = 0;
+  };
+
+  struct waiter {
+    std::shared_ptr<transfer> work;
+    task proceed;
+  };
+
+  /// False while an answer is missing.
+  bool try_to_start(const waiter& one);
+  void forget_if_over(uint64_t generation);
+
+  std::shared_ptr<control_connection> control_;
+  std::unordered_map<uint64_t, grant> grants_;
+  std::list<waiter> waiting_;
+};
+
+/// The owner's side. Destroy it only once the writer cannot write, or `keep_forever` first.
+class grant_issuer {
+public:
+  grant_issuer(buffer_table& buffers, std::shared_ptr<control_connection> control)
+      : buffers_(buffers), control_(std::move(control)) {}
+
+  bool receive(const control_message& message);
+  void revoke(uint64_t generation);
+  void release_all() { held_.clear(); }
+
+  /// For a writer that can neither be stopped nor waited for.
+  void keep_forever();
+
+private:
+  buffer_table& buffers_;
+  std::shared_ptr<control_connection> control_;
+  std::unordered_map<uint64_t, std::shared_ptr<const buffer_record>> held_;
+};
+
+} // namespace shardwire
