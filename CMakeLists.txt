@@ -31,6 +31,12 @@ find_package(tl-expected REQUIRED)
 
 add_subdirectory(tensor)
 add_subdirectory(transport)
+add_subdirectory(actors)
+add_subdirectory(runtime)
+
+if(SHARDWIRE_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
 
 if(SHARDWIRE_BUILD_TESTS)
   enable_testing()

@@ -21,6 +21,7 @@ std::string_view to_string(errc code) {
     case errc::io: return "io";
     case errc::protocol: return "protocol";
     case errc::not_found: return "not_found";
+    case errc::actor: return "actor";
   }
   return "unknown";
 }

@@ -23,6 +23,7 @@ enum class errc : uint8_t {
   io = 11,              ///< The operating system or a device reported a fault.
   protocol = 12,        ///< The peer sent something that this version cannot read.
   not_found = 13,       ///< Nothing goes by that name.
+  actor = 14,           ///< An actor failed to handle a request.
 };
 
 struct error {

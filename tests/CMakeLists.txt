@@ -21,3 +21,5 @@ endfunction()
 
 add_subdirectory(tensor)
 add_subdirectory(transport)
+add_subdirectory(actors)
+add_subdirectory(runtime)

@@ -12,6 +12,10 @@ struct transfer_report {
   int64_t wire_bytes = 0;   ///< What back ends moved for it, retries included.
   int64_t requests = 0;     ///< Copies, work requests or frames.
   std::map<std::string, int64_t> bytes_by_transport;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.useful_bytes, self.wire_bytes, self.requests, self.bytes_by_transport);
+  }
 };
 
 /// One engine's figures: totals since it started, or what it holds now.

@@ -76,12 +76,14 @@ void fail_operations(engine_core& core, const error& reason) {
 
 expected<std::unique_ptr<engine>> engine::start(const settings& options) {
   SHARDWIRE_TRY(loop, event_loop::start());
-  std::unique_ptr<engine> result{new engine{std::make_shared<engine_core>(options, loop)}};
+  std::unique_ptr<engine> result{new engine{std::make_unique<engine_core>(options, loop)}};
   expected<void> opened;
   loop->run_and_wait([&] { opened = open(*result->core_); });
   SHARDWIRE_CHECK(opened);
   return result;
 }
+
+engine::engine(std::unique_ptr<engine_core> core) : core_(std::move(core)) {}
 
 engine::~engine() {
   auto& core = *core_;

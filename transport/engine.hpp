@@ -64,9 +64,9 @@ public:
   engine_core& core() { return *core_; }
 
 private:
-  explicit engine(std::shared_ptr<engine_core> core) : core_(std::move(core)) {}
+  explicit engine(std::unique_ptr<engine_core> core);
 
-  std::shared_ptr<engine_core> core_;
+  std::unique_ptr<engine_core> core_;
 };
 
 } // namespace shardwire

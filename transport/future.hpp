@@ -62,7 +62,7 @@ error timed_out(duration timeout);
 } // namespace detail
 
 /// The result of an operation that is under way. Copies share it, and dropping one cancels nothing.
-/// Actors never wait for one: they use `await` or `send_result` from "shardwire/actors/await.hpp".
+/// Actors never wait for one: they use `await` or `respond` from "shardwire/actors/await.hpp".
 template <class T>
 class future {
 public:
@@ -103,6 +103,22 @@ public:
   void on_done(std::function<void(const expected<T>&)> callback) const {
     state_->on_done(
         [state = state_.get(), callback = std::move(callback)] { callback(*state->result); });
+  }
+
+  /// A future of `step(value)`, an `expected`, computed as `on_done` would call it. Errors pass
+  /// through, and so does cancelling.
+  template <class Step>
+  auto then(Step step) const {
+    using mapped = typename std::invoke_result_t<Step, const T&>::value_type;
+    auto next = std::make_shared<detail::future_state<mapped>>();
+    next->on_cancel([weak = std::weak_ptr{state_}](const error& reason) {
+      if (auto first = weak.lock())
+        first->cancel(reason);
+    });
+    on_done([next, step](const expected<T>& result) {
+      next->set(result ? step(*result) : unexpected{result.error()});
+    });
+    return future<mapped>{next};
   }
 
 private:

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -62,6 +63,13 @@ private:
       put(item);
   }
 
+  template <class Key, class T>
+  void put(const std::map<Key, T>& items) {
+    put(static_cast<uint32_t>(items.size()));
+    for (const auto& [key, item] : items)
+      (*this)(key, item);
+  }
+
   template <class T>
   void put(const T& value) {
     if constexpr (wire_scalar<T>)
@@ -118,6 +126,15 @@ private:
     items.clear();
     while (good_ && items.size() < size)
       take(items.emplace_back());
+  }
+
+  template <class Key, class T>
+  void take(std::map<Key, T>& items) {
+    uint32_t size = 0;
+    take(size);
+    items.clear();
+    for (Key key{}; size > 0 && (*this)(key); --size)
+      take(items[key]);
   }
 
   template <class T>

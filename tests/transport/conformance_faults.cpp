@@ -1,5 +1,7 @@
 // Quiet memory, stale handles, local faults and strangers.
 
+#include <sys/wait.h>
+
 #include "transport/conformance.hpp"
 
 namespace shardwire::test {
@@ -125,6 +127,18 @@ TEST_P(conformance, the_end_of_the_engine_fails_what_is_pending) {
   ASSERT_TRUE(result.done());
   EXPECT_TRUE(fails_with(result.get(), errc::cancelled, "ended"));
   EXPECT_TRUE(stays_quiet(target, [] {}));
+}
+
+TEST_P(conformance, a_forked_child_still_has_its_memory) {
+  auto memory = make(dtype::u8, {mebibyte});
+  auto exposed = must(own->expose(memory));
+  auto child = ::fork();
+  if (child == 0)
+    ::_exit(memory.data<uint8_t>()[mebibyte / 2]);
+  int status = 0;
+  ::waitpid(child, &status, 0);
+  ASSERT_TRUE(WIFEXITED(status));
+  EXPECT_EQ(WEXITSTATUS(status), memory.data<uint8_t>()[mebibyte / 2]);
 }
 
 TEST_P(remote_conformance, a_frozen_owner_costs_only_a_deadline) {

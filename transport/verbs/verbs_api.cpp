@@ -19,6 +19,7 @@ expected<verbs_api> open_library() {
     if (function == nullptr)
       missing = name;
   };
+  bind(api.is_fork_initialized, "ibv_is_fork_initialized");
   bind(api.fork_init, "ibv_fork_init");
   bind(api.get_device_list, "ibv_get_device_list");
   bind(api.free_device_list, "ibv_free_device_list");
@@ -42,10 +43,12 @@ expected<verbs_api> open_library() {
   bind(api.destroy_qp, "ibv_destroy_qp");
   bind(api.wc_status_str, "ibv_wc_status_str");
   if (missing != nullptr)
-    return fail(errc::unavailable, "libibverbs has no {} (rdma-core 32 or later is needed)",
+    return fail(errc::unavailable, "libibverbs has no {} (rdma-core 35 or later is needed)",
                 missing);
-  // Where the kernel copies pinned pages on fork, this does nothing.
-  api.fork_init();
+  // It hides registered pages from forked children, the heap around them included, so it is only
+  // for kernels that do not copy pinned pages on fork.
+  if (api.is_fork_initialized() == IBV_FORK_DISABLED)
+    api.fork_init();
   return api;
 }
 

@@ -11,6 +11,7 @@ namespace shardwire {
 /// libibverbs, loaded at run time so that one binary runs with and without it.
 /// Posting and polling are inline functions that dispatch through the context, and need no entry.
 struct verbs_api {
+  decltype(&::ibv_is_fork_initialized) is_fork_initialized;
   decltype(&::ibv_fork_init) fork_init;
   decltype(&::ibv_get_device_list) get_device_list;
   decltype(&::ibv_free_device_list) free_device_list;

@@ -1,0 +1,107 @@
+#include "shardwire/actors/await.hpp"
+
+#include "shardwire/actors/inline_actor.hpp"
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+namespace {
+
+class inline_actor final : public compat::mailbox_free_actor {
+public:
+  inline_actor(caf::actor_config& config, std::function<void(caf::mailbox_element_ptr)> receiver)
+      : mailbox_free_actor(config), receiver_(std::move(receiver)) {}
+
+  const char* name() const override { return "shardwire.inline"; }
+  void receive(caf::mailbox_element_ptr element) override { receiver_(std::move(element)); }
+
+  void kill_proxy(compat::execution_context* context, caf::error reason) override {
+    cleanup(std::move(reason), context);
+  }
+
+private:
+  std::function<void(caf::mailbox_element_ptr)> receiver_;
+};
+
+} // namespace
+
+caf::strong_actor_ptr make_inline_actor(caf::actor_system& system,
+                                        std::function<void(caf::mailbox_element_ptr)> receive) {
+  caf::actor_config config;
+  return caf::make_actor<inline_actor, caf::strong_actor_ptr>(system.next_actor_id(), system.node(),
+                                                              &system, config, std::move(receive));
+}
+
+void end_inline_actor(const caf::strong_actor_ptr& actor, caf::error reason) {
+  static_cast<inline_actor*>(actor->get())->kill_proxy(nullptr, std::move(reason));
+}
+
+void send_response(const caf::strong_actor_ptr& requester, caf::message_id request,
+                   caf::message content) {
+  requester->enqueue(compat::make_element(nullptr, request.response_id(), std::move(content)),
+                     nullptr);
+}
+
+caf::error to_caf(const error& failure) {
+  return caf::make_error(caf::sec::runtime_error, failure);
+}
+
+error from_caf(const caf::error& failure) {
+  if (failure && failure.context().match_elements<error>())
+    return failure.context().get_as<error>(0);
+  if (failure == caf::sec::request_timeout)
+    return {errc::deadline, "the actor did not answer in time; check that it is running"};
+  if (!failure || failure == caf::sec::request_receiver_down ||
+      failure == caf::exit_reason::remote_link_unreachable)
+    return {errc::peer_lost, "the actor has ended, or its process has; find it again"};
+  return make_failure(errc::actor, "the actor failed: {}", compat::describe(failure));
+}
+
+future<void> stop_actor(const caf::actor& actor) {
+  if (!actor)
+    return future<void>::of({});
+  promise<void> ended;
+  actor->attach_functor([ended] { ended.set({}); });
+  caf::anon_send_exit(actor, caf::exit_reason::user_shutdown);
+  return ended.get_future();
+}
+
+namespace detail {
+
+void resume_in_actor(caf::event_based_actor* self,
+                     std::function<void(std::function<void()>)> subscribe,
+                     std::function<void()> resume) {
+  auto waker = make_inline_actor(
+      self->system(), [subscribe = std::move(subscribe)](caf::mailbox_element_ptr request) {
+        subscribe([requester = request->sender, id = request->mid] {
+          send_response(requester, id, caf::make_message(caf::ok_atom_v));
+        });
+      });
+  compat::request(self, caf::actor_cast<caf::actor>(waker), caf::infinite, caf::ok_atom_v)
+      .then([resume = std::move(resume)](caf::ok_atom) { resume(); });
+}
+
+future<caf::message> ask(const caf::actor& receiver, caf::message request) {
+  if (!receiver)
+    return future<caf::message>::of(fail(errc::invalid_argument, "the actor handle is empty"));
+  promise<caf::message> reply;
+  auto asker = make_inline_actor(receiver->home_system(), [reply](caf::mailbox_element_ptr answer) {
+    if (!answer->mid.is_response())
+      return;
+    auto content = compat::content_of(*answer);
+    if (content.match_elements<caf::error>())
+      reply.set(unexpected{from_caf(content.get_as<caf::error>(0))});
+    else
+      reply.set(std::move(content));
+  });
+  // Ending it frees what CAF keeps for an actor that a remote node has seen.
+  reply.get_future().on_done([weak = caf::weak_actor_ptr{asker.get()}](const auto&) {
+    if (auto live = weak.lock())
+      end_inline_actor(live, {});
+  });
+  receiver->enqueue(compat::make_element(asker, caf::make_message_id(1), std::move(request)),
+                    nullptr);
+  return reply.get_future();
+}
+
+} // namespace detail
+} // namespace shardwire

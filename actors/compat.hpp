@@ -1,0 +1,149 @@
+#pragma once
+
+// Every call that differs between CAF 0.17 and CAF 1.x. No other file tests the version.
+
+#include <string>
+#include <utility>
+
+#include <caf/all.hpp>
+
+// CAF 1.1 defines CAF_VERSION as an octal 0100, so only the major version can be trusted.
+#define SHARDWIRE_CAF_1 (CAF_MAJOR_VERSION >= 1)
+
+namespace shardwire::compat {
+
+#if SHARDWIRE_CAF_1
+
+using execution_context = caf::scheduler;
+
+inline constexpr auto& basp_name = "BASP";
+
+/// The base of an actor that has no mailbox.
+class mailbox_free_actor : public caf::actor_proxy {
+public:
+  using caf::actor_proxy::actor_proxy;
+
+  bool enqueue(caf::mailbox_element_ptr element, execution_context*) final {
+    receive(std::move(element));
+    return true;
+  }
+
+  virtual void receive(caf::mailbox_element_ptr element) = 0;
+
+private:
+  void force_close_mailbox() final {}
+};
+
+inline caf::mailbox_element_ptr make_element(caf::strong_actor_ptr sender, caf::message_id id,
+                                             caf::message content) {
+  return caf::make_mailbox_element(std::move(sender), id, std::move(content));
+}
+
+inline caf::message content_of(caf::mailbox_element& element) {
+  return element.content();
+}
+
+inline std::string describe(const caf::error& failure) {
+  return to_string(failure);
+}
+
+template <class Self, class Timeout, class... Ts>
+auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... values) {
+  return self->mail(std::forward<Ts>(values)...).request(receiver, timeout);
+}
+
+template <class Block, class Middleman>
+void register_types(caf::actor_system_config&) {
+  caf::core::init_global_meta_objects();
+  Middleman::init_global_meta_objects();
+  caf::init_global_meta_objects<Block>();
+}
+
+template <class T>
+bool has_type(caf::actor_system&) {
+  return !caf::query_type_name(caf::type_id_v<T>).empty();
+}
+
+inline void use_quiet_scheduler(caf::actor_system_config& config) {
+  config.set("caf.scheduler.policy", "sharing");
+  config.set("caf.scheduler.max-threads", 2);
+  config.set("caf.middleman.workers", 0);
+  config.set("caf.middleman.heartbeat-interval", caf::timespan{0});
+}
+
+/// Inspects a value as the bytes that `save` makes and `load` takes back.
+template <class Inspector, class Save, class Load>
+bool inspect_bytes(Inspector& inspector, Save save, Load load) {
+  return inspector.apply(save, [&](std::string bytes) { return load(bytes); });
+}
+
+#else
+
+using execution_context = caf::execution_unit;
+
+inline constexpr auto basp_name = caf::atom("BASP");
+
+/// The base of an actor that has no mailbox.
+class mailbox_free_actor : public caf::actor_proxy {
+public:
+  using caf::actor_proxy::actor_proxy;
+  using caf::actor_proxy::enqueue;
+
+  void enqueue(caf::mailbox_element_ptr element, execution_context*) final {
+    receive(std::move(element));
+  }
+
+  virtual void receive(caf::mailbox_element_ptr element) = 0;
+};
+
+inline caf::mailbox_element_ptr make_element(caf::strong_actor_ptr sender, caf::message_id id,
+                                             caf::message content) {
+  return caf::make_mailbox_element(std::move(sender), id, {}, std::move(content));
+}
+
+inline caf::message content_of(caf::mailbox_element& element) {
+  return element.move_content_to_message();
+}
+
+inline std::string describe(const caf::error& failure) {
+  if (failure.category() == caf::atom("system"))
+    return caf::actor_system_config::render_sec(failure.code(), {}, failure.context());
+  if (failure.category() == caf::atom("exit"))
+    return caf::actor_system_config::render_exit_reason(failure.code(), {}, failure.context());
+  return to_string(failure);
+}
+
+template <class Self, class Timeout, class... Ts>
+auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... values) {
+  return self->request(receiver, timeout, std::forward<Ts>(values)...);
+}
+
+template <class Block, class Middleman>
+void register_types(caf::actor_system_config& config) {
+  config.add_message_types<Block>();
+}
+
+template <class T>
+bool has_type(caf::actor_system& system) {
+  return system.config().type_names_by_rtti.contains(typeid(T));
+}
+
+inline void use_quiet_scheduler(caf::actor_system_config& config) {
+  config.set("scheduler.policy", caf::atom("sharing"));
+  config.set("scheduler.max-threads", 2);
+  config.set("middleman.workers", 0);
+}
+
+/// Inspects a value as the bytes that `save` makes and `load` takes back.
+template <class Inspector, class Save, class Load>
+typename Inspector::result_type inspect_bytes(Inspector& inspector, Save save, Load load) {
+  std::string bytes = Inspector::reads_state ? save() : std::string{};
+  return inspector(bytes, caf::meta::load_callback([&]() -> caf::error {
+                     return load(bytes) ? caf::error{}
+                                        : caf::make_error(caf::sec::invalid_argument);
+                   }));
+}
+
+#endif
+
+} // namespace shardwire::compat

@@ -1,0 +1,79 @@
+#pragma once
+
+// Shardwire's types as CAF messages. `configure` registers them.
+
+#include "shardwire/actors/advertisement.hpp"
+#include "shardwire/actors/compat.hpp"
+#include "shardwire/transport/buffer.hpp"
+#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/future.hpp"
+#include "shardwire/transport/wire.hpp"
+
+namespace shardwire {
+
+struct pin;
+
+/// Asks the registration actor to open tensors to peers.
+struct expose_request {
+  std::vector<std::pair<view, buffer_options>> tensors;
+  promise<std::vector<buffer>> result;
+};
+
+/// Asks the registration actor to register the local memory of a transfer.
+struct pin_request {
+  std::vector<view> tensors;
+  promise<std::vector<std::shared_ptr<const pin>>> result;
+};
+
+using held_tensors = std::vector<held_tensor>;
+
+template <class T>
+concept has_own_bytes = std::is_same_v<T, handle> || std::is_same_v<T, advertisement>;
+
+template <class T>
+concept has_wire_bytes =
+    std::is_same_v<T, error> || std::is_same_v<T, peer_id> || std::is_same_v<T, transfer_report>;
+
+template <class Inspector, has_own_bytes T>
+auto inspect(Inspector& inspector, T& value) {
+  return compat::inspect_bytes(
+      inspector, [&] { return value.to_bytes(); },
+      [&](const std::string& bytes) {
+        return T::from_bytes(bytes).map([&](T loaded) { value = std::move(loaded); }).has_value();
+      });
+}
+
+template <class Inspector, has_wire_bytes T>
+auto inspect(Inspector& inspector, T& value) {
+  return compat::inspect_bytes(
+      inspector, [&] { return encode(value); },
+      [&](const std::string& bytes) { return decode(bytes, value); });
+}
+
+/// As a `caf::sec::runtime_error` that carries the typed error.
+caf::error to_caf(const error& failure);
+
+error from_caf(const caf::error& failure);
+
+} // namespace shardwire
+
+// These stay within a process.
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::buffer)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::expose_request)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::held_tensors)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::pin_request)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::view)
+
+// New types go at the end. SHARDWIRE_FIRST_TYPE_ID is a CMake option.
+CAF_BEGIN_TYPE_ID_BLOCK(shardwire, SHARDWIRE_FIRST_TYPE_ID)
+CAF_ADD_TYPE_ID(shardwire, (shardwire::advertisement))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::buffer))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::error))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::expose_request))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::handle))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::held_tensors))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::peer_id))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::pin_request))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::transfer_report))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::view))
+CAF_END_TYPE_ID_BLOCK(shardwire)

@@ -1,0 +1,7 @@
+add_executable(pass_a_handle pass_a_handle.cpp)
+target_link_libraries(pass_a_handle PRIVATE shardwire::shardwire)
+shardwire_compile_options(pass_a_handle)
+
+add_executable(make_sample_model make_sample_model.cpp)
+target_link_libraries(make_sample_model PRIVATE shardwire_command)
+shardwire_compile_options(make_sample_model)

@@ -1,0 +1,67 @@
+// Two actors in two processes. The owner answers a request with a handle to its tensor, and the
+// reader fetches half of the columns one-sidedly. Run it with no arguments.
+
+#include <iostream>
+#include <numeric>
+
+#include "shardwire/runtime/process_group.hpp"
+#include "shardwire/runtime/shardwire.hpp"
+
+namespace sw = shardwire;
+
+caf::behavior owner(caf::event_based_actor*, const sw::buffer& weights) {
+  return {[weights](caf::get_atom) { return weights.handle(); }};
+}
+
+caf::behavior reader(caf::event_based_actor* self, const sw::runtime_ref& runtime,
+                     const sw::view& target) {
+  return {[=](const sw::handle& weights) {
+    return sw::respond(self, runtime.read(weights.slice(1, 2, 4).value(), target));
+  }};
+}
+
+template <class T>
+T or_throw(sw::expected<T> result) {
+  if (!result)
+    throw std::runtime_error{to_string(result.error())};
+  if constexpr (!std::is_void_v<T>)
+    return std::move(*result);
+}
+
+int run_reader(caf::actor_system& system, const sw::runtime& runtime, const char* address) {
+  auto remote = or_throw(runtime.find_actor(or_throw(sw::peer_id::parse(address)), "owner").get());
+  auto weights = or_throw(sw::ask<sw::handle>(remote, caf::get_atom_v).get());
+  auto target = or_throw(sw::view::allocate(sw::dtype::f32, {2, 2}));
+  auto local = system.spawn(reader, runtime.ref(), target);
+  auto report = or_throw(sw::ask<sw::transfer_report>(local, weights).get());
+  std::cout << "read";
+  for (float value : std::span{target.data<float>(), 4})
+    std::cout << ' ' << value;
+  std::cout << " over " << report.bytes_by_transport.begin()->first << '\n';
+  return 0;
+}
+
+int run_owner(caf::actor_system& system, const sw::runtime& runtime) {
+  auto tensor = or_throw(sw::allocate_shareable(sw::dtype::f32, {2, 4}));
+  std::iota(tensor.data<float>(), tensor.data<float>() + 8, 0.0F);
+  auto actor = system.spawn(owner, or_throw(runtime.expose(tensor).get()));
+  or_throw(runtime.name_actor("owner", actor));
+  sw::promise<int> status;
+  auto child = or_throw(sw::process_group::launch(
+      {{{"/proc/self/exe", to_string(runtime.address())}}},
+      [status](const sw::process_exit& ended) { status.set(ended.status == 0 ? 0 : 1); }));
+  int result = or_throw(status.get_future().get());
+  sw::stop_actor(actor);
+  return result;
+}
+
+int main(int argc, char** argv) try {
+  caf::actor_system_config config;
+  sw::configure(config);
+  caf::actor_system system{config};
+  sw::runtime runtime{system};
+  return argc > 1 ? run_reader(system, runtime, argv[1]) : run_owner(system, runtime);
+} catch (const std::exception& problem) {
+  std::cerr << problem.what() << '\n';
+  return 1;
+}

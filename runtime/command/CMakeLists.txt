@@ -1,0 +1,25 @@
+find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
+
+add_library(shardwire_command STATIC
+  baselines.cpp
+  bench_reshard.cpp
+  console.cpp
+  local_shards.cpp
+  output_folder.cpp
+  peak_memory.cpp
+  rank.cpp
+  rank_pool.cpp
+  reshard_command.cpp
+  reshard_job.cpp
+  sample_model.cpp
+  verifier.cpp)
+target_include_directories(shardwire_command SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(shardwire_command PUBLIC shardwire::runtime)
+shardwire_compile_options(shardwire_command)
+shardwire_embed_text(shardwire_command gloo_reshard FILES ${PROJECT_SOURCE_DIR}/bench/gloo_reshard.py)
+
+add_executable(shardwire main.cpp)
+target_include_directories(shardwire SYSTEM PRIVATE ${CLI11_INCLUDE_DIR})
+target_compile_definitions(shardwire PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardwire PRIVATE shardwire_command)
+shardwire_compile_options(shardwire)

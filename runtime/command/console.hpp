@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardwire/tensor/error.hpp"
+
+namespace shardwire {
+
+inline constexpr int exit_failure = 1;
+inline constexpr int exit_bad_input = 2;
+
+/// Prints one line, and with `as_json` an object on standard output too. Returns the exit status.
+int report_failure(const error& failure, bool as_json);
+
+/// The first column is aligned left and the others right.
+void print_table(const std::vector<std::vector<std::string>>& rows);
+
+/// Turns SIGINT, SIGTERM and SIGHUP into `check_interrupt` errors, so that a command cleans up.
+void catch_interrupts();
+expected<void> check_interrupt();
+
+/// Ends the process by the signal that was caught, if any, as shells expect.
+void rethrow_interrupt();
+
+/// One line on standard error that redraws itself. It shows only on a terminal.
+class progress_bar {
+public:
+  explicit progress_bar(bool wanted);
+  progress_bar(const progress_bar&) = delete;
+  progress_bar& operator=(const progress_bar&) = delete;
+  ~progress_bar() { clear(); }
+
+  bool visible() const { return visible_; }
+  void show(std::string_view activity, int64_t bytes_done, int64_t bytes_total);
+  void clear();
+
+private:
+  bool visible_;
+  std::string activity_;
+  std::chrono::steady_clock::time_point drawn_;
+};
+
+} // namespace shardwire

@@ -1,0 +1,73 @@
+#include <iostream>
+
+#include "shardwire/runtime/command/commands.hpp"
+#include "shardwire/runtime/command/output_folder.hpp"
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+
+namespace shardwire {
+namespace {
+
+void print_summary(const reshard_job& job, const json& summary, const std::string& out) {
+  auto side = [&](const char* key) {
+    return summary[key] == "" ? "one rank" : summary.value(key, "");
+  };
+  std::cout << fmt::format("{} tensors, from {} to {}\n", job.tensors(), side("from"), side("to"));
+  std::vector<std::vector<std::string>> rows{
+      {"repeat", "bytes", "path", "seconds", "GB/s", "registrations", "verified"}};
+  const auto& repeats = job.repeats();
+  constexpr size_t shown_at_each_end = 5;
+  for (size_t i = 0; i < repeats.size(); ++i) {
+    const auto& one = repeats[i];
+    if (i < shown_at_each_end || i + shown_at_each_end + 1 >= repeats.size())
+      rows.push_back(
+          {std::to_string(i + 1), format_bytes(one.moved.useful_bytes), path_taken(one.moved),
+           fmt::format("{:.3f}", one.seconds),
+           fmt::format("{:.3g}", static_cast<double>(one.moved.useful_bytes) / one.seconds / 1e9),
+           std::to_string(one.registrations), summary["verified"] == true ? "yes" : "no"});
+    else if (i == shown_at_each_end)
+      rows.push_back({"..."});
+  }
+  print_table(rows);
+  if (!out.empty())
+    std::cout << "The shards are in " << out << '\n';
+}
+
+} // namespace
+
+std::string path_taken(const transfer_report& moved) {
+  std::string path;
+  for (const auto& [transport, bytes] : moved.bytes_by_transport)
+    path += (path.empty() ? "" : "+") + transport;
+  return path.empty() ? "none" : path;
+}
+
+expected<void> run_reshard(const reshard_arguments& arguments) {
+  progress_bar bar{!arguments.as_json};
+  std::unique_ptr<output_folder> out; // Outlives the ranks, which write into it.
+  SHARDWIRE_TRY(job, reshard_job::prepare(arguments.request, bar));
+  // Only a trial, so that bad input is refused early and a run that is killed leaves no draft.
+  if (!arguments.out.empty())
+    SHARDWIRE_CHECK(output_folder::reserve(arguments.out));
+  SHARDWIRE_CHECK(job->start());
+  for (int i = 1; i <= arguments.repeat; ++i)
+    SHARDWIRE_CHECK(job->repeat(
+        arguments.repeat == 1 ? "moving" : fmt::format("moving {}/{}", i, arguments.repeat)));
+  if (!arguments.out.empty()) {
+    SHARDWIRE_TRY(reserved, output_folder::reserve(arguments.out));
+    out = std::move(reserved);
+    SHARDWIRE_CHECK(job->save(out->draft()));
+  }
+  SHARDWIRE_CHECK(job->verify());
+  SHARDWIRE_TRY(summary, job->describe());
+  if (out)
+    SHARDWIRE_CHECK(out->commit());
+  bar.clear();
+  if (arguments.as_json)
+    std::cout << dump(summary) << '\n';
+  else
+    print_summary(*job, summary, arguments.out);
+  return {};
+}
+
+} // namespace shardwire

@@ -1,0 +1,203 @@
+#include "shardwire/runtime/command/reshard_job.hpp"
+
+#include <sys/sysinfo.h>
+
+#include <numeric>
+
+#include "shardwire/runtime/command/local_shards.hpp"
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr int64_t max_local_ranks = 512;
+
+int64_t sum(const dims& values) {
+  return std::accumulate(values.begin(), values.end(), int64_t{0});
+}
+
+template <class T>
+expected<std::vector<T>> decode_all(const expected<std::vector<std::string>>& answers) {
+  SHARDWIRE_CHECK(answers);
+  std::vector<T> values(answers->size());
+  for (size_t i = 0; i < values.size(); ++i)
+    if (!decode((*answers)[i], values[i]))
+      return fail(errc::protocol, "a rank gave an unreadable answer; do not rebuild during a run");
+  return values;
+}
+
+} // namespace
+
+expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_request& request,
+                                                            progress_bar& bar) {
+  std::unique_ptr<reshard_job> job{new reshard_job{bar}};
+  SHARDWIRE_TRY(options, settings::from_environment());
+  if (!request.transport.empty())
+    options.transport = request.transport;
+  SHARDWIRE_TRY(model, checkpoint::open(request.model));
+  SHARDWIRE_TRY(from, layout::resolve(request.from, model));
+  SHARDWIRE_TRY(to, layout::resolve(request.to, model));
+  if (auto ranks = from.mesh.ranks() + to.mesh.ranks(); ranks > max_local_ranks)
+    return fail(errc::invalid_argument,
+                "these layouts need {} processes; use at most {} on one host", ranks,
+                max_local_ranks);
+  job->source_bytes_ = bytes_per_rank(model, from);
+  job->destination_bytes_ = bytes_per_rank(model, to);
+  job->model_path_ = request.model;
+  job->model_ = std::move(model);
+  job->from_ = std::move(from);
+  job->to_ = std::move(to);
+  SHARDWIRE_CHECK(job->check_size());
+  SHARDWIRE_TRY(pool, rank_pool::create(options));
+  job->pool_ = std::move(pool);
+  return job;
+}
+
+/// Shareable memory is only claimed when touched, so the alternative is the OOM killer.
+expected<void> reshard_job::check_size() const {
+  struct sysinfo host {};
+  ::sysinfo(&host);
+  auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);
+  if (auto needed = sum(source_bytes_) + sum(destination_bytes_); needed > memory)
+    return fail(errc::limit, "the ranks need {} together and this host has {}; use fewer replicas",
+                format_bytes(needed), format_bytes(memory));
+  return {};
+}
+
+std::vector<rank_pool::call> reshard_job::on_sources(const std::string& argument) const {
+  std::vector<rank_pool::call> calls;
+  for (size_t i = 0; i < source_bytes_.size(); ++i)
+    calls.push_back({i, argument});
+  return calls;
+}
+
+std::vector<rank_pool::call> reshard_job::on_destinations(const std::string& argument) const {
+  std::vector<rank_pool::call> calls;
+  for (size_t i = 0; i < destination_bytes_.size(); ++i)
+    calls.push_back({source_bytes_.size() + i, argument});
+  return calls;
+}
+
+std::function<void(int64_t)> reshard_job::shown_as(std::string_view activity, int64_t before,
+                                                   int64_t total) {
+  if (!bar_.visible())
+    return {};
+  bar_.show(activity, 0, total);
+  return [=, this](int64_t bytes) {
+    bar_.show(activity, std::max<int64_t>(bytes - before, 0), total);
+  };
+}
+
+expected<void> reshard_job::start() {
+  bar_.show("starting", 0, 0);
+  std::vector<rank_pool::member> members;
+  std::vector<rank_pool::call> assignments;
+  for (const auto& [role, where] : {std::pair{"source", &from_}, std::pair{"destination", &to_}})
+    for (int64_t rank = 0; rank < where->mesh.ranks(); ++rank) {
+      assignments.push_back({members.size(), encode(rank_assignment{model_path_, *where, rank})});
+      members.push_back({role, rank});
+    }
+  SHARDWIRE_CHECK(pool_->launch(std::move(members)));
+  SHARDWIRE_CHECK(pool_->run(rank_step::allocate, assignments));
+  SHARDWIRE_CHECK(
+      pool_->run(rank_step::load, on_sources(), shown_as("loading", 0, sum(source_bytes_))));
+  return {};
+}
+
+expected<void> reshard_job::repeat(std::string_view activity) {
+  auto poison = static_cast<uint8_t>(0xA5 + repeats_.size());
+  SHARDWIRE_CHECK(pool_->run(rank_step::poison, on_destinations(encode(poison))));
+  std::vector<peer_id> sources;
+  for (size_t i = 0; i < source_bytes_.size(); ++i)
+    sources.push_back(pool_->address(i));
+  auto total = sum(destination_bytes_);
+  auto progress = shown_as(activity, total * std::ssize(repeats_), total);
+
+  auto started = std::chrono::steady_clock::now();
+  SHARDWIRE_TRY(published, decode_all<int64_t>(pool_->run(rank_step::publish, on_sources())));
+  SHARDWIRE_TRY(pulls, decode_all<pull_result>(pool_->run(
+                           rank_step::pull, on_destinations(encode(sources)), progress)));
+  repeat_result result{
+      std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count()};
+
+  result.registrations = sum(published);
+  for (const auto& [moved, registrations] : pulls) {
+    result.registrations += registrations;
+    result.moved.useful_bytes += moved.useful_bytes;
+    result.moved.wire_bytes += moved.wire_bytes;
+    result.moved.requests += moved.requests;
+    for (const auto& [transport, bytes] : moved.bytes_by_transport)
+      result.moved.bytes_by_transport[transport] += bytes;
+  }
+  SHARDWIRE_TRY(digests, pool_->run(rank_step::digest, on_destinations()));
+  if (arrived_.empty() || arrived_.rbegin()->second != digests)
+    arrived_[repeats_.size()] = std::move(digests);
+  repeats_.push_back(std::move(result));
+  verified_ = false;
+  return {};
+}
+
+expected<void> reshard_job::save(const std::filesystem::path& folder) {
+  bar_.show("writing", 0, 0);
+  auto calls = on_destinations();
+  for (auto& one : calls)
+    one.argument = encode(
+        files_.emplace_back(folder / fmt::format("rank-{}.safetensors", files_.size())).string());
+  SHARDWIRE_CHECK(pool_->run(rank_step::save, calls));
+  return {};
+}
+
+expected<void> reshard_job::verify() {
+  int64_t total = files_.empty() ? 0 : sum(destination_bytes_);
+  for (const auto& tensor : model_.tensors)
+    total += tensor.position.size();
+  progress_check progress = [this, total, done = int64_t{0}](int64_t bytes) mutable {
+    bar_.show("verifying", done += bytes, total);
+    return pool_->check();
+  };
+  SHARDWIRE_TRY(wanted, expected_digests(model_, to_, progress));
+  for (const auto& [repeat, encoded] : arrived_) {
+    SHARDWIRE_TRY(found, decode_all<digest_map>(encoded));
+    for (size_t rank = 0; rank < wanted.size(); ++rank)
+      SHARDWIRE_CHECK(
+          compare_digests(wanted[rank], found[rank],
+                          fmt::format("destination rank {} in repeat {}", rank, repeat + 1)));
+  }
+  for (size_t rank = 0; rank < files_.size(); ++rank) {
+    SHARDWIRE_TRY(found, digests_of_file(files_[rank], progress));
+    SHARDWIRE_CHECK(compare_digests(wanted[rank], found, files_[rank].filename()));
+  }
+  verified_ = !arrived_.empty();
+  return {};
+}
+
+expected<json> reshard_job::describe() {
+  const auto& last = repeats_.back().moved;
+  json result{{"tensors", tensors()},
+              {"from", to_string(from_.mesh)},
+              {"to", to_string(to_.mesh)},
+              {"useful_bytes", last.useful_bytes},
+              {"wire_bytes", last.wire_bytes},
+              {"requests", last.requests},
+              {"bytes_by_transport", last.bytes_by_transport},
+              {"verified", verified_}};
+  for (const auto& one : repeats_) {
+    result["seconds"].push_back(one.seconds);
+    result["registrations"].push_back(one.registrations);
+  }
+  for (bool of_sources : {true, false}) {
+    SHARDWIRE_TRY(peaks,
+                  decode_all<int64_t>(pool_->run(rank_step::peak_memory,
+                                                 of_sources ? on_sources() : on_destinations())));
+    for (size_t rank = 0; rank < peaks.size(); ++rank)
+      result["ranks"].push_back(
+          {{"role", of_sources ? "source" : "destination"},
+           {"rank", rank},
+           {"shard_bytes", (of_sources ? source_bytes_ : destination_bytes_)[rank]},
+           {"peak_memory_bytes", peaks[rank]}});
+  }
+  return result;
+}
+
+} // namespace shardwire

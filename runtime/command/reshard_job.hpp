@@ -1,0 +1,73 @@
+#pragma once
+
+#include <optional>
+
+#include "shardwire/runtime/command/console.hpp"
+#include "shardwire/runtime/command/rank_pool.hpp"
+#include "shardwire/runtime/command/verifier.hpp"
+#include "shardwire/tensor/json.hpp"
+
+namespace shardwire {
+
+struct reshard_request {
+  std::string model;
+  std::string from;
+  std::string to;
+  std::string transport; ///< Empty: as the settings say.
+};
+
+struct repeat_result {
+  double seconds = 0;
+  transfer_report moved; ///< Summed over the destinations.
+  int64_t registrations = 0;
+};
+
+/// One model on two meshes of local processes. The launcher never touches a tensor until it
+/// verifies.
+class reshard_job {
+public:
+  /// Checks everything that can be checked without a process.
+  static expected<std::unique_ptr<reshard_job>> prepare(const reshard_request& request,
+                                                        progress_bar& bar);
+
+  /// Starts the ranks, and has the sources load their shards.
+  expected<void> start();
+
+  /// Poisons the destinations, moves every byte, and notes what arrived.
+  expected<void> repeat(std::string_view activity);
+
+  expected<void> save(const std::filesystem::path& folder);
+
+  /// Holds every repeat, and the saved files, against the model file.
+  expected<void> verify();
+
+  const std::vector<repeat_result>& repeats() const { return repeats_; }
+  size_t tensors() const { return model_.tensors.size(); }
+
+  /// What `--json` prints.
+  expected<json> describe();
+
+private:
+  explicit reshard_job(progress_bar& bar) : bar_(bar) {}
+
+  expected<void> check_size() const;
+  std::vector<rank_pool::call> on_sources(const std::string& argument = {}) const;
+  std::vector<rank_pool::call> on_destinations(const std::string& argument = {}) const;
+  std::function<void(int64_t)> shown_as(std::string_view activity, int64_t before, int64_t total);
+
+  progress_bar& bar_;
+  std::string model_path_;
+  checkpoint model_;
+  layout from_;
+  layout to_;
+  dims source_bytes_;
+  dims destination_bytes_;
+  std::unique_ptr<rank_pool> pool_;
+  std::vector<repeat_result> repeats_;
+  /// Each different outcome, by the first repeat that gave it.
+  std::map<size_t, std::vector<std::string>> arrived_;
+  std::vector<std::filesystem::path> files_;
+  bool verified_ = false;
+};
+
+} // namespace shardwire

@@ -1,0 +1,35 @@
+#pragma once
+
+// What each destination must end up with, worked out from the model file alone. It cuts the bytes
+// themselves as torch.chunk and torch.cat would, and uses no boxes, plans or copy kernels.
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardwire/tensor/layout.hpp"
+
+namespace shardwire {
+
+/// One rank's digests by tensor name.
+using digest_map = std::map<std::string, std::string>;
+
+/// Covers the dtype, the shape and the bytes.
+std::string digest(dtype type, const dims& shape, std::span<const std::byte> bytes);
+
+/// Is told how many more bytes are done, and may stop the work.
+using progress_check = std::function<expected<void>(int64_t bytes)>;
+
+expected<std::vector<digest_map>> expected_digests(const checkpoint& model, const layout& target,
+                                                   const progress_check& progress);
+
+expected<digest_map> digests_of_file(const std::filesystem::path& file,
+                                     const progress_check& progress);
+
+/// Names the first tensor that differs, is missing or is extra.
+expected<void> compare_digests(const digest_map& wanted, const digest_map& found,
+                               const std::string& where);
+
+} // namespace shardwire

@@ -1,0 +1,157 @@
+#include "shardwire/runtime/runtime.hpp"
+
+#include <shared_mutex>
+
+#include <caf/io/middleman.hpp>
+
+#include "shardwire/actors/await.hpp"
+#include "shardwire/actors/buffer_actor.hpp"
+#include "shardwire/actors/links.hpp"
+#include "shardwire/actors/registration_actor.hpp"
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/engine_core.hpp"
+
+namespace shardwire {
+namespace {
+
+template <class T>
+future<T> failed(const error& reason, std::type_identity<future<T>>) {
+  return future<T>::of(unexpected{reason});
+}
+
+template <class T>
+expected<T> failed(const error& reason, std::type_identity<expected<T>>) {
+  return unexpected{reason};
+}
+
+} // namespace
+
+struct runtime_ref::state {
+  /// Runs `action` while the runtime cannot end, or fails.
+  template <class Action>
+  auto while_running(Action action) {
+    std::shared_lock lock{mutex};
+    return status ? action() : failed(status.error(), std::type_identity<decltype(action())>{});
+  }
+
+  std::shared_mutex mutex;
+  expected<void> status;
+  peer_id address;
+  caf::actor_system* system = nullptr;
+  std::unique_ptr<engine> transfers;
+  caf::actor registration;
+  std::shared_ptr<links> peers;
+  std::mutex buffer_actors_mutex;
+  std::vector<caf::actor_addr> buffer_actors;
+};
+
+void configure(caf::actor_system_config& config) {
+  compat::register_types<caf::id_block::shardwire, caf::io::middleman>(config);
+  config.load<caf::io::middleman>();
+}
+
+runtime_ref::runtime_ref() : state_(std::make_shared<state>()) {}
+
+expected<void> runtime_ref::status() const {
+  return state_->while_running([] { return expected<void>{}; });
+}
+
+peer_id runtime_ref::address() const {
+  return state_->address;
+}
+
+counters runtime_ref::statistics() const {
+  return state_->while_running([&] { return expected<counters>{state_->transfers->statistics()}; })
+      .value_or(counters{});
+}
+
+future<buffer> runtime_ref::expose(const view& tensor, const buffer_options& options) const {
+  return state_->while_running([&] {
+    return expose_all(state_->registration, {{tensor, options}})
+        .then([](const std::vector<buffer>& one) { return expected<buffer>{one.front()}; });
+  });
+}
+
+future<transfer_report> runtime_ref::read(const handle& source, const view& target,
+                                          const transfer_options& options) const {
+  return state_->while_running([&] { return state_->transfers->read(source, target, options); });
+}
+
+future<transfer_report> runtime_ref::write(const handle& target, const view& source,
+                                           const transfer_options& options) const {
+  return state_->while_running([&] { return state_->transfers->write(target, source, options); });
+}
+
+future<transfer_report> runtime_ref::post(const batch& prepared,
+                                          const transfer_options& options) const {
+  return state_->while_running([&] { return state_->transfers->post(prepared, options); });
+}
+
+expected<caf::actor> runtime_ref::spawn_buffer_actor() const {
+  return state_->while_running([&]() -> expected<caf::actor> {
+    auto actor = shardwire::spawn_buffer_actor(*state_->system, state_->registration);
+    std::lock_guard lock{state_->buffer_actors_mutex};
+    std::erase_if(state_->buffer_actors,
+                  [](const auto& one) { return !caf::actor_cast<caf::actor>(one); });
+    state_->buffer_actors.push_back(actor.address());
+    return actor;
+  });
+}
+
+expected<void> runtime_ref::name_actor(const std::string& name, const caf::actor& actor) const {
+  return state_->while_running([&]() -> expected<void> {
+    if (!actor || actor.node() != state_->system->node())
+      return fail(errc::invalid_argument, "only an actor of this process can be named '{}'", name);
+    state_->peers->name_actor(name, actor);
+    return {};
+  });
+}
+
+future<caf::actor> runtime_ref::find_actor(const peer_id& peer, const std::string& name) const {
+  return state_->while_running([&] { return state_->peers->find_actor(peer, name); });
+}
+
+runtime::runtime(caf::actor_system& system) {
+  state_->status = settings::from_environment().and_then(
+      [&](const auto& found) { return start(system, found); });
+}
+
+runtime::runtime(caf::actor_system& system, const settings& options) {
+  state_->status = start(system, options);
+}
+
+expected<void> runtime::start(caf::actor_system& system, const settings& options) {
+  if (!system.has_middleman() || !compat::has_type<handle>(system))
+    return fail(
+        errc::invalid_argument,
+        "the actor system lacks Shardwire's types; call shardwire::configure(config) first");
+  SHARDWIRE_TRY(transfers, engine::start(options));
+  auto& core = transfers->core();
+  state_->system = &system;
+  state_->address = transfers->self();
+  state_->registration = spawn_registration_actor(system, *transfers);
+  state_->peers = std::make_shared<links>(system, core.loop, core.door, options.connect_timeout);
+  state_->peers->open();
+  state_->transfers = std::move(transfers);
+  return {};
+}
+
+runtime::~runtime() {
+  if (!state_->transfers)
+    return;
+  {
+    std::unique_lock lock{state_->mutex};
+    state_->status = fail(errc::cancelled, "the runtime has ended");
+  }
+  state_->peers->close();
+  // Bounded, since this may be the very thread that those actors are waiting for.
+  for (const auto& one : std::exchange(state_->buffer_actors, {}))
+    stop_actor(caf::actor_cast<caf::actor>(one)).wait_for(std::chrono::seconds{5});
+  static_cast<void>(stop_actor(state_->registration).get());
+  state_->transfers.reset();
+  // References may outlive the actor system, and so may hold nothing of it.
+  state_->peers.reset();
+  state_->registration = nullptr;
+}
+
+} // namespace shardwire

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <caf/fwd.hpp>
+
+#include "shardwire/transport/engine.hpp"
+
+namespace shardwire {
+
+/// Adds Shardwire's message types and CAF's I/O module. Call it before the actor system exists.
+/// It leaves the scheduler's settings alone.
+void configure(caf::actor_system_config& config);
+
+/// A runtime's operations, as a value to hand to actors and threads. Thread-safe. Once the runtime
+/// has ended, or if it could not start, every operation fails.
+class runtime_ref {
+public:
+  /// Why the runtime could not start, or that it has ended.
+  expected<void> status() const;
+
+  /// What peers pass to `find_actor`.
+  peer_id address() const;
+
+  counters statistics() const;
+
+  /// Has the registration actor open a tensor to peers.
+  future<buffer> expose(const view& tensor, const buffer_options& options = {}) const;
+
+  future<transfer_report> read(const handle& source, const view& target,
+                               const transfer_options& options = {}) const;
+  future<transfer_report> write(const handle& target, const view& source,
+                                const transfer_options& options = {}) const;
+  future<transfer_report> post(const batch& prepared, const transfer_options& options = {}) const;
+
+  /// See "shardwire/actors/buffer_actor.hpp" for its messages. It ends with the runtime.
+  expected<caf::actor> spawn_buffer_actor() const;
+
+  /// Lets peers find an actor until it quits. As with CAF's `publish`, it never quits by itself:
+  /// use `stop_actor` before the actor system ends.
+  expected<void> name_actor(const std::string& name, const caf::actor& actor) const;
+
+  /// Links to the peer if need be. Requests to the result fail at once when the peer is lost.
+  future<caf::actor> find_actor(const peer_id& peer, const std::string& name) const;
+
+protected:
+  struct state;
+
+  runtime_ref();
+
+  std::shared_ptr<state> state_;
+};
+
+/// Attaches Shardwire to an application's actor system, which must outlive it. Its end fails what
+/// is pending and drops every buffer.
+class runtime : public runtime_ref {
+public:
+  /// With the settings of `settings::from_environment`.
+  explicit runtime(caf::actor_system& system);
+  runtime(caf::actor_system& system, const settings& options);
+  runtime(const runtime&) = delete;
+  runtime& operator=(const runtime&) = delete;
+  ~runtime();
+
+  runtime_ref ref() const { return static_cast<const runtime_ref&>(*this); }
+
+private:
+  expected<void> start(caf::actor_system& system, const settings& options);
+};
+
+} // namespace shardwire

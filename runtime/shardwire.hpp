@@ -1,0 +1,7 @@
+#pragma once
+
+// Everything that an application needs.
+
+#include "shardwire/actors/await.hpp"
+#include "shardwire/runtime/runtime.hpp"
+#include "shardwire/transport/shm/shareable.hpp"

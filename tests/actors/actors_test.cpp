@@ -1,0 +1,177 @@
+#include <csignal>
+
+#include "actors/node.hpp"
+#include "shardwire/runtime/process_group.hpp"
+#include "support/tensors.hpp"
+
+namespace shardwire::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct peer_process {
+  peer_process() {
+    int ends[2];
+    EXPECT_EQ(::pipe(ends), 0);
+    unique_fd reading{ends[0]};
+    group =
+        must(process_group::launch({{.arguments = {SHARDWIRE_TEST_PEER}, .output = ends[1]}}, {}));
+    ::close(ends[1]);
+    std::string line(256, '\0');
+    line.resize(std::max<ssize_t>(::read(reading.get(), line.data(), line.size()), 0));
+    address = must(peer_id::parse(line));
+  }
+
+  std::unique_ptr<process_group> group;
+  peer_id address;
+};
+
+TEST(links, a_lost_peer_fails_open_and_new_requests_at_once) {
+  node own;
+  peer_process peer;
+  auto remote = must(own.wire->find_actor(peer.address, "doubler").get());
+  auto from_a_thread = ask<void>(remote, caf::get_atom_v);
+  caf::scoped_actor self{own.system};
+  auto from_an_actor = compat::request(self, remote, caf::infinite, caf::get_atom_v);
+  promise<void> monitored;
+  remote->attach_functor([monitored] { monitored.set({}); });
+  ASSERT_EQ(must(ask<int32_t>(remote, 21).get()), 42);
+
+  peer.group.reset();
+  EXPECT_TRUE(fails_with(from_a_thread.get(20s), errc::peer_lost, to_string(peer.address)));
+  error seen;
+  from_an_actor.receive([] { ADD_FAILURE(); }, [&](const caf::error& e) { seen = from_caf(e); });
+  EXPECT_EQ(seen.code, errc::peer_lost);
+  EXPECT_TRUE(fails_with(ask<int32_t>(remote, 1).get(20s), errc::peer_lost));
+  EXPECT_TRUE(monitored.get_future().get(20s));
+  EXPECT_TRUE(fails_with(own.wire->find_actor(peer.address, "doubler").get(), errc::peer_lost));
+}
+
+TEST(links, a_frozen_peer_costs_only_a_deadline) {
+  node own;
+  peer_process peer;
+  ::kill(peer.group->pid(0), SIGSTOP);
+  EXPECT_TRUE(fails_with(own.wire->find_actor(peer.address, "doubler").get(100ms), errc::deadline));
+  ::kill(peer.group->pid(0), SIGCONT);
+  EXPECT_EQ(must(ask<int32_t>(must(own.wire->find_actor(peer.address, "doubler").get()), 2).get()),
+            4);
+}
+
+TEST(links, simultaneous_dials_leave_one_link_that_works) {
+  for (int round = 0; round < 100; ++round) {
+    std::array<node, 2> nodes;
+    std::vector<future<caf::actor>> found;
+    found.reserve(4);
+    for (int i = 0; i < 4; ++i)
+      found.push_back(nodes[i % 2].wire->find_actor(nodes[1 - i % 2].wire->address(), "doubler"));
+    for (const auto& one : found)
+      ASSERT_EQ(must(ask<int32_t>(must(one.get()), round).get(20s)), 2 * round);
+    EXPECT_EQ(must(found[0].get()), must(found[2].get()));
+  }
+}
+
+TEST(links, finding_needs_the_token_the_name_and_the_incarnation) {
+  node own;
+  node stranger{"another"};
+  node member;
+  auto address = own.wire->address();
+  EXPECT_TRUE(fails_with(stranger.wire->find_actor(address, "doubler").get(), errc::auth));
+  EXPECT_TRUE(fails_with(member.wire->find_actor(address, "tripler").get(), errc::not_found));
+  EXPECT_TRUE(own.wire->find_actor(address, "doubler").get());
+  ++address.incarnation;
+  EXPECT_TRUE(fails_with(member.wire->find_actor(address, "doubler").get(), errc::stale_handle));
+  address.incarnation = 0;
+  EXPECT_TRUE(member.wire->find_actor(address, "doubler").get());
+  EXPECT_TRUE(own.wire->find_actor(address, "doubler").get());
+}
+
+TEST(buffer_actor, advertises_handles_that_another_process_reads) {
+  node own;
+  peer_process peer;
+  auto buffers = must(own.wire->find_actor(peer.address, "buffers").get());
+  auto offer = must(ask<advertisement>(buffers, caf::get_atom_v).get());
+  ASSERT_EQ(offer.bindings.size(), 1);
+  EXPECT_EQ(offer.bindings[0].region, box::whole({4, 4}));
+  auto target = must(view::allocate(dtype::f32, {4, 4}));
+  auto weights = must(ask<handle>(buffers, caf::get_atom_v, std::string{"w"}).get());
+  must(own.wire->read(weights, target).get());
+  EXPECT_EQ(bytes_of(target), bytes_of(filled(must(view::allocate(dtype::f32, {4, 4})), 1)));
+
+  must(ask<void>(buffers, caf::delete_atom_v, std::string{"w"}).get());
+  EXPECT_TRUE(fails_with(own.wire->read(offer.handles[0], target).get(), errc::stale_handle));
+  EXPECT_TRUE(fails_with(ask<handle>(buffers, caf::get_atom_v, std::string{"w"}).get(),
+                         errc::not_found, "tensor 'w'"));
+}
+
+TEST(buffer_actor, a_put_replaces_whole_or_not_at_all_and_its_end_drops_everything) {
+  node own;
+  auto buffers = must(own.wire->spawn_buffer_actor());
+  auto tensor = must(view::allocate(dtype::u8, {4}));
+  auto target = must(view::allocate(dtype::u8, {4}));
+  auto put = [&](held_tensors tensors) {
+    return ask<void>(buffers, caf::put_atom_v, std::move(tensors)).get();
+  };
+  auto current = [&] {
+    return must(ask<handle>(buffers, caf::get_atom_v, std::string{"w"}).get());
+  };
+  must(put({{"w", tensor}}));
+  auto first = current();
+  EXPECT_TRUE(fails_with(put({{"w", tensor}, {"bad", tensor.with({dtype::u8, {4}, {}})}}),
+                         errc::invalid_argument, "'bad'"));
+  must(own.wire->read(first, target).get());
+  must(put({{"w", tensor}}));
+  EXPECT_TRUE(fails_with(own.wire->read(first, target).get(), errc::stale_handle));
+  must(own.wire->read(current(), target).get());
+  caf::anon_send_exit(buffers, caf::exit_reason::user_shutdown);
+  EXPECT_TRUE(eventually([&] { return own.wire->statistics().buffers == 0; }));
+}
+
+TEST(runtime, a_buffer_is_dropped_with_its_last_copy) {
+  node own;
+  auto exposed = must(own.wire->expose(must(view::allocate(dtype::u8, {4}))).get());
+  auto weights = exposed.handle();
+  exposed = {};
+  EXPECT_TRUE(fails_with(own.wire->read(weights, must(view::allocate(dtype::u8, {4}))).get(),
+                         errc::stale_handle));
+}
+
+TEST(runtime, its_end_fails_what_is_pending_and_what_comes_later) {
+  node own;
+  peer_process peer;
+  auto reference = own.wire->ref();
+  auto request =
+      ask<void>(must(reference.find_actor(peer.address, "doubler").get()), caf::get_atom_v);
+  auto tensor = must(view::allocate(dtype::u8, {4}));
+  auto exposed = must(reference.expose(tensor).get());
+  promise<void> never;
+  auto transfer = reference.read(exposed.handle(), tensor, {.ready = never.get_future()});
+  own.wire.reset();
+  EXPECT_TRUE(fails_with(request.get(20s), errc::cancelled));
+  EXPECT_TRUE(fails_with(transfer.get(20s), errc::cancelled));
+  EXPECT_TRUE(fails_with(reference.expose(tensor).get(), errc::cancelled, "ended"));
+  EXPECT_TRUE(fails_with(reference.status(), errc::cancelled));
+}
+
+TEST(runtime, its_end_stops_buffer_actors_that_peers_have_seen) {
+  node own;
+  node other;
+  auto buffers = must(own.wire->spawn_buffer_actor());
+  promise<void> ended;
+  buffers->attach_functor([ended] { ended.set({}); });
+  must(own.wire->name_actor("buffers", buffers));
+  auto remote = must(other.wire->find_actor(own.wire->address(), "buffers").get());
+  own.wire.reset();
+  EXPECT_TRUE(ended.get_future().done());
+  EXPECT_TRUE(fails_with(ask<advertisement>(remote, caf::get_atom_v).get(20s), errc::peer_lost));
+}
+
+TEST(runtime, says_when_configure_was_not_called) {
+  caf::actor_system_config config;
+  caf::actor_system system{config};
+  runtime wire{system};
+  EXPECT_TRUE(fails_with(wire.status(), errc::invalid_argument, "shardwire::configure"));
+  EXPECT_TRUE(fails_with(wire.find_actor({}, "x").get(), errc::invalid_argument));
+}
+
+} // namespace
+} // namespace shardwire::test
