@@ -13,7 +13,9 @@ def llama(tmp_path_factory):
     for name in names.split():
         dtype = getattr(torch, name)
         highest = 2 if dtype == torch.bool else 256
-        raw = torch.randint(highest, (7, 5 * dtype.itemsize), dtype=torch.uint8, generator=generator)
+        raw = torch.randint(
+            highest, (7, 5 * dtype.itemsize), dtype=torch.uint8, generator=generator
+        )
         tensors[f"extra.{name}"] = raw.view(dtype)
     tensors["extra.scalar"] = torch.tensor(1.5)
     tensors["extra.empty"] = torch.zeros(0, 3)

@@ -58,7 +58,9 @@ def llama_tensors(vocabulary=101, hidden=48, intermediate=70, key_value=24, laye
 def save_model(folder, tensors, config=None, parts=1):
     folder.mkdir(exist_ok=True)
     homes = {
-        name: f"model-{i % parts + 1:05}-of-{parts:05}.safetensors" if parts > 1 else "model.safetensors"
+        name: f"model-{i % parts + 1:05}-of-{parts:05}.safetensors"
+        if parts > 1
+        else "model.safetensors"
         for i, name in enumerate(tensors)
     }
     for file in set(homes.values()):

@@ -69,7 +69,9 @@ def test_bad_models(llama, tmp_path):
 
 @pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="this host has RDMA")
 def test_a_forced_transport_that_is_unavailable(llama, tmp_path):
-    assert_refused(tmp_path, [llama, "--to", "dp=2", "--transport", "verbs"], "verbs is unavailable")
+    assert_refused(
+        tmp_path, [llama, "--to", "dp=2", "--transport", "verbs"], "verbs is unavailable"
+    )
 
 
 def test_a_folder_in_use_is_left_alone(llama, tmp_path):

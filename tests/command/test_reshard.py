@@ -112,7 +112,10 @@ def reassemble(folder):
             whole = model.setdefault(name, torch.zeros(entry["global_shape"], dtype=local.dtype))
             for box in entry["boxes"]:
                 there, here = (
-                    tuple(slice(at, at + size) for at, size in zip(box[key], box["shape"], strict=True))
+                    tuple(
+                        slice(at, at + size)
+                        for at, size in zip(box[key], box["shape"], strict=True)
+                    )
                     for key in ("offset", "local_offset")
                 )
                 whole[there] = local[here]
