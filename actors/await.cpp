@@ -1,5 +1,7 @@
 #include "shardwire/actors/await.hpp"
 
+#include <caf/default_attachable.hpp>
+
 #include "shardwire/actors/inline_actor.hpp"
 #include "shardwire/tensor/fail.hpp"
 
@@ -85,17 +87,25 @@ future<caf::message> ask(const caf::actor& receiver, caf::message request) {
     return future<caf::message>::of(fail(errc::invalid_argument, "the actor handle is empty"));
   promise<caf::message> reply;
   auto asker = make_inline_actor(receiver->home_system(), [reply](caf::mailbox_element_ptr answer) {
-    if (!answer->mid.is_response())
-      return;
     auto content = compat::content_of(*answer);
-    if (content.match_elements<caf::error>())
+    if (content.match_elements<caf::down_msg>())
+      reply.set(unexpected{from_caf({})});
+    else if (answer->mid.is_response() && content.match_elements<caf::error>())
       reply.set(unexpected{from_caf(content.get_as<caf::error>(0))});
-    else
+    else if (answer->mid.is_response())
       reply.set(std::move(content));
   });
+  // CAF answers for a local actor that has ended, but never for a remote one.
+  auto watched = receiver.node() != asker->node() ? receiver : caf::actor{};
+  if (watched)
+    watched->attach(caf::default_attachable::make_monitor(watched.address(), asker->address()));
   // Ending it frees what CAF keeps for an actor that a remote node has seen.
-  reply.get_future().on_done([weak = caf::weak_actor_ptr{asker.get()}](const auto&) {
-    if (auto live = weak.lock())
+  reply.get_future().on_done([weak = caf::weak_actor_ptr{asker.get()}, watched](const auto&) {
+    auto live = weak.lock();
+    if (live && watched)
+      watched->detach(caf::default_attachable::observe_token{live->address(),
+                                                             caf::default_attachable::monitor});
+    if (live)
       end_inline_actor(live, {});
   });
   receiver->enqueue(compat::make_element(asker, caf::make_message_id(1), std::move(request)),

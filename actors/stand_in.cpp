@@ -5,8 +5,8 @@
 
 namespace shardwire {
 
-std::shared_ptr<stand_in> stand_in::make(caf::actor_system& system, caf::strong_actor_ptr remote,
-                                         std::string peer) {
+std::shared_ptr<stand_in> stand_in::make(caf::actor_system& system,
+                                         const caf::strong_actor_ptr& remote, std::string peer) {
   auto result = std::make_shared<stand_in>();
   result->system_ = &system;
   result->peer_ = std::move(peer);
@@ -15,7 +15,7 @@ std::shared_ptr<stand_in> stand_in::make(caf::actor_system& system, caf::strong_
       system, [result](caf::mailbox_element_ptr element) { result->pass_on(std::move(element)); });
   remote->get()->attach_functor([weak = std::weak_ptr{result}](const caf::error& reason) {
     if (auto live = weak.lock())
-      live->fail({errc::peer_lost, from_caf(reason).cause});
+      live->end({errc::peer_lost, from_caf(reason).cause}, reason);
   });
   return result;
 }
@@ -78,6 +78,10 @@ void stand_in::forget(const caf::actor_control_block* key, const caf::error& rea
 }
 
 void stand_in::fail(const error& reason) {
+  end(reason, caf::make_error(caf::exit_reason::remote_link_unreachable));
+}
+
+void stand_in::end(const error& reason, const caf::error& exit_reason) {
   auto self = shared_from_this();
   std::unique_lock lock{mutex_};
   if (!remote_)
@@ -93,7 +97,7 @@ void stand_in::fail(const error& reason) {
           compat::make_element(nullptr, caf::message_id{id}, caf::make_message(failure_)), nullptr);
     end_inline_actor(one.relay, failure_);
   }
-  end_inline_actor(face, failure_);
+  end_inline_actor(face, exit_reason);
 }
 
 } // namespace shardwire

@@ -15,8 +15,8 @@ namespace shardwire {
 class stand_in : public std::enable_shared_from_this<stand_in> {
 public:
   /// It lives until the remote actor ends or `fail` is called.
-  static std::shared_ptr<stand_in> make(caf::actor_system& system, caf::strong_actor_ptr remote,
-                                        std::string peer);
+  static std::shared_ptr<stand_in> make(caf::actor_system& system,
+                                        const caf::strong_actor_ptr& remote, std::string peer);
 
   /// Empty once it has failed.
   caf::actor face();
@@ -31,6 +31,7 @@ private:
     std::set<uint64_t> open_requests; ///< As the ids of their responses.
   };
 
+  void end(const error& reason, const caf::error& exit_reason);
   void pass_on(caf::mailbox_element_ptr element);
   void pass_back(const caf::actor_control_block* key, caf::mailbox_element_ptr element);
   void forget(const caf::actor_control_block* key, const caf::error& reason);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <tuple>
 #include <vector>
 
 #include "shardwire/tensor/geometry.hpp"
@@ -18,7 +18,9 @@ struct box {
   bool fits(const dims& tensor_shape) const;
 
   bool operator==(const box&) const = default;
-  auto operator<=>(const box&) const = default;
+  bool operator<(const box& other) const {
+    return std::tie(offset, shape) < std::tie(other.offset, other.shape);
+  }
 };
 
 /// Such as "[0:4, 8:16]".

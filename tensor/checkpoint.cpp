@@ -86,6 +86,22 @@ expected<void> check_numbered_parts(const file_list& list) {
   return {};
 }
 
+/// A file that `shardwire reshard` wrote says how much of each tensor it has.
+expected<void> check_not_a_shard(const safetensors_file& file) {
+  auto note = file.metadata().find("shardwire");
+  if (note == file.metadata().end())
+    return {};
+  auto described = parse_json(note->second).value_or(json{});
+  for (const auto& tensor : file.tensors())
+    if (const auto& whole =
+            member(member(member(described, "tensors"), tensor.name), "global_shape");
+        whole.is_array() && whole != json(tensor.shape))
+      return fail_tensor(errc::invalid_argument, tensor.name,
+                         "{} has only one rank's shard of it; name the original model",
+                         file.path().string());
+  return {};
+}
+
 expected<file_list> list_files(const fs::path& path, bool is_folder) {
   if (!is_folder)
     return path.string().ends_with(".index.json") ? read_index(path) : file_list{{path}};
@@ -112,6 +128,7 @@ expected<checkpoint> checkpoint::open(const fs::path& path) {
   std::map<std::string, checkpoint_tensor> found;
   for (const auto& file_path : list.files) {
     SHARDWIRE_TRY(opened, safetensors_file::open(file_path));
+    SHARDWIRE_CHECK(check_not_a_shard(opened));
     auto file = std::make_shared<const safetensors_file>(std::move(opened));
     for (const auto& tensor : file->tensors()) {
       if (auto home = list.homes.find(tensor.name);

@@ -47,6 +47,17 @@ expected<stored_tensor> parse_entry(const std::string& name, const json& entry, 
   return stored_tensor{name, *type, std::move(shape), {start + offsets[0], start + offsets[1]}};
 }
 
+/// What people commonly name in place of a safetensors file, by its first eight bytes.
+const char* other_format(std::string_view start) {
+  if (start == "version ")
+    return "a Git LFS pointer; fetch the weights with `git lfs pull`";
+  if (start.starts_with("PK\3\4") && start.substr(4) != std::string(4, '\0'))
+    return "a zip archive, as from torch.save; convert it to safetensors";
+  if (start.starts_with('{') && start.find('\0') == std::string_view::npos)
+    return "JSON and holds no weights; name the model's folder";
+  return nullptr;
+}
+
 /// The format allows neither holes nor overlaps.
 expected<void> check_tiling(std::vector<stored_tensor>& tensors, int64_t start, int64_t file_size) {
   std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
@@ -78,6 +89,10 @@ expected<safetensors_file> safetensors_file::open(const std::filesystem::path& p
   if (!S_ISREG(status.st_mode))
     return fail(errc::invalid_argument, "{} is not a regular file; name a .safetensors file",
                 path.string());
+  std::string start(length_field, '\0');
+  if (result.read_bytes(0, std::as_writable_bytes(std::span{start})))
+    if (const char* other = other_format(start))
+      return fail(errc::invalid_argument, "{} is {}", path.string(), other);
   if (auto header = result.read_header(status.st_size); !header)
     return fail(header.error().code, "{} {}; download it again, or save it anew as safetensors",
                 path.string(), header.error().cause);
@@ -88,8 +103,6 @@ expected<void> safetensors_file::read_header(int64_t file_size) {
   std::string text(length_field, '\0');
   if (!read_bytes(0, std::as_writable_bytes(std::span{text})))
     return fail(errc::invalid_argument, "is truncated: it has only {} bytes", file_size);
-  if (text == "version ")
-    return fail(errc::invalid_argument, "is a Git LFS pointer, which `git lfs pull` replaces");
   uint64_t header_size = 0;
   std::memcpy(&header_size, text.data(), length_field);
   if (header_size > max_header_size)

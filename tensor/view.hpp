@@ -21,6 +21,7 @@ struct view {
   std::byte* base = nullptr;
   shardwire::geometry geometry;
   /// Keeps the memory alive. Shardwire holds it until no transfer can touch the memory any more.
+  /// A buffer needs one. Without one, the memory must outlive the transfer or batch that uses it.
   std::shared_ptr<void> owner;
   shardwire::device device;
 

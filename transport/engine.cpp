@@ -126,13 +126,14 @@ counters engine::statistics() const {
 
 expected<buffer> engine::expose(const view& tensor, const buffer_options& options) {
   bool writable = options.rights == access_rights::read_write;
-  auto result = (writable ? check_target(tensor) : check_source(tensor))
-                    .and_then([&](byte_range hull) -> expected<buffer> {
-                      if (writable && tensor.owner.use_count() == 0 && hull.size() > 0)
-                        return fail(errc::invalid_argument,
-                                    "a writable buffer must outlive its writers; set view::owner");
-                      return core_->buffers->add(tensor, core_->segments->acquire(tensor), options);
-                    });
+  auto result =
+      (writable ? check_target(tensor) : check_source(tensor))
+          .and_then([&](byte_range hull) -> expected<buffer> {
+            if (tensor.owner.use_count() == 0 && hull.size() > 0)
+              return fail(errc::invalid_argument,
+                          "its memory must outlive transfers that are under way; set view::owner");
+            return core_->buffers->add(tensor, core_->segments->acquire(tensor), options);
+          });
   if (!result)
     result.error().tensor = options.name;
   return result;

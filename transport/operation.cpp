@@ -42,9 +42,26 @@ void operation::start(const transfer_options& options) {
 
 void operation::begin() {
   auto self = shared_from_this();
+  for (const auto& piece : batch_->pieces)
+    if (overlaps_itself(piece))
+      return abort({errc::invalid_argument,
+                    "source and destination overlap; go through a copy",
+                    {},
+                    piece.buffer().name});
   for (size_t i = 0; !failure_ && i < batch_->by_peer.size(); ++i)
     route({batch_->by_peer[i]});
   finish_if_quiet();
+}
+
+bool operation::overlaps_itself(const transfer_piece& piece) const {
+  const auto& buffer = piece.buffer();
+  if (buffer.owner.incarnation != core_.door.self().incarnation || piece.pattern.run == 0)
+    return false;
+  auto record = core_.buffers->lend(buffer.id, buffer.generation, direction::read);
+  auto there = *piece.remote.geometry().hull();
+  auto here = *piece.local.geometry.hull();
+  return record && (*record)->base() + there.begin < piece.local.base + here.end &&
+         piece.local.base + here.begin < (*record)->base() + there.end;
 }
 
 void operation::route(leg next) {
@@ -56,7 +73,7 @@ void operation::route(leg next) {
     return fail_leg(next, next.passed_over);
   core_.routes->with_channel(
       peer, backend,
-      resume<std::shared_ptr<channel>>(std::move(next), [this](leg same, const auto& path) {
+      resume<std::shared_ptr<channel>>(std::move(next), [this](leg&& same, const auto& path) {
         if (path)
           use_channel(std::move(same), *path);
         else if (path.error().code == errc::unavailable)

@@ -43,6 +43,7 @@ private:
   callback<T> resume(leg waiting, Step step);
 
   void begin();
+  bool overlaps_itself(const transfer_piece& piece) const;
   void route(leg next);
   void pass_over(leg next, error reason);
   void use_channel(leg next, const std::shared_ptr<channel>& path);

@@ -82,6 +82,8 @@ std::shared_ptr<const region> segment_map::register_range(const memory_range& ra
 }
 
 std::shared_ptr<const pin> segment_map::track(pin held) {
+  if (held.owner.use_count() == 0) // Nothing holds its memory, so it vouches for no other view.
+    return std::make_shared<pin>(std::move(held));
   auto* tracked = new pin{std::move(held)};
   std::lock_guard lock{mutex_};
   auto entry = loose_pins_.emplace(tracked->begin, tracked);

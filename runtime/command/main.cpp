@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <iostream>
 
 #include <CLI/CLI.hpp>
 
@@ -123,6 +124,8 @@ int main(int argc, char** argv) {
   } catch (const std::exception& problem) {
     outcome = fail(errc::limit, "{}; check free memory and `ulimit -a`", problem.what());
   }
+  if (outcome && !std::cout.flush())
+    outcome = fail(errc::io, "cannot write to standard output; check where it goes");
   if (outcome)
     return 0;
   bool as_json = std::find(argv, argv + argc, std::string_view{"--json"}) != argv + argc;

@@ -15,7 +15,9 @@ expected<std::unique_ptr<output_folder>> output_folder::reserve(const fs::path& 
   auto& target = result->folder_ = fs::weakly_canonical(fs::absolute(folder, problem), problem);
   if (!target.has_filename())
     target = target.parent_path();
-  result->existed_ = !problem && fs::exists(target, problem);
+  result->existed_ = !problem && fs::exists(fs::symlink_status(target, problem));
+  if (problem == std::errc::no_such_file_or_directory)
+    problem.clear();
   if (result->existed_ && !(fs::is_directory(target, problem) && fs::is_empty(target, problem)))
     return fail(errc::invalid_argument,
                 "--out {} is not an empty folder; empty it, or name a new one", folder.string());

@@ -10,7 +10,7 @@ namespace {
 
 void print_summary(const reshard_job& job, const json& summary, const std::string& out) {
   auto side = [&](const char* key) {
-    return summary[key] == "" ? "one rank" : summary.value(key, "");
+    return summary.value(key, "").empty() ? "one rank" : summary.value(key, "");
   };
   std::cout << fmt::format("{} tensors, from {} to {}\n", job.tensors(), side("from"), side("to"));
   std::vector<std::vector<std::string>> rows{

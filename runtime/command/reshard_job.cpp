@@ -1,5 +1,6 @@
 #include "shardwire/runtime/command/reshard_job.hpp"
 
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
 #include <numeric>
@@ -54,8 +55,13 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
   return job;
 }
 
-/// Shareable memory is only claimed when touched, so the alternative is the OOM killer.
 expected<void> reshard_job::check_size() const {
+  // Links, channels and the launcher's watch each take a few descriptors per peer.
+  auto descriptors = 64 + 8 * (source_bytes_.size() + destination_bytes_.size());
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < descriptors)
+    return fail(errc::limit, "a process may open only {} files; raise `ulimit -n` to {}",
+                files.rlim_cur, descriptors);
+  // Shareable memory is only claimed when touched, so the alternative is the OOM killer.
   struct sysinfo host {};
   ::sysinfo(&host);
   auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);

@@ -47,6 +47,29 @@ TEST(links, a_lost_peer_fails_open_and_new_requests_at_once) {
   EXPECT_TRUE(fails_with(own.wire->find_actor(peer.address, "doubler").get(), errc::peer_lost));
 }
 
+TEST(links, asking_an_actor_from_a_message_also_fails_when_its_peer_is_lost) {
+  node own;
+  peer_process peer;
+  auto found = must(own.wire->find_actor(peer.address, "doubler").get());
+  auto raw = must(ask<caf::actor>(found, caf::connect_atom_v).get());
+  auto open = ask<void>(raw, caf::get_atom_v);
+  ASSERT_EQ(must(ask<int32_t>(raw, 21).get()), 42);
+  peer.group.reset();
+  EXPECT_TRUE(fails_with(open.get(5s), errc::peer_lost));
+  EXPECT_TRUE(fails_with(ask<int32_t>(raw, 1).get(5s), errc::peer_lost));
+}
+
+TEST(links, a_monitor_sees_the_remote_actors_own_exit_reason) {
+  node own;
+  node other;
+  promise<caf::error> reason;
+  auto found = must(own.wire->find_actor(other.wire->address(), "doubler").get());
+  found->attach_functor([reason](const caf::error& why) { reason.set(why); });
+  ASSERT_EQ(must(ask<int32_t>(found, 21).get()), 42);
+  stop_actor(other.served);
+  EXPECT_TRUE(must(reason.get_future().get(20s)) == caf::exit_reason::user_shutdown);
+}
+
 TEST(links, a_frozen_peer_costs_only_a_deadline) {
   node own;
   peer_process peer;

@@ -12,10 +12,11 @@ struct configured : caf::actor_system_config {
   }
 };
 
-/// Doubles a number, and never answers a `get_atom`.
+/// Doubles a number, never answers a `get_atom`, and gives its own handle for a `connect_atom`.
 inline caf::behavior doubler(caf::event_based_actor* self) {
   auto unanswered = std::make_shared<std::vector<caf::response_promise>>();
   return {[](int32_t value) { return 2 * value; },
+          [self](caf::connect_atom) { return caf::actor_cast<caf::actor>(self); },
           [self, unanswered](caf::get_atom) {
             return unanswered->emplace_back(self->make_response_promise());
           }};

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -79,6 +80,33 @@ def test_a_folder_in_use_is_left_alone(llama, tmp_path):
     result = run("reshard", llama, "--to", "dp=2", "--out", tmp_path)
     assert result.returncode == 2 and "not an empty folder" in result.stderr
     assert os.listdir(tmp_path) == ["mine"]
+
+
+def test_one_ranks_shard_does_not_pass_for_a_model(llama, tmp_path):
+    assert run("reshard", llama, "--to", "fsdp=2", "--out", tmp_path / "shards").returncode == 0
+    for model in (tmp_path / "shards", tmp_path / "shards" / "rank-1.safetensors"):
+        assert_refused(tmp_path, [model, "--to", "dp=2"], "one rank's shard")
+
+
+def test_a_dangling_link_as_the_folder(llama, tmp_path):
+    (tmp_path / "link").symlink_to("nowhere")
+    result = run("reshard", llama, "--to", "dp=2", "--out", tmp_path / "link")
+    assert result.returncode == 2 and "not an empty folder" in result.stderr
+
+
+def test_too_few_descriptors(llama):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+
+    result = run("reshard", llama, "--from", "fsdp=8", "--to", "fsdp=8", preexec_fn=limit)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "ulimit -n" in line
+
+
+def test_a_report_that_cannot_be_written_is_a_failure(llama):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([PROGRAM, "reshard", llama, "--to", "dp=2"], stdout=full)
+    assert result.returncode == 1
 
 
 def state_of(pid):

@@ -87,7 +87,8 @@ TEST_F(checkpoints, damaged_files_name_the_cause) {
                0),
       "too large"));
   EXPECT_TRUE(refused(folder.write("short", "abc"), "truncated"));
-  EXPECT_TRUE(refused(folder.write("pickle", "PK\3\4 and so on"), "not a safetensors file"));
+  EXPECT_TRUE(refused(folder.write("pickle", "PK\3\4 and so on"), "torch.save"));
+  EXPECT_TRUE(refused(folder.write("config.json", "{\"layers\": 2}"), "name the model's folder"));
   EXPECT_TRUE(refused(folder.write("pointer", "version https://"), "git lfs pull"));
   EXPECT_TRUE(refused(folder.path() / "absent", "No such file"));
 }

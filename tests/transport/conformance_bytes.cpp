@@ -1,5 +1,7 @@
 // Success means the right bytes.
 
+#include <sys/mman.h>
+
 #include "shardwire/tensor/copy.hpp"
 #include "transport/conformance.hpp"
 
@@ -108,6 +110,31 @@ TEST_P(conformance, bad_requests_are_refused_and_change_nothing) {
   EXPECT_TRUE(fails_with(own->write(must(handle::make(claimed, remote.geometry())), local).get(),
                          errc::access, "owner refused"));
   EXPECT_TRUE(reads_as(remote, 6));
+}
+
+TEST_P(conformance, a_transfer_onto_its_own_source_is_refused) {
+  auto memory = make(dtype::u8, {100});
+  auto exposed = must(own->expose(memory));
+  auto front = must(exposed.handle().slice(0, 0, 50));
+  EXPECT_TRUE(fails_with(own->read(front, must(memory.slice(0, 49, 99))).get(),
+                         errc::invalid_argument, "overlap"));
+  must(own->read(front, must(memory.slice(0, 50, 100))).get());
+  EXPECT_EQ(bytes_of(memory).substr(0, 50), bytes_of(memory).substr(50));
+}
+
+TEST_P(conformance, memory_with_no_owner_may_be_replaced_once_its_transfer_is_over) {
+  auto remote = expose({4096}, 1);
+  auto map_page = [](void* at) {
+    return ::mmap(at, 4096, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | (at != nullptr ? MAP_FIXED : 0), -1, 0);
+  };
+  transfer_item item{remote, view::dense(map_page(nullptr), dtype::u8, {4096}, nullptr)};
+  auto kept = must(batch::prepare(direction::read, {&item, 1}));
+  must(own->post(kept).get());
+  map_page(item.local.base);
+  must(own->read(remote, item.local).get());
+  EXPECT_TRUE(bytes_of(item.local) == bytes_of(make_like(remote, 1)));
+  ::munmap(item.local.base, 4096);
 }
 
 TEST_P(conformance, nothing_moves_before_the_readiness_event) {

@@ -86,12 +86,11 @@ TEST(engine, a_reader_unmaps_what_the_owner_has_freed) {
   EXPECT_TRUE(eventually([] { return mapped_segments() == 0; }));
 }
 
-TEST(engine, a_writable_buffer_needs_an_owner) {
+TEST(engine, a_buffer_needs_an_owner) {
   auto own = must(engine::start(automatic));
   int value = 0;
-  EXPECT_TRUE(fails_with(
-      own->expose(view::dense(&value, dtype::i32, {}, nullptr), {access_rights::read_write, "x"}),
-      errc::invalid_argument, "tensor 'x'"));
+  EXPECT_TRUE(fails_with(own->expose(view::dense(&value, dtype::i32, {}, nullptr), {.name = "x"}),
+                         errc::invalid_argument, "tensor 'x'"));
 }
 
 TEST(engine, waiting_inside_a_callback_fails_instead_of_hanging) {
@@ -121,6 +120,15 @@ TEST(gateway, garbage_and_silence_get_no_service_and_stop_none) {
   ASSERT_EQ(::recv(noisy.get(), bytes.data(), bytes.size(), MSG_WAITALL), 85);
   EXPECT_EQ(bytes.substr(45, 40), std::string(40, '\0'));
   EXPECT_EQ(transport_of(*own, remote), "tcp");
+}
+
+TEST(gateway, an_address_that_reaches_another_process_is_passed_over) {
+  auto own = must(engine::start({.token = automatic.token, .transport = "tcp"}));
+  agent owner{automatic};
+  auto remote = owner.expose(memory_kind::ordinary, dtype::u8, {8}, 1);
+  auto ambiguous = std::make_shared<buffer_descriptor>(remote.descriptor());
+  ambiguous->owner.endpoints = {own->self().endpoints[0], remote.owner().endpoints[0]};
+  EXPECT_EQ(transport_of(*own, must(handle::make(ambiguous, remote.geometry()))), "tcp");
 }
 
 TEST(gateway, a_loopback_handle_from_another_host_names_the_setting) {

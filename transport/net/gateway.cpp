@@ -105,21 +105,33 @@ void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpos
 }
 
 void gateway::dial(const peer_id& peer, const std::string& purpose, callback<connection> done) {
+  dial_any(peer, purpose, [this, peer, done = std::move(done)](expected<connection> result) {
+    done(result ? std::move(result) : unexpected{explain(result.error(), peer)});
+  });
+}
+
+void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done) {
   if (!tcp_)
     return done(unexpected{ended()});
-  auto report = [this, peer, done = std::move(done)](expected<connection> result) {
-    done(result ? std::move(result) : unexpected{explain(result.error(), peer)});
-  };
   auto number = ++last_attempt_;
-  outgoing_[number] = dial_tcp(
-      loop_, peer.endpoints, timeout_,
-      [this, number, wanted = peer.incarnation, purpose, report](expected<unique_fd> socket) {
-        outgoing_.erase(number);
-        if (socket)
-          prove(std::move(*socket), wanted, purpose, report);
-        else
-          report(unexpected{socket.error()});
-      });
+  auto connected = [this, number, peer, purpose,
+                    done = std::move(done)](expected<dialled_socket> dialled) {
+    outgoing_.erase(number);
+    if (!dialled)
+      return done(unexpected{dialled.error()});
+    auto others = peer;
+    others.endpoints.erase(others.endpoints.begin() + static_cast<ptrdiff_t>(dialled->endpoint));
+    prove(std::move(dialled->socket), peer.incarnation, purpose,
+          [this, others, purpose, done](expected<connection> proved) {
+            if (proved || others.endpoints.empty() || proved.error().code == errc::unavailable)
+              return done(std::move(proved));
+            // An address such as a container bridge's may lead to another process from here.
+            dial_any(others, purpose, [done, first = proved.error()](expected<connection> second) {
+              done(second ? std::move(second) : unexpected{first});
+            });
+          });
+  };
+  outgoing_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
 }
 
 void gateway::dial_unix(const peer_id& peer, const std::string& purpose,

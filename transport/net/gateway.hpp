@@ -36,6 +36,7 @@ public:
 
 private:
   void greet(unique_fd socket);
+  void dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done);
   void prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
              callback<connection> done);
   error explain(error failure, const peer_id& peer) const;

@@ -30,13 +30,13 @@ void set_option(const unique_fd& socket, int level, int name, int value) {
   ::setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
-/// Keep-alives end a connection to a host that vanished, in about 30 s.
+/// Ends a connection in about 30 s if its host has vanished, whether it is idle or sending.
 void tune(const unique_fd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 15);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 3);
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30000);
 }
 
 asio::local::stream_protocol::endpoint abstract_address(const std::string& name) {
@@ -97,7 +97,7 @@ private:
 
 class tcp_dialler : public std::enable_shared_from_this<tcp_dialler> {
 public:
-  tcp_dialler(event_loop& loop, callback<unique_fd> done)
+  tcp_dialler(event_loop& loop, callback<dialled_socket> done)
       : loop_(loop), resolver_(loop.context()), done_(std::move(done)) {}
 
   void start(const std::vector<endpoint>& endpoints, duration timeout) {
@@ -106,18 +106,19 @@ public:
                                           "cannot connect: no answer; check the network and that "
                                           "SHARDWIRE_ADVERTISE there names a reachable address"));
                       }};
-    for (const auto& where : endpoints) {
+    for (size_t index = 0; index < endpoints.size(); ++index) {
+      const auto& where = endpoints[index];
       error_code not_numeric;
       auto address = asio::ip::make_address(where.host, not_numeric);
       if (not_numeric)
-        resolve(where);
+        resolve(where, index);
       else
-        untried_.emplace_back(address, where.port);
+        untried_.emplace_back(tcp::endpoint{address, where.port}, index);
     }
     loop_.post([self = shared_from_this()] { self->try_next(); });
   }
 
-  void finish(expected<unique_fd> result) {
+  void finish(expected<dialled_socket> result) {
     if (!done_)
       return;
     resolver_.cancel();
@@ -128,44 +129,45 @@ public:
   }
 
 private:
-  void resolve(const endpoint& where) {
+  void resolve(const endpoint& where, size_t index) {
     ++resolving_;
     resolver_.async_resolve(where.host, std::to_string(where.port),
-                            [this, self = shared_from_this()](
+                            [this, self = shared_from_this(), index](
                                 error_code problem, const tcp::resolver::results_type& found) {
                               --resolving_;
                               if (problem)
                                 last_problem_ = problem.message();
-                              untried_.insert(untried_.end(), found.begin(), found.end());
+                              for (const auto& one : found)
+                                untried_.emplace_back(one.endpoint(), index);
                               try_next();
                             });
   }
 
   void try_next() {
     while (done_ && !untried_.empty()) {
-      auto address = untried_.front();
+      auto [address, index] = untried_.front();
       untried_.pop_front();
       auto socket = open_socket(address.protocol().family());
       if (socket &&
           (::connect(socket.get(), address.data(), address.size()) == 0 || errno == EINPROGRESS))
-        return await_connection(std::move(socket));
+        return await_connection(std::move(socket), index);
       last_problem_ = errno_text(errno);
     }
     if (attempts_.empty() && resolving_ == 0)
       finish(fail(errc::peer_lost, "cannot connect: {}; check that it is running", last_problem_));
   }
 
-  void await_connection(unique_fd socket) {
+  void await_connection(unique_fd socket, size_t index) {
     tune(socket);
     auto attempt = attempts_.emplace(attempts_.end(), loop_, std::move(socket));
-    attempt->when_writable([this, self = shared_from_this(), attempt] {
+    attempt->when_writable([this, self = shared_from_this(), attempt, index] {
       auto connected = attempt->release();
       attempts_.erase(attempt);
       int problem = EBADF;
       socklen_t size = sizeof problem;
       ::getsockopt(connected.get(), SOL_SOCKET, SO_ERROR, &problem, &size);
       if (problem == 0)
-        return finish(std::move(connected));
+        return finish(dialled_socket{std::move(connected), index});
       last_problem_ = errno_text(problem);
       try_next();
     });
@@ -175,8 +177,8 @@ private:
 
   event_loop& loop_;
   tcp::resolver resolver_;
-  callback<unique_fd> done_;
-  std::deque<tcp::endpoint> untried_;
+  callback<dialled_socket> done_;
+  std::deque<std::pair<tcp::endpoint, size_t>> untried_;
   std::list<watched_fd> attempts_;
   int resolving_ = 0;
   std::string last_problem_ = "it has no address";
@@ -226,7 +228,7 @@ expected<std::shared_ptr<listener>> listener::on_unix(event_loop& loop, const st
 }
 
 task dial_tcp(event_loop& loop, const std::vector<endpoint>& endpoints, duration timeout,
-              callback<unique_fd> done) {
+              callback<dialled_socket> done) {
   auto dialler = std::make_shared<tcp_dialler>(loop, std::move(done));
   dialler->start(endpoints, timeout);
   return [weak = std::weak_ptr{dialler}] {

@@ -29,10 +29,15 @@ public:
   std::vector<endpoint> endpoints;
 };
 
+struct dialled_socket {
+  unique_fd socket;
+  size_t endpoint = 0; ///< Which of them answered.
+};
+
 /// Tries the endpoints in order, without waiting for slow ones, and keeps the first that connects.
 /// The returned task abandons the attempt.
 task dial_tcp(event_loop& loop, const std::vector<endpoint>& endpoints, duration timeout,
-              callback<unique_fd> done);
+              callback<dialled_socket> done);
 
 expected<unique_fd> dial_unix(const std::string& name);
 
