@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardwire/tensor/planner.hpp"
-#include "shardwire/transport/handle.hpp"
+#include "shardwire/transport/buffer.hpp"
 
 namespace shardwire {
 
@@ -16,6 +16,7 @@ struct held_tensor {
   dims global_shape;         ///< Only with `part`.
   std::optional<shard> part; ///< Empty for a whole tensor.
   access_rights rights = access_rights::read_only;
+  write_listener on_write;
 };
 
 /// Everything that a buffer actor holds, in one message.

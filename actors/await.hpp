@@ -26,6 +26,13 @@ void tell(const caf::actor& receiver, Ts&&... values) {
                     nullptr);
 }
 
+/// For `buffer_options::on_write`: sends each `write_notice` to an actor, without keeping it alive.
+inline write_listener notify_actor(const caf::actor& receiver) {
+  return [address = receiver.address()](const write_notice& notice) {
+    tell(caf::actor_cast<caf::actor>(address), notice);
+  };
+}
+
 /// Tells an actor to quit. An actor that a peer has seen must quit before its actor system ends,
 /// because CAF keeps it alive until then.
 future<void> stop_actor(const caf::actor& actor);

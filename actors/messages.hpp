@@ -7,23 +7,15 @@
 #include "shardwire/transport/buffer.hpp"
 #include "shardwire/transport/counters.hpp"
 #include "shardwire/transport/future.hpp"
+#include "shardwire/transport/locality.hpp"
 #include "shardwire/transport/wire.hpp"
 
 namespace shardwire {
 
-struct pin;
+struct registration_request;
 
-/// Asks the registration actor to open tensors to peers.
-struct expose_request {
-  std::vector<std::pair<view, buffer_options>> tensors;
-  promise<std::vector<buffer>> result;
-};
-
-/// Asks the registration actor to register the local memory of a transfer.
-struct pin_request {
-  std::vector<view> tensors;
-  promise<std::vector<std::shared_ptr<const pin>>> result;
-};
+/// For the registration actor alone.
+using registration_request_ptr = std::shared_ptr<registration_request>;
 
 using held_tensors = std::vector<held_tensor>;
 
@@ -31,8 +23,9 @@ template <class T>
 concept has_own_bytes = std::is_same_v<T, handle> || std::is_same_v<T, advertisement>;
 
 template <class T>
-concept has_wire_bytes =
-    std::is_same_v<T, error> || std::is_same_v<T, peer_id> || std::is_same_v<T, transfer_report>;
+concept has_wire_bytes = std::is_same_v<T, error> || std::is_same_v<T, peer_id> ||
+    std::is_same_v<T, transfer_report> || std::is_same_v<T, write_notice> ||
+    std::is_same_v<T, locality> || std::is_same_v<T, group_locality>;
 
 template <class Inspector, has_own_bytes T>
 auto inspect(Inspector& inspector, T& value) {
@@ -59,9 +52,8 @@ error from_caf(const caf::error& failure);
 
 // These stay within a process.
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::buffer)
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::expose_request)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::held_tensors)
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::pin_request)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::registration_request_ptr)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(shardwire::view)
 
 // New types go at the end. SHARDWIRE_FIRST_TYPE_ID is a CMake option.
@@ -69,11 +61,13 @@ CAF_BEGIN_TYPE_ID_BLOCK(shardwire, SHARDWIRE_FIRST_TYPE_ID)
 CAF_ADD_TYPE_ID(shardwire, (shardwire::advertisement))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::buffer))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::error))
-CAF_ADD_TYPE_ID(shardwire, (shardwire::expose_request))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::group_locality))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::handle))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::held_tensors))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::locality))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::peer_id))
-CAF_ADD_TYPE_ID(shardwire, (shardwire::pin_request))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::registration_request_ptr))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::transfer_report))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::view))
+CAF_ADD_TYPE_ID(shardwire, (shardwire::write_notice))
 CAF_END_TYPE_ID_BLOCK(shardwire)

@@ -5,42 +5,91 @@
 #include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire {
+
+using pin_results = std::vector<expected<std::shared_ptr<const pin>>>;
+
+struct registration_request {
+  std::vector<view> tensors;
+  /// Runs in the registration actor, and may take the tensors.
+  std::function<void(engine_core&, std::vector<view>, pin_results)> finish;
+  bool surveyed = false;
+  std::shared_ptr<const survey> seen;
+};
+
 namespace {
 
-expected<std::vector<buffer>> expose(engine& transfers, const expose_request& request) {
+/// A scanner may block for long, as on Python's lock, while other tensors need no scan.
+caf::behavior scan_actor(caf::event_based_actor*, const std::shared_ptr<segment_map>& segments) {
+  return {[segments](const registration_request_ptr& request, const caf::actor& registration) {
+    request->seen = segments->look_at(request->tensors);
+    request->surveyed = true;
+    tell(registration, request);
+  }};
+}
+
+class registration_actor final : public caf::event_based_actor {
+public:
+  registration_actor(caf::actor_config& config, engine_core* core)
+      : event_based_actor(config), core_(*core) {}
+
+  const char* name() const override { return "shardwire.registration"; }
+  void on_exit() override { stop_actor(std::exchange(scanner_, {})); }
+
+  caf::behavior make_behavior() override {
+    detail::forbid_waiting_on_this_thread();
+    return {[this](const registration_request_ptr& request) { serve(request); }};
+  }
+
+private:
+  void serve(const registration_request_ptr& request) {
+    auto& segments = *core_.segments;
+    pin_list known; // Held, so that what needs no scan now still needs none below.
+    for (size_t i = 0; !request->surveyed && i < request->tensors.size(); ++i)
+      if (segments.needs_survey(request->tensors[i]) &&
+          !known.emplace_back(segments.find(request->tensors[i])))
+        return send_to_scanner(request);
+    auto pins = segments.acquire(request->tensors, request->seen);
+    known.clear();
+    request->finish(core_, std::move(request->tensors), std::move(pins));
+  }
+
+  void send_to_scanner(const registration_request_ptr& request) {
+    if (!scanner_)
+      scanner_ = system().spawn<caf::detached + caf::hidden>(scan_actor, core_.segments);
+    tell(scanner_, request, caf::actor_cast<caf::actor>(this));
+  }
+
+  engine_core& core_;
+  caf::actor scanner_;
+};
+
+expected<std::vector<buffer>> make_buffers(const engine_core& core,
+                                           const std::vector<view>& tensors,
+                                           const std::vector<buffer_options>& options,
+                                           const pin_results& pins) {
   std::vector<buffer> buffers;
-  buffers.reserve(request.tensors.size());
-  for (const auto& [tensor, options] : request.tensors) {
-    SHARDWIRE_TRY(exposed, transfers.expose(tensor, options));
+  buffers.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    SHARDWIRE_TRY(exposed, core.expose(tensors[i], options[i], pins[i]));
     buffers.push_back(std::move(exposed));
   }
   return buffers;
 }
 
-caf::behavior registration_actor(caf::event_based_actor*, engine* transfers) {
-  detail::forbid_waiting_on_this_thread();
-  return {
-      [transfers](expose_request& request) {
-        auto buffers = expose(*transfers, request);
-        request.tensors.clear(); // From the result on, only the buffers hold the memory.
-        request.result.set(std::move(buffers));
-      },
-      [transfers](const pin_request& request) {
-        request.result.set(transfers->core().segments->acquire_all(request.tensors));
-      },
-  };
-}
-
 } // namespace
 
 caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers) {
-  auto actor = system.spawn<caf::detached + caf::hidden>(registration_actor, &transfers);
   auto& core = transfers.core();
+  auto actor = system.spawn<registration_actor, caf::detached + caf::hidden>(&core);
   core.loop->run_and_wait([&] {
     core.registrar = [actor](std::vector<view> tensors) {
-      promise<pin_list> pins;
-      tell(actor, pin_request{std::move(tensors), pins});
-      return pins.get_future();
+      promise<pin_list> result;
+      auto finish = [result](engine_core&, const std::vector<view>&, const pin_results& pins) {
+        result.set(all_or_none(pins));
+      };
+      tell(actor, std::make_shared<registration_request>(
+                      registration_request{std::move(tensors), finish}));
+      return result.get_future();
     };
   });
   return actor;
@@ -48,9 +97,25 @@ caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers
 
 future<std::vector<buffer>> expose_all(const caf::actor& registration,
                                        std::vector<std::pair<view, buffer_options>> tensors) {
-  promise<std::vector<buffer>> buffers;
-  tell(registration, expose_request{std::move(tensors), buffers});
-  return buffers.get_future();
+  auto request = std::make_shared<registration_request>();
+  std::vector<buffer_options> options;
+  for (auto& [tensor, chosen] : tensors) {
+    if (auto fine = engine_core::check_exposure(tensor, chosen); !fine)
+      return future<std::vector<buffer>>::of(unexpected{fine.error()});
+    request->tensors.push_back(std::move(tensor));
+    options.push_back(std::move(chosen));
+  }
+  promise<std::vector<buffer>> result;
+  request->finish = [result, options = std::move(options)](
+                        engine_core& core, std::vector<view> views, pin_results pins) {
+    auto buffers = make_buffers(core, views, options, pins);
+    // From the result on, only the buffers hold the memory.
+    views.clear();
+    pins.clear();
+    result.set(std::move(buffers));
+  };
+  tell(registration, std::move(request));
+  return result.get_future();
 }
 
 } // namespace shardwire

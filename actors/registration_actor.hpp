@@ -5,9 +5,9 @@
 
 namespace shardwire {
 
-/// Makes every change to an engine's segment-to-registration map. Registering blocks, so the actor
-/// has a thread of its own. The engine reads the map directly, and warm transfers send no message.
-/// Stop it before the engine ends.
+/// Makes every registration in an engine's segment-to-registration map. Registering blocks, so the
+/// actor has a thread of its own. The engine reads the map directly, and warm transfers send no
+/// message. Stop it before the engine ends.
 caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers);
 
 /// All of the tensors or none, in one message.

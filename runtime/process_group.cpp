@@ -47,7 +47,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
   ::dup2(spec.input >= 0 ? spec.input : ::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   ::dup2(spec.output, STDOUT_FILENO);
   ::close_range(3, ~0U, CLOSE_RANGE_CLOEXEC);
-  ::execvpe(spec.program.empty() ? arguments[0] : spec.program.c_str(), arguments, environment);
+  ::execvpe(arguments[0], arguments, environment);
   int cause = errno;
   ::_exit(::write(report, &cause, sizeof cause) > 0 ? 127 : 126);
 }

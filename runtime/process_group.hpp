@@ -19,7 +19,6 @@ struct process_spec {
   std::map<std::string, std::string> environment; ///< Added to this process's.
   int input = -1;                                 ///< Its standard input; -1 for none.
   int output = STDOUT_FILENO;                     ///< Its standard output.
-  std::string program; ///< The file to run, if the first argument is only a name to show.
 };
 
 struct process_exit {

@@ -67,8 +67,9 @@ counters runtime_ref::statistics() const {
 
 future<buffer> runtime_ref::expose(const view& tensor, const buffer_options& options) const {
   return state_->while_running([&] {
-    return expose_all(state_->registration, {{tensor, options}})
-        .then([](const std::vector<buffer>& one) { return expected<buffer>{one.front()}; });
+    auto first = [](const std::vector<buffer>& one) { return expected<buffer>{one.front()}; };
+    return state_->transfers->core().with_deadline(
+        expose_all(state_->registration, {{tensor, options}}).then(first));
   });
 }
 
@@ -85,6 +86,36 @@ future<transfer_report> runtime_ref::write(const handle& target, const view& sou
 future<transfer_report> runtime_ref::post(const batch& prepared,
                                           const transfer_options& options) const {
   return state_->while_running([&] { return state_->transfers->post(prepared, options); });
+}
+
+future<uint64_t> runtime_ref::fetch_add(const handle& word, uint64_t addend,
+                                        std::optional<duration> timeout) const {
+  return state_->while_running([&] { return state_->transfers->fetch_add(word, addend, timeout); });
+}
+
+future<uint64_t> runtime_ref::compare_swap(const handle& word, uint64_t compare, uint64_t desired,
+                                           std::optional<duration> timeout) const {
+  return state_->while_running(
+      [&] { return state_->transfers->compare_swap(word, compare, desired, timeout); });
+}
+
+future<locality> runtime_ref::locate(const peer_id& peer) const {
+  return state_->while_running([&] { return state_->transfers->locate(peer); });
+}
+
+future<group_locality> runtime_ref::locate(const std::vector<peer_id>& peers) const {
+  return state_->while_running([&] { return state_->transfers->locate(peers); });
+}
+
+expected<void> runtime_ref::set_scanner(const std::shared_ptr<segment_scanner>& scanner) const {
+  return state_->while_running(
+      [&] { return expected<void>{}.map([&] { state_->transfers->set_scanner(scanner); }); });
+}
+
+expected<void> runtime_ref::release_idle_registrations() const {
+  return state_->while_running([&] {
+    return expected<void>{}.map([&] { state_->transfers->release_idle_registrations(); });
+  });
 }
 
 expected<caf::actor> runtime_ref::spawn_buffer_actor() const {

@@ -34,6 +34,16 @@ public:
                                 const transfer_options& options = {}) const;
   future<transfer_report> post(const batch& prepared, const transfer_options& options = {}) const;
 
+  /// As `engine` describes them.
+  future<uint64_t> fetch_add(const handle& word, uint64_t addend,
+                             std::optional<duration> timeout = {}) const;
+  future<uint64_t> compare_swap(const handle& word, uint64_t compare, uint64_t desired,
+                                std::optional<duration> timeout = {}) const;
+  future<locality> locate(const peer_id& peer) const;
+  future<group_locality> locate(const std::vector<peer_id>& peers) const;
+  expected<void> set_scanner(const std::shared_ptr<segment_scanner>& scanner) const;
+  expected<void> release_idle_registrations() const;
+
   /// See "shardwire/actors/buffer_actor.hpp" for its messages. It ends with the runtime.
   expected<caf::actor> spawn_buffer_actor() const;
 

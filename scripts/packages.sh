@@ -1,7 +1,8 @@
 # Installs what is missing. Sourced by ./dev.
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache libboost-dev libcaf-dev libcli11-dev libexpected-dev
-  libfmt-dev libgtest-dev libhwy-dev libibverbs-dev libssl-dev libxxhash-dev nlohmann-json3-dev)
+  libfmt-dev libgtest-dev libhwloc-dev libhwy-dev libibverbs-dev libspdlog-dev libssl-dev
+  libxxhash-dev nlohmann-json3-dev)
 LINT_PACKAGES=(python3 clang-format clang-tidy git)
 VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
   perftest xz-utils)

@@ -4,7 +4,7 @@
 # the current folder and the temporary folder writable, the rest read-only.
 
 VM_MODULES=(virtio_pci virtio_net virtio_console 9pnet_virtio 9p crc32_generic dummy ib_uverbs
-  rdma_ucm rdma_rxe)
+  rdma_ucm rdma_rxe veth)
 
 # Unpacks the kernel into the cache, without installing it, and makes its initramfs.
 need_vm_image() {
@@ -37,33 +37,46 @@ need_vm_image() {
   rm -rf "$work"
 }
 
-# The script that the guest runs once it sees this machine's files.
+# The network of a lone guest.
+lone_network() {
+  cat <<'EOF'
+ip link add d0 type dummy
+ip link set d0 mtu 9000 up
+ip address add 192.0.2.1/24 dev d0
+rdma link add rxe0 type rxe netdev d0
+EOF
+}
+
+# pair_network INDEX: eth0 and eth1 are rails, and eth2 has no RDMA.
+pair_network() {
+  local link=0 subnet
+  for subnet in 192.0.2 198.51.100 203.0.113; do
+    echo "ip address add $subnet.$(($1 + 1))/24 dev eth$link; ip link set eth$link mtu 9000 up"
+    ((link == 2)) || echo "rdma link add rxe$link type rxe netdev eth$link"
+    link=$((link + 1))
+  done
+  echo "export SHARDWIRE_VM_HOST=$1"
+}
+
+# write_guest_script NETWORK COMMAND...: what the guest runs once it sees this machine's files.
 write_guest_script() {
   cat <<EOF
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 set -e
 ip link set lo up
-ip link add d0 type dummy
-ip link set d0 mtu 9000 up
-ip address add 192.0.2.1/24 dev d0
-rdma link add rxe0 type rxe netdev d0
+$1
 ulimit -l unlimited -n 65536
 set +e
 $(export -p)
 cd $(printf %q "$PWD")
-{ { $(printf '%q ' "$@") </dev/null 3>&-; echo \$? >/run/job/status; } 2>&3 |
+{ { $(printf '%q ' "${@:2}") </dev/null 3>&-; echo \$? >/run/job/status; } 2>&3 |
   cat >/dev/virtio-stdout 3>&-; } 3>&1 | cat >/dev/virtio-stderr
 EOF
 }
 
-run_in_vm() {
-  (($#)) || die "usage: ./dev vm COMMAND [ARGUMENT...]" 2
-  need_vm_image
-  local job folder options=() count=0
-  job=$(mktemp -d)
-  # shellcheck disable=SC2064 # The folder's name is fixed now.
-  trap "kill \$(jobs -p) 2>/dev/null || true; rm -rf '$job'" EXIT
-  write_guest_script "$@" >"$job/run"
+# start_guest JOB_FOLDER [QEMU OPTION...]: boots in the background, and sets GUEST to QEMU's pid.
+start_guest() {
+  local job=$1 options=("${@:2}") folder count=0
   share() {
     options+=(-virtfs "local,path=${2//,/,,},mount_tag=$1,security_model=none,multidevs=remap${3:-}")
   }
@@ -83,12 +96,56 @@ run_in_vm() {
     -append "console=ttyS0 quiet panic=-1 mitigations=off" "${options[@]}" -device virtio-serial-pci \
     -chardev "file,id=out,path=$job/stdout" -device virtserialport,chardev=out,name=stdout \
     -chardev "file,id=err,path=$job/stderr" -device virtserialport,chardev=err,name=stderr \
-    </dev/null >&2 &
-  wait $! || die "QEMU failed"
+    </dev/null >"$job/qemu" 2>&1 &
+  GUEST=$!
+}
+
+# finish_guest JOB_FOLDER PID: waits for it, and fails unless its command ran to the end.
+finish_guest() {
+  wait "$2" || die "QEMU failed: $(<"$1/qemu")"
+  [[ -s $1/status ]] && return
+  tail -n 30 "$1/console" >&2
+  die "the VM ended before the command did"
+}
+
+make_job_folder() {
+  (($#)) || die "name a command to run in the VM" 2
+  need_vm_image
+  JOB=$(mktemp -d)
+  trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$JOB"' EXIT
+}
+
+run_in_vm() {
+  make_job_folder "$@"
+  write_guest_script "$(lone_network)" "$@" >"$JOB/run"
+  start_guest "$JOB"
+  finish_guest "$JOB" "$GUEST"
   wait
-  if [[ ! -s $job/status ]]; then
-    tail -n 30 "$job/console" >&2
-    die "the VM ended before the command did"
-  fi
-  exit "$(<"$job/status")"
+  exit "$(<"$JOB/status")"
+}
+
+# Runs one command in two guests that are wired only to each other. The worse status counts.
+run_in_vm_pair() {
+  make_job_folder "$@"
+  local host link wires pids=() server=on
+  for host in 0 1; do
+    mkdir "$JOB/$host"
+    write_guest_script "$(pair_network $host)" "$@" >"$JOB/$host/run"
+    wires=()
+    for link in 0 1 2; do
+      # A hub's spare port takes what a downed link does not, or the sender's QEMU would block.
+      wires+=(-netdev "stream,id=w$link,server=$server,addr.type=unix,addr.path=$JOB/wire$link"
+        -netdev "hubport,id=h$link,hubid=$link,netdev=w$link" -netdev "hubport,id=n$link,hubid=$link"
+        -netdev "hubport,id=spare$link,hubid=$link"
+        -device "virtio-net-pci,netdev=n$link,mac=52:54:00:00:0$link:0$((host + 1))")
+    done
+    start_guest "$JOB/$host" "${wires[@]}"
+    pids+=("$GUEST")
+    until [[ -S $JOB/wire2 ]] || ! kill -0 "$GUEST" 2>/dev/null; do sleep 0.1; done
+    server=off
+  done
+  finish_guest "$JOB/0" "${pids[0]}"
+  finish_guest "$JOB/1" "${pids[1]}"
+  wait
+  exit "$(sort -n "$JOB"/?/status | tail -n 1)"
 }

@@ -1,10 +1,9 @@
 #include "shardwire/tensor/dtype.hpp"
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
 namespace {
@@ -34,12 +33,6 @@ constexpr auto table = std::to_array<dtype_traits>({
     {dtype::f6_e3m2_x4, "F6_E3M2", "", 3, 4, true},
 });
 
-bool equal_ignoring_case(std::string_view left, std::string_view right) {
-  return std::equal(
-      left.begin(), left.end(), right.begin(), right.end(),
-      [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); });
-}
-
 } // namespace
 
 std::span<const dtype_traits> all_dtypes() {
@@ -52,8 +45,7 @@ const dtype_traits& traits_of(dtype type) {
 
 expected<dtype> parse_dtype(std::string_view name) {
   for (const auto& entry : table)
-    if (equal_ignoring_case(name, entry.name) ||
-        (!name.empty() && equal_ignoring_case(name, entry.torch_name)))
+    if (to_upper(name) == entry.name || (!name.empty() && to_lower(name) == entry.torch_name))
       return entry.type;
   std::string known;
   for (const auto& entry : table)

@@ -22,6 +22,7 @@ std::string_view to_string(errc code) {
     case errc::protocol: return "protocol";
     case errc::not_found: return "not_found";
     case errc::actor: return "actor";
+    case errc::unknown_outcome: return "unknown_outcome";
   }
   return "unknown";
 }

@@ -133,10 +133,7 @@ private:
 } // namespace
 
 expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model) {
-  auto lower = shorthand;
-  std::transform(lower.begin(), lower.end(), lower.begin(),
-                 [](unsigned char c) { return std::tolower(c); });
-  SHARDWIRE_TRY(mesh, mesh_shape::parse(lower));
+  SHARDWIRE_TRY(mesh, mesh_shape::parse(to_lower(shorthand)));
   shorthand_rules rules{mesh};
   SHARDWIRE_CHECK(rules.study(model));
   layout result{mesh};

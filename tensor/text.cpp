@@ -3,13 +3,13 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <numeric>
 
 #include <fmt/core.h>
 
 namespace shardwire {
-namespace {
 
 size_t edit_distance(std::string_view left, std::string_view right) {
   std::vector<size_t> row(right.size() + 1);
@@ -24,8 +24,6 @@ size_t edit_distance(std::string_view left, std::string_view right) {
   }
   return row.back();
 }
-
-} // namespace
 
 std::string_view trim(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n";
@@ -42,6 +40,20 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
       return parts;
     text.remove_prefix(end + 1);
   }
+}
+
+std::string to_lower(std::string_view text) {
+  std::string result;
+  for (unsigned char letter : text)
+    result += static_cast<char>(std::tolower(letter));
+  return result;
+}
+
+std::string to_upper(std::string_view text) {
+  std::string result;
+  for (unsigned char letter : text)
+    result += static_cast<char>(std::toupper(letter));
+  return result;
 }
 
 std::optional<int64_t> parse_integer(std::string_view text) {

@@ -13,10 +13,15 @@ std::string_view trim(std::string_view text);
 /// The parts between separators, trimmed. There is always at least one.
 std::vector<std::string_view> split(std::string_view text, char separator);
 
+std::string to_lower(std::string_view text);
+std::string to_upper(std::string_view text);
+
 std::optional<int64_t> parse_integer(std::string_view text);
 
 /// Shell-style matching, in which `*` also crosses dots and slashes.
 bool glob_matches(const std::string& glob, const std::string& name);
+
+size_t edit_distance(std::string_view left, std::string_view right);
 
 /// Up to `count` candidates, closest in spelling first.
 std::vector<std::string> nearest_names(std::string_view name,

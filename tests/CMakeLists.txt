@@ -10,13 +10,16 @@ function(shardwire_test_options target)
 endfunction()
 
 # Builds one GoogleTest program: shardwire_add_test_program(name SOURCES ... LIBRARIES ...).
+# ./dev runs those that are VM_ONLY, since they need root in a kernel with RDMA.
 function(shardwire_add_test_program name)
-  cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(arg VM_ONLY "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
   shardwire_test_options(${name})
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  if(NOT arg_VM_ONLY)
+    add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+    set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  endif()
 endfunction()
 
 add_subdirectory(tensor)

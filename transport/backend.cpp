@@ -4,7 +4,7 @@ namespace shardwire {
 
 std::unique_ptr<registration> plain_registration(const memory_range& range) {
   auto result = std::make_unique<registration>();
-  result->remote_base = reinterpret_cast<uintptr_t>(range.base);
+  result->remote_base = reinterpret_cast<uintptr_t>(range.begin);
   return result;
 }
 

@@ -1,17 +1,20 @@
 #pragma once
 
-// What a back end implements. Everything but `register_memory` runs on the engine's loop.
+// What a back end implements. It all runs on the engine's loop, except where it says otherwise.
 
 #include <memory>
 #include <string_view>
 
+#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/log.hpp"
+#include "shardwire/transport/memory/registration.hpp"
 #include "shardwire/transport/net/gateway.hpp"
-#include "shardwire/transport/registration.hpp"
 #include "shardwire/transport/transfer.hpp"
 
 namespace shardwire {
 
 class buffer_table;
+class segment_map;
 
 /// The parts of an engine that its back ends use. They outlive every channel and session.
 struct backend_context {
@@ -20,12 +23,17 @@ struct backend_context {
   worker_pool& workers;
   gateway& door;
   buffer_table& buffers;
+  segment_map& segments;
+  logger& log;
 };
 
 /// The side that starts transfers: one back end's way to one peer.
 class channel {
 public:
   virtual ~channel() = default;
+
+  /// Each transfer is handed its chunk size and parallelism from this.
+  virtual locality where() const = 0;
 
   /// Why this channel cannot reach a buffer that has a route for it, if it cannot.
   virtual expected<void> reaches(const buffer_route& route) const = 0;
@@ -56,6 +64,12 @@ public:
   virtual void close() = 0;
 };
 
+/// One key for memory that has several registrations. It lasts as long as `keep`.
+struct joined_key {
+  extent whole;
+  std::shared_ptr<const void> keep;
+};
+
 class backend {
 public:
   virtual ~backend() = default;
@@ -66,8 +80,21 @@ public:
   /// Whether the local memory of a transfer must be registered too.
   virtual bool needs_local_registration() const = 0;
 
+  /// Whether a peer that it could not reach is worth probing again, as when links come back.
+  virtual bool may_recover() const { return false; }
+
   /// From any thread; it may block.
   virtual expected<std::unique_ptr<registration>> register_memory(const memory_range& range) = 0;
+
+  /// From any thread; it may block. `index` is this back end's among a region's registrations.
+  /// With nothing, peers get several extents.
+  virtual std::optional<joined_key> join(const pin& /*memory*/, size_t /*index*/) { return {}; }
+
+  /// From any thread.
+  virtual void add_counters(counters& /*figures*/) const {}
+
+  /// Lets go of what it has on the loop, which is about to stop.
+  virtual void close() {}
 
   /// Tries the real thing. `errc::unavailable` sends the engine on to the next back end.
   virtual void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) = 0;

@@ -8,9 +8,22 @@
 
 namespace shardwire {
 
+/// Says that a write which asked for a notification has landed whole.
+struct write_notice {
+  std::string name;    ///< The buffer's.
+  uint64_t tag = 0;    ///< As the writer gave it.
+  uint64_t writer = 0; ///< Its incarnation.
+
+  static void fields(auto& self, auto& visit) { visit(self.name, self.tag, self.writer); }
+};
+
+/// Runs on one of Shardwire's threads, and must not block or throw.
+using write_listener = std::function<void(const write_notice&)>;
+
 struct buffer_options {
   access_rights rights = access_rights::read_only;
   std::string name; ///< Travels in the handle, and appears in errors.
+  write_listener on_write;
 };
 
 /// Keeps a tensor alive and open to whoever holds its handle. Copies share the buffer, and the

@@ -2,81 +2,87 @@
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/net/token.hpp"
-#include "shardwire/transport/shm/shareable_segment.hpp"
 
 namespace shardwire {
-namespace {
 
-constexpr uint32_t words_per_page = 8192;
-
-} // namespace
-
-void buffer_table::open(peer_id owner, backend_list backends,
-                        std::function<void(uint64_t)> on_revoke) {
+expected<void> buffer_table::open(peer_id owner, backend_list backends,
+                                  std::shared_ptr<segment_map> segments,
+                                  std::function<void(uint64_t)> on_revoke) {
   owner_ = std::move(owner);
   backends_ = std::move(backends);
   on_revoke_ = std::move(on_revoke);
   // Random, so that no word of another incarnation matches, even through a reused key.
   last_generation_ = random_id() >> 1;
+  return guards_.open(std::move(segments), owner_.incarnation);
 }
 
-expected<uint32_t> buffer_table::take_slot() {
-  if (!free_slots_.empty()) {
-    auto id = free_slots_.back();
-    free_slots_.pop_back();
-    return id;
-  }
-  if (slots_.size() == pages_.size() * words_per_page) {
-    SHARDWIRE_TRY(segment, shareable_segment::create(words_per_page * sizeof(uint64_t)));
-    memory_range range{segment->base(), segment->size(), {}, segment};
-    pages_.push_back({segment, std::make_shared<region>(register_everywhere(backends_, range))});
-  }
-  slots_.emplace_back();
-  return slots_.size() - 1;
-}
-
-std::atomic_ref<uint64_t> buffer_table::guard_word(uint32_t id) const {
-  auto* words = reinterpret_cast<uint64_t*>(pages_[id / words_per_page].segment->base());
-  return std::atomic_ref{words[id % words_per_page]};
-}
-
-expected<std::vector<buffer_route>> buffer_table::routes_to(const pin& memory, uint32_t id,
-                                                            access_rights rights) const {
-  const auto& page = pages_[id / words_per_page];
-  auto* word = page.segment->base() + id % words_per_page * sizeof(uint64_t);
-  pin guard{nullptr, word, word + sizeof(uint64_t), {page.registered}};
+expected<std::vector<buffer_route>> buffer_table::routes_to(buffer_record& record) const {
   std::vector<buffer_route> routes;
   expected<void> usable;
   for (size_t i = 0; i < backends_.size(); ++i) {
-    usable = memory.usable_by(i, rights).and_then([&] { return guard.usable_by(i, rights); });
-    if (usable)
-      routes.push_back({std::string{backends_[i]->name()}, memory.extents(i), guard.extents(i)[0]});
+    if (!(usable = record.memory->usable_by(i, record.options.rights)))
+      continue;
+    auto& route = routes.emplace_back(
+        buffer_route{std::string{backends_[i]->name()}, record.memory->extents(i)});
+    if (auto joined =
+            route.extents.size() > 1 ? backends_[i]->join(*record.memory, i) : std::nullopt) {
+      route.extents = {joined->whole};
+      record.joined_keys.push_back(joined->keep);
+    }
   }
   if (routes.empty())
     return unexpected{usable.error()};
   return routes;
 }
 
+expected<extent> buffer_table::guard_extent(const pin& word, std::string_view backend) const {
+  size_t index = 0;
+  while (backends_[index]->name() != backend)
+    ++index;
+  SHARDWIRE_CHECK(word.usable_by(index, access_rights::read_only));
+  return word.extents(index).front();
+}
+
+expected<void> buffer_table::add_guards(std::vector<buffer_route>& routes, uint32_t id) {
+  auto word = guards_.locate(id);
+  expected<extent> guard;
+  std::erase_if(routes, [&](buffer_route& route) {
+    guard = guard_extent(word, route.transport);
+    route.guard = guard.value_or(extent{});
+    return !guard;
+  });
+  if (routes.empty())
+    return unexpected{guard.error()};
+  return {};
+}
+
+expected<extent> buffer_table::probe_word(std::string_view backend) {
+  std::lock_guard lock{mutex_};
+  return guard_extent(guards_.locate(0), backend);
+}
+
 expected<buffer> buffer_table::add(const view& tensor, std::shared_ptr<const pin> memory,
                                    const buffer_options& options) {
+  std::unique_ptr<buffer_record> record{new buffer_record{std::move(memory), {}, 0, options}};
+  SHARDWIRE_TRY(routes, routes_to(*record));
+  auto layout = tensor.geometry;
+  layout.offset =
+      layout.elements() > 0 ? (tensor.data() - record->base()) / size_of(layout.type) : 0;
+
   std::lock_guard lock{mutex_};
   if (closed_)
     return fail(errc::cancelled, "the runtime has ended");
-  SHARDWIRE_TRY(id, take_slot());
-  auto routes = routes_to(*memory, id, options.rights);
-  if (!routes) {
-    free_slots_.push_back(id);
-    return unexpected{routes.error()};
+  SHARDWIRE_TRY(id, guards_.take());
+  if (auto guarded = add_guards(routes, id); !guarded) {
+    guards_.give_back(id);
+    return unexpected{guarded.error()};
   }
-  auto generation = ++last_generation_;
-  auto layout = tensor.geometry;
-  layout.offset =
-      layout.elements() > 0 ? (tensor.data() - memory->begin) / size_of(layout.type) : 0;
+  auto generation = record->generation = ++last_generation_;
   auto descriptor = std::make_shared<buffer_descriptor>(
-      buffer_descriptor{owner_, id, generation, options.rights, tensor.device,
-                        memory->end - memory->begin, options.name, std::move(*routes)});
-  slots_[id] = {new buffer_record{std::move(memory), generation, options.rights},
-                [weak = weak_from_this()](const buffer_record* ended) {
+      buffer_descriptor{owner_, id, generation, options.rights, tensor.device, record->size(),
+                        options.name, std::move(routes)});
+  slots_.resize(std::max<size_t>(slots_.size(), id + 1));
+  slots_[id] = {record.release(), [weak = weak_from_this()](const buffer_record* ended) {
                   delete ended;
                   if (auto self = weak.lock()) {
                     std::lock_guard counting{self->mutex_};
@@ -86,7 +92,7 @@ expected<buffer> buffer_table::add(const view& tensor, std::shared_ptr<const pin
                 }};
   ++live_;
   ++records_;
-  guard_word(id).store(generation);
+  guards_.word(id).store(generation);
   return buffer{*handle::make(std::move(descriptor), std::move(layout)),
                 [weak = weak_from_this(), slot = id, generation] {
                   if (auto self = weak.lock())
@@ -100,7 +106,7 @@ tl::expected<std::shared_ptr<const buffer_record>, errc> buffer_table::lend(uint
   std::lock_guard lock{mutex_};
   if (id >= slots_.size() || !slots_[id] || slots_[id]->generation != generation)
     return tl::unexpected{errc::stale_handle};
-  if (way == direction::write && slots_[id]->rights != access_rights::read_write)
+  if (way == direction::write && slots_[id]->options.rights != access_rights::read_write)
     return tl::unexpected{errc::access};
   slots_[id]->lent = true;
   return slots_[id];
@@ -108,15 +114,15 @@ tl::expected<std::shared_ptr<const buffer_record>, errc> buffer_table::lend(uint
 
 void buffer_table::drop(uint32_t id, uint64_t generation) {
   std::shared_ptr<buffer_record> record; // Outlives the lock: releasing it runs the user's code.
+  std::shared_ptr<void> pages;
   std::lock_guard lock{mutex_};
   if (!slots_[id] || slots_[id]->generation != generation)
     return;
   record = std::move(slots_[id]);
   record->dropped = true;
-  guard_word(id).store(0);
-  // Readers must see this before any store that reuses the memory.
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  free_slots_.push_back(id);
+  // An exchange, so that readers see it before any later store that reuses the memory.
+  guards_.word(id).exchange(0);
+  pages = guards_.give_back(id);
   --live_;
   if (record->lent)
     on_revoke_(generation);

@@ -8,35 +8,40 @@
 
 #include "shardwire/transport/backend.hpp"
 #include "shardwire/transport/buffer.hpp"
-#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/guard_table.hpp"
 
 namespace shardwire {
 
 /// A buffer as its owner keeps it. Whoever holds one keeps the memory from being reused.
 struct buffer_record {
   std::shared_ptr<const pin> memory;
+  std::vector<std::shared_ptr<const void>> joined_keys; ///< After `memory`, so they go first.
   uint64_t generation = 0;
-  access_rights rights = access_rights::read_only;
+  buffer_options options;
   std::atomic<bool> dropped = false;
   bool lent = false; ///< Whether a session may hold it. Guarded by the table.
 
-  std::byte* base() const { return memory->begin; }
-  int64_t size() const { return memory->end - memory->begin; }
+  std::byte* base() const { return memory->range.begin; }
+  int64_t size() const { return memory->range.size(); }
 };
 
-/// An owner's live buffers, and the generation words that peers check one-sidedly. Thread-safe.
+/// An owner's live buffers. Thread-safe.
 class buffer_table : public std::enable_shared_from_this<buffer_table> {
 public:
   /// `on_revoke` hears of each dropped buffer that a session may hold.
-  void open(peer_id owner, backend_list backends, std::function<void(uint64_t)> on_revoke);
+  expected<void> open(peer_id owner, backend_list backends, std::shared_ptr<segment_map> segments,
+                      std::function<void(uint64_t)> on_revoke);
 
-  /// May register a page of generation words, and so block.
+  /// May register a page of generation words, or join keys, and so block.
   expected<buffer> add(const view& tensor, std::shared_ptr<const pin> memory,
                        const buffer_options& options);
 
   /// Fails as `errc::stale_handle` or `errc::access`.
   tl::expected<std::shared_ptr<const buffer_record>, errc> lend(uint32_t id, uint64_t generation,
                                                                 direction way);
+
+  /// How a back end's peers reach the word that holds the owner's incarnation.
+  expected<extent> probe_word(std::string_view backend);
 
   /// Drops every buffer, and refuses new ones.
   void close();
@@ -47,15 +52,9 @@ public:
   void add_counters(counters& figures) const;
 
 private:
-  struct guard_page {
-    std::shared_ptr<shareable_segment> segment;
-    std::shared_ptr<const region> registered;
-  };
-
-  expected<uint32_t> take_slot();
-  std::atomic_ref<uint64_t> guard_word(uint32_t id) const;
-  expected<std::vector<buffer_route>> routes_to(const pin& memory, uint32_t id,
-                                                access_rights rights) const;
+  expected<std::vector<buffer_route>> routes_to(buffer_record& record) const;
+  expected<void> add_guards(std::vector<buffer_route>& routes, uint32_t id);
+  expected<extent> guard_extent(const pin& word, std::string_view backend) const;
   void drop(uint32_t id, uint64_t generation);
 
   peer_id owner_;
@@ -63,9 +62,8 @@ private:
   std::function<void(uint64_t)> on_revoke_;
   mutable std::mutex mutex_;
   std::condition_variable released_;
-  std::vector<guard_page> pages_;
+  guard_table guards_;
   std::vector<std::shared_ptr<buffer_record>> slots_;
-  std::vector<uint32_t> free_slots_;
   uint64_t last_generation_ = 0;
   int64_t live_ = 0;
   int64_t records_ = 0;

@@ -20,13 +20,19 @@ struct transfer_report {
 
 /// One engine's figures: totals since it started, or what it holds now.
 struct counters {
-  int64_t registrations = 0;       ///< Total.
-  int64_t registered_bytes = 0;    ///< Now.
-  int64_t buffers = 0;             ///< Now.
-  int64_t quarantined_buffers = 0; ///< Now: dropped, but a peer might still touch the memory.
-  int64_t connections = 0;         ///< Total of channels opened to peers.
-  int64_t retries = 0;             ///< Total.
+  int64_t registrations = 0;         ///< Total.
+  int64_t scans = 0;                 ///< Total.
+  int64_t evictions = 0;             ///< Total.
+  int64_t registered_bytes = 0;      ///< Now.
+  int64_t idle_registered_bytes = 0; ///< Now: the part with no live buffer or operation in it.
+  int64_t buffers = 0;               ///< Now.
+  int64_t quarantined_buffers = 0;   ///< Now: dropped, but a peer might still touch the memory.
+  int64_t connections = 0;           ///< Total of channels opened to peers.
+  int64_t retries = 0;               ///< Total.
+  int64_t rail_failovers = 0;        ///< Total of rails that failed while others remained.
+  int64_t transport_failovers = 0;   ///< Total of transfers that went on over another back end.
   std::map<std::string, int64_t> bytes_by_transport; ///< Total, moved by this engine's operations.
+  std::map<std::string, int64_t> bytes_by_rail; ///< The part that verbs moved, by NIC and port.
 };
 
 } // namespace shardwire

@@ -1,6 +1,9 @@
 #include "shardwire/transport/engine.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/atomics.hpp"
+#include "shardwire/transport/locate.hpp"
 #include "shardwire/transport/operation.hpp"
 
 namespace shardwire {
@@ -19,19 +22,27 @@ constexpr backend_maker makers[] = {{"local", make_local_backend},
                                     {"verbs", make_verbs_backend},
                                     {"tcp", make_tcp_backend}};
 
-expected<backend_list> make_backends(const backend_context& context) {
+expected<backend_list> make_backends(engine_core& core) {
+  auto context = core.context();
   const auto& wanted = context.options.transport;
+  auto allowed = split(wanted, ','); // Only tests name several, to keep shm out on one host.
   backend_list backends;
   for (const auto& [name, make] : makers) {
-    if (wanted != "auto" && wanted != name)
+    if (wanted != "auto" && std::count(allowed.begin(), allowed.end(), name) == 0)
       continue;
     auto made = make(context);
     if (made)
       backends.push_back(*made);
-    else if (wanted == name)
+    else if (made.error().code != errc::unavailable)
+      return unexpected{made.error()};
+    else if (wanted != name)
+      core.missing_backends += fmt::format("no {}: {}; ", name, made.error().cause);
+    else
       return fail(errc::unavailable, "transport {} is unavailable: {}; use transport auto or tcp",
                   name, made.error().cause);
   }
+  if (wanted != "auto")
+    core.missing_backends = fmt::format("the transport is set to {}; ", wanted);
   if (backends.empty())
     return fail(errc::invalid_argument, "there is no transport '{}'; use auto, shm, verbs or tcp",
                 wanted);
@@ -40,23 +51,22 @@ expected<backend_list> make_backends(const backend_context& context) {
 
 expected<void> open(engine_core& core) {
   SHARDWIRE_CHECK(core.door.open(core.options));
-  SHARDWIRE_TRY(backends, make_backends(core.context()));
+  SHARDWIRE_TRY(backends, make_backends(core));
   core.backends = backends;
   core.bytes_by_backend.resize(backends.size());
-  core.segments = std::make_shared<segment_map>(backends);
   core.routes.emplace(core.context(), backends);
   core.sessions.open(core.context(), backends);
-  core.buffers->open(core.door.self(), backends, [&core, loop = core.loop](uint64_t generation) {
-    loop->post([&core, generation] { core.sessions.revoke(generation); });
-  });
   core.registrar = [&core](std::vector<view> tensors) {
     promise<pin_list> pins;
-    core.workers.post([pins, segments = core.segments, tensors = std::move(tensors)] {
-      pins.set(segments->acquire_all(tensors));
+    core.registering.post([pins, segments = core.segments, tensors = std::move(tensors)] {
+      pins.set(all_or_none(segments->pin_all(tensors)));
     });
     return pins.get_future();
   };
-  return {};
+  return core.buffers->open(core.door.self(), backends, core.segments,
+                            [&core, loop = core.loop](uint64_t generation) {
+                              loop->post([&core, generation] { core.sessions.revoke(generation); });
+                            });
 }
 
 void fail_operations(engine_core& core, const error& reason) {
@@ -75,8 +85,9 @@ void fail_operations(engine_core& core, const error& reason) {
 } // namespace
 
 expected<std::unique_ptr<engine>> engine::start(const settings& options) {
+  SHARDWIRE_TRY(log, logger::create(options.log_level));
   SHARDWIRE_TRY(loop, event_loop::start());
-  std::unique_ptr<engine> result{new engine{std::make_unique<engine_core>(options, loop)}};
+  std::unique_ptr<engine> result{new engine{std::make_unique<engine_core>(options, loop, log)}};
   expected<void> opened;
   loop->run_and_wait([&] { opened = open(*result->core_); });
   SHARDWIRE_CHECK(opened);
@@ -96,8 +107,11 @@ engine::~engine() {
       core.routes->close(reason);
     core.door.close();
     core.sessions.close();
+    for (const auto& one : core.backends)
+      one->close();
   });
   core.workers.join();
+  core.registering.join();
   core.loop->stop();
 }
 
@@ -118,25 +132,47 @@ counters engine::statistics() const {
   core_->buffers->add_counters(figures);
   figures.connections = core_->routes->connections_made();
   figures.retries = core_->retries;
+  figures.transport_failovers = core_->transport_failovers;
+  for (const auto& one : core_->backends)
+    one->add_counters(figures);
   for (size_t i = 0; i < core_->backends.size(); ++i)
     figures.bytes_by_transport[std::string{core_->backends[i]->name()}] =
         core_->bytes_by_backend[i];
   return figures;
 }
 
+void engine::set_scanner(std::shared_ptr<segment_scanner> scanner) {
+  core_->segments->set_scanner(std::move(scanner));
+}
+
+void engine::release_idle_registrations() {
+  core_->segments->release_idle();
+}
+
 expected<buffer> engine::expose(const view& tensor, const buffer_options& options) {
-  bool writable = options.rights == access_rights::read_write;
-  auto result =
-      (writable ? check_target(tensor) : check_source(tensor))
-          .and_then([&](byte_range hull) -> expected<buffer> {
-            if (tensor.owner.use_count() == 0 && hull.size() > 0)
-              return fail(errc::invalid_argument,
-                          "its memory must outlive transfers that are under way; set view::owner");
-            return core_->buffers->add(tensor, core_->segments->acquire(tensor), options);
-          });
-  if (!result)
-    result.error().tensor = options.name;
-  return result;
+  SHARDWIRE_CHECK(engine_core::check_exposure(tensor, options));
+  return core_->expose(tensor, options, core_->segments->pin_all({&tensor, 1}).front());
+}
+
+future<uint64_t> engine::fetch_add(const handle& word, uint64_t addend,
+                                   std::optional<duration> timeout) {
+  return start_atomic(*core_, word, {.operand = addend}, timeout);
+}
+
+future<uint64_t> engine::compare_swap(const handle& word, uint64_t compare, uint64_t desired,
+                                      std::optional<duration> timeout) {
+  return start_atomic(*core_, word, {.swap = true, .compare = compare, .operand = desired},
+                      timeout);
+}
+
+future<locality> engine::locate(const peer_id& peer) {
+  return locate(std::vector{peer}).then([](const group_locality& one) {
+    return expected<locality>{one.peers.front()};
+  });
+}
+
+future<group_locality> engine::locate(std::vector<peer_id> peers) {
+  return locate_peers(*core_, std::move(peers));
 }
 
 future<transfer_report> engine::post(const batch& prepared, const transfer_options& options) {

@@ -11,6 +11,8 @@
 #include "shardwire/transport/buffer.hpp"
 #include "shardwire/transport/counters.hpp"
 #include "shardwire/transport/future.hpp"
+#include "shardwire/transport/locality.hpp"
+#include "shardwire/transport/memory/scanner.hpp"
 #include "shardwire/transport/settings.hpp"
 
 namespace shardwire {
@@ -20,6 +22,9 @@ struct transfer_options {
   std::optional<duration> timeout;
   /// Nothing is touched until this is done, such as the work that fills or last reads the memory.
   std::optional<future<void>> ready;
+  /// For a write: once every byte has landed, each buffer's `on_write` gets this tag, at most once.
+  /// Success then means that the owners have been told.
+  std::optional<uint64_t> notification;
 };
 
 struct engine_core;
@@ -46,7 +51,13 @@ public:
 
   counters statistics() const;
 
-  /// Opens a tensor to peers. It blocks while memory is registered.
+  /// Replaces the scanner. Buffers and handles stay valid.
+  void set_scanner(std::shared_ptr<segment_scanner> scanner);
+
+  /// Ends every idle registration, as is worth doing after an allocator has emptied its cache.
+  void release_idle_registrations();
+
+  /// Opens a tensor to peers. It blocks while memory is scanned and registered.
   expected<buffer> expose(const view& tensor, const buffer_options& options = {});
 
   future<transfer_report> post(const batch& prepared, const transfer_options& options = {});
@@ -59,6 +70,18 @@ public:
                                const transfer_options& options = {});
   future<transfer_report> write(const handle& target, const view& source,
                                 const transfer_options& options = {});
+
+  /// Atomics on one writable I64 or U64, which give its old value. The owner's CPU applies them, so
+  /// they are atomic against each other and against its own `std::atomic_ref`. None is retried: if
+  /// one was sent and no answer came, it fails as `errc::unknown_outcome`.
+  future<uint64_t> fetch_add(const handle& word, uint64_t addend,
+                             std::optional<duration> timeout = {});
+  future<uint64_t> compare_swap(const handle& word, uint64_t compare, uint64_t desired,
+                                std::optional<duration> timeout = {});
+
+  /// Finds out how near peers are, by opening the channels that transfers would use.
+  future<locality> locate(const peer_id& peer);
+  future<group_locality> locate(std::vector<peer_id> peers);
 
   /// For the layers above, and not part of the interface.
   engine_core& core() { return *core_; }

@@ -98,6 +98,14 @@ public:
     state_->cancel(reason);
   }
 
+  /// A function that cancels, and that does not keep the result alive.
+  std::function<void(const error&)> weak_cancel() const {
+    return [weak = std::weak_ptr{state_}](const error& reason) {
+      if (auto live = weak.lock())
+        live->cancel(reason);
+    };
+  }
+
   /// Calls `callback` once, perhaps at once and perhaps on one of Shardwire's threads.
   /// It must not block or throw.
   void on_done(std::function<void(const expected<T>&)> callback) const {
@@ -111,10 +119,7 @@ public:
   auto then(Step step) const {
     using mapped = typename std::invoke_result_t<Step, const T&>::value_type;
     auto next = std::make_shared<detail::future_state<mapped>>();
-    next->on_cancel([weak = std::weak_ptr{state_}](const error& reason) {
-      if (auto first = weak.lock())
-        first->cancel(reason);
-    });
+    next->on_cancel(weak_cancel());
     on_done([next, step](const expected<T>& result) {
       next->set(result ? step(*result) : unexpected{result.error()});
     });

@@ -1,6 +1,7 @@
 #include "shardwire/transport/operation.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/wire.hpp"
 
 namespace shardwire {
 namespace {
@@ -22,13 +23,43 @@ callback<T> operation::resume(leg waiting, Step step) {
   };
 }
 
+template <class... Ts>
+void operation::ask_owner(leg about, control_type question, const std::optional<error>& otherwise,
+                          const Ts&... more) {
+  auto peer = about.peer();
+  auto buffers = buffers_of(about.pieces);
+  std::vector<buffer_name> names;
+  names.reserve(buffers.size());
+  for (const auto* buffer : buffers)
+    names.push_back({buffer->id, buffer->generation});
+  auto answered = [this, buffers, otherwise](const leg& same,
+                                             const expected<service_reply>& reply) {
+    if (!reply)
+      fail_leg(same, reply.error());
+    else if (reply->refusal != errc{})
+      fail_leg(same, refused(reply->refusal, *buffers[reply->value % buffers.size()]).value());
+    else if (otherwise)
+      fail_leg(same, *otherwise);
+    else
+      finish_if_quiet();
+  };
+  core_.routes->call(
+      peer, {question, encode(names, more...), resume<service_reply>(std::move(about), answered),
+             [weak = weak_from_this()] {
+               auto self = weak.lock();
+               return self && !self->failure_;
+             }});
+}
+
 void operation::start(const transfer_options& options) {
   auto self = shared_from_this();
   core_.operations[this] = self;
   if (core_.closing)
     return abort({errc::cancelled, "the runtime has ended"});
-  auto timeout =
-      std::min<duration>(options.timeout.value_or(core_.options.timeout), std::chrono::years{100});
+  if (options.notification && batch_->way != direction::write)
+    return abort({errc::invalid_argument, "only a write can notify its owner; leave the tag out"});
+  notification_ = options.notification;
+  auto timeout = options.timeout.value_or(core_.options.timeout);
   deadline_ = timer{*core_.loop, timeout, [this, timeout] { abort(detail::timed_out(timeout)); }};
   if (!options.ready)
     return begin();
@@ -84,23 +115,36 @@ void operation::route(leg next) {
 }
 
 void operation::pass_over(leg next, error reason) {
-  if (next.refusal)
-    return fail_leg(next, *next.refusal);
-  reason.cause = fmt::format(
-      "cannot use {}: {}{}", core_.backends[next.backend]->name(), reason.cause,
-      reason.code == errc::unavailable ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
-                                       : "");
-  route({std::move(next.pieces), next.backend + 1, 0, std::nullopt, std::move(reason)});
+  auto name = core_.backends[next.backend]->name();
+  if (next.interrupted && next.backend + 1 < core_.backends.size()) {
+    ++core_.transport_failovers;
+    core_.log->warn(fmt::format("{} to {} failed ({}); going on over {}", name,
+                                to_string(next.peer()), reason.cause,
+                                core_.backends[next.backend + 1]->name()));
+  }
+  reason.cause = fmt::format("cannot use {}: {}{}", name, reason.cause,
+                             reason.code == errc::unavailable
+                                 ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
+                                 : "");
+  route({std::move(next.pieces), next.backend + 1, 0, std::move(reason)});
+}
+
+void operation::fence_then_route(leg next) {
+  auto peer = next.peer();
+  core_.routes->fence(peer, resume<void>(std::move(next), [this](leg&& same, const auto& fenced) {
+                        // The request may have taken the very link that failed, and a second dial
+                        // finds another.
+                        if (fenced || (fenced.error().code == errc::peer_lost &&
+                                       ++same.failures < max_failures_per_backend))
+                          route(std::move(same));
+                        else
+                          fail_leg(same, fenced.error());
+                      }));
 }
 
 void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
-  if (batch_->way == direction::write && core_.routes->needs_fence(next.peer())) {
-    auto peer = next.peer();
-    return core_.routes->fence(peer,
-                               resume<void>(std::move(next), [this](leg same, const auto& fenced) {
-                                 fenced ? route(std::move(same)) : fail_leg(same, fenced.error());
-                               }));
-  }
+  if (batch_->way == direction::write && core_.routes->needs_fence(next.peer()))
+    return fence_then_route(std::move(next));
   const auto& chosen = *core_.backends[next.backend];
   if (chosen.needs_local_registration() && !pin_from_cache(next))
     return register_then_route(std::move(next));
@@ -122,23 +166,28 @@ void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
     }
     return !usable;
   });
-  if (!next.pieces.empty()) {
-    auto entry = running_.insert(running_.end(), {nullptr, path, std::move(next)});
-    // Through the loop, so that a channel is never entered again while it is ending a transfer.
-    auto ended = [this, entry](const expected<void>& outcome, next_step step) {
-      core_.loop->post([entry, outcome, step, self = shared_from_this()] {
-        self->transfer_ended(entry, outcome, step);
-      });
-    };
-    const auto& origin = entry->origin;
-    entry->work = std::make_shared<transfer>(batch_->way, origin.pieces,
-                                             core_.bytes_by_backend[origin.backend], ended);
-    entry->work->backend = origin.backend;
-    entry->work->only_check = origin.refusal.has_value();
-    path->start(entry->work);
-  }
+  if (!next.pieces.empty())
+    launch(std::move(next), path);
   if (auto reason = rest.passed_over; !rest.pieces.empty())
     pass_over(std::move(rest), std::move(reason));
+}
+
+void operation::launch(leg next, const std::shared_ptr<channel>& path) {
+  auto entry = running_.insert(running_.end(), {nullptr, path, std::move(next)});
+  // Through the loop, so that a channel is never entered again while it is ending a transfer.
+  auto ended = [this, entry](const expected<void>& outcome, next_step step) {
+    core_.loop->post([entry, outcome, step, self = shared_from_this()] {
+      self->transfer_ended(entry, outcome, step);
+    });
+  };
+  const auto& origin = entry->origin;
+  auto work = std::make_shared<transfer>(batch_->way, origin.pieces,
+                                         core_.bytes_by_backend[origin.backend], ended);
+  auto where = path->where();
+  work->backend = origin.backend;
+  work->chunk_bytes = where.chunk_bytes;
+  work->parallelism = where.parallelism;
+  path->start(entry->work = std::move(work));
 }
 
 bool operation::pin_from_cache(const leg& next) {
@@ -161,7 +210,7 @@ void operation::register_then_route(leg next) {
     }
   auto proceed = resume<pin_list>(std::move(next), [this, missing](leg same, const auto& pins) {
     if (!pins)
-      return fail_leg(same, pins.error());
+      return pass_over(std::move(same), pins.error());
     for (size_t i = 0; i < missing.size(); ++i)
       if (!missing[i]->pinned) // Another posting of the batch may be using its own by now.
         missing[i]->pinned = (*pins)[i];
@@ -181,21 +230,24 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
   }
   report_.requests += entry->work->requests_made();
   running_.erase(entry);
-  if (outcome && origin.refusal) {
-    fail_leg(origin, *origin.refusal);
-  } else if (!outcome && next == next_step::give_up) {
-    fail_leg(origin, outcome.error());
-  } else if (!outcome && !failure_) {
-    // Dialling again also tells a dead peer from a restarted one.
-    ++core_.retries;
-    if (next == next_step::diagnose)
-      origin.refusal = outcome.error();
-    if (next == next_step::retry && ++origin.failures == max_failures_per_backend)
-      pass_over(std::move(origin), outcome.error());
-    else
-      route(std::move(origin));
-  }
-  finish_if_quiet();
+  if (outcome || failure_)
+    return finish_if_quiet();
+  if (next == next_step::give_up)
+    return fail_leg(origin, outcome.error());
+  if (next == next_step::diagnose)
+    return ask_owner(std::move(origin), control_type::check, outcome.error());
+  // Dialling again also tells a dead peer from a restarted one.
+  ++core_.retries;
+  origin.interrupted = true;
+  if (next == next_step::retry && ++origin.failures >= max_failures_per_backend)
+    pass_over(std::move(origin), outcome.error());
+  else
+    route(std::move(origin));
+}
+
+void operation::notify_owners(uint64_t tag) {
+  for (size_t i = 0; !failure_ && i < batch_->by_peer.size(); ++i)
+    ask_owner({batch_->by_peer[i]}, control_type::notify, std::nullopt, tag);
 }
 
 void operation::fail_leg(const leg& failed, error reason) {
@@ -228,6 +280,9 @@ void operation::abort(error reason) {
 void operation::finish_if_quiet() {
   if (!batch_ || !running_.empty() || (!failure_ && !waiting_.empty()))
     return;
+  if (auto tag = std::exchange(notification_, std::nullopt);
+      tag && !failure_ && !batch_->by_peer.empty())
+    return notify_owners(*tag);
   auto self = shared_from_this();
   report_.useful_bytes = batch_->bytes;
   deadline_ = {};

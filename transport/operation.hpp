@@ -26,8 +26,8 @@ private:
     std::vector<transfer_piece*> pieces;
     size_t backend = 0;
     int failures = 0;
-    std::optional<error> refusal; ///< Set while a refused key is being diagnosed.
-    error passed_over;            ///< Why the last back end was not used.
+    error passed_over;        ///< Why the last back end was not used.
+    bool interrupted = false; ///< Whether it was under way on this back end.
 
     const peer_id& peer() const { return pieces.front()->remote.owner(); }
   };
@@ -47,10 +47,18 @@ private:
   void route(leg next);
   void pass_over(leg next, error reason);
   void use_channel(leg next, const std::shared_ptr<channel>& path);
+  void fence_then_route(leg next);
+  void launch(leg next, const std::shared_ptr<channel>& path);
   bool pin_from_cache(const leg& next);
   void register_then_route(leg next);
   void transfer_ended(std::list<running>::iterator entry, const expected<void>& outcome,
                       next_step next);
+  /// Asks the owner about a leg's buffers. If all live, the leg fails with `otherwise`, if that is
+  /// set.
+  template <class... Ts>
+  void ask_owner(leg about, control_type question, const std::optional<error>& otherwise,
+                 const Ts&... more);
+  void notify_owners(uint64_t tag);
   void fail_leg(const leg& failed, error reason);
   void finish_if_quiet();
 
@@ -60,6 +68,7 @@ private:
   timer deadline_;
   std::list<running> running_;
   std::list<leg> waiting_;
+  std::optional<uint64_t> notification_;
   std::optional<error> failure_;
   transfer_report report_;
 };

@@ -7,8 +7,6 @@
 namespace shardwire {
 namespace {
 
-/// Small enough that a cancelled transfer stops within a millisecond or so.
-constexpr int64_t chunk_size = 1 << 20;
 constexpr int chunks_per_turn = 8;
 constexpr int64_t streaming_threshold = 4 << 20;
 
@@ -26,7 +24,7 @@ public:
   }
 
   void start() {
-    auto workers = std::clamp<int64_t>(size_ / chunk_size, 1, context_.workers.size());
+    auto workers = std::clamp<int64_t>(size_ / work_->chunk_bytes, 1, work_->parallelism);
     running_ = workers;
     for (int64_t i = 0; i < workers; ++i)
       queue_turn();
@@ -40,10 +38,10 @@ private:
   /// Goes to the back of the queue now and then, so that small transfers are not starved.
   void take_turn() {
     for (int i = 0; i < chunks_per_turn; ++i) {
-      auto begin = next_.fetch_add(chunk_size);
+      auto begin = next_.fetch_add(work_->chunk_bytes);
       if (begin >= size_ || work_->abandoned || failed_)
         return leave();
-      copy_chunk({begin, std::min(begin + chunk_size, size_)});
+      copy_chunk({begin, std::min(begin + work_->chunk_bytes, size_)});
     }
     queue_turn();
   }
@@ -91,6 +89,13 @@ private:
 void copy_in_parallel(const backend_context& context, std::shared_ptr<transfer> work,
                       piece_copier copier, callback<void> done) {
   std::make_shared<copy_job>(context, std::move(work), std::move(copier), std::move(done))->start();
+}
+
+locality copied_by_threads(const backend_context& context, reach kind, std::string_view transport,
+                           std::string reason) {
+  // Small enough that a cancelled transfer stops within a millisecond or so.
+  constexpr int64_t chunk_bytes = 1 << 20;
+  return {kind, std::string{transport}, std::move(reason), chunk_bytes, context.workers.size()};
 }
 
 void copy_mapped(const transfer& work, size_t piece, std::byte* buffer, byte_range range) {

@@ -12,6 +12,10 @@ using piece_copier = std::function<expected<void>(size_t piece, byte_range range
 void copy_in_parallel(const backend_context& context, std::shared_ptr<transfer> work,
                       piece_copier copier, callback<void> done);
 
+/// The locality of a peer whose memory the workers copy.
+locality copied_by_threads(const backend_context& context, reach kind, std::string_view transport,
+                           std::string reason);
+
 /// Copies a range of a piece whose buffer starts at `buffer` in this process's address space.
 void copy_mapped(const transfer& work, size_t piece, std::byte* buffer, byte_range range);
 

@@ -2,9 +2,16 @@
 
 #include <algorithm>
 
+#include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/wire.hpp"
 
 namespace shardwire {
+namespace {
+
+constexpr std::chrono::seconds shortest_probe_interval{5};
+constexpr std::chrono::seconds longest_probe_interval{300};
+
+} // namespace
 
 router::peer_state& router::state_of(uint64_t incarnation) {
   auto& state = peers_[incarnation];
@@ -19,10 +26,18 @@ void router::with_channel(const peer_id& peer, size_t backend,
   auto& entry = state_of(peer.incarnation).slots[backend];
   if (entry.open)
     return done(entry.open);
-  if (entry.unavailable)
-    return done(unexpected{*entry.unavailable});
+  if (auto reason = entry.unavailable) {
+    // In the background, so that transfers do not wait for a link that is still down.
+    if (backends_[backend]->may_recover() && entry.next_probe <= std::chrono::steady_clock::now())
+      connect(peer, backend);
+    return done(unexpected{*reason});
+  }
   entry.waiting.push_back(std::move(done));
-  if (entry.waiting.size() == 1)
+  connect(peer, backend);
+}
+
+void router::connect(const peer_id& peer, size_t backend) {
+  if (!std::exchange(state_of(peer.incarnation).slots[backend].connecting, true))
     backends_[backend]->connect(
         peer, [this, peer, backend](const auto& made) { connected(peer, backend, made); });
 }
@@ -31,11 +46,19 @@ void router::connected(const peer_id& peer, size_t backend,
                        const expected<std::shared_ptr<channel>>& made) {
   auto& entry = state_of(peer.incarnation).slots[backend];
   auto waiting = std::exchange(entry.waiting, {});
+  entry.connecting = false;
+  entry.probe_interval =
+      made ? std::chrono::seconds{}
+           : std::clamp(2 * entry.probe_interval, shortest_probe_interval, longest_probe_interval);
+  entry.next_probe = std::chrono::steady_clock::now() + entry.probe_interval;
   if (made && closed_) {
     (*made)->close(*closed_);
   } else if (made) {
     ++connections_;
     entry.open = *made;
+    entry.unavailable.reset();
+    context_.log.info(
+        fmt::format("reaching {} over {}", to_string(peer), backends_[backend]->name()));
     entry.open->on_closed = [this, incarnation = peer.incarnation, backend](uint64_t unfenced) {
       auto& state = state_of(incarnation);
       state.slots[backend].open.reset();
@@ -45,6 +68,9 @@ void router::connected(const peer_id& peer, size_t backend,
     };
   } else if (made.error().code == errc::unavailable) {
     entry.unavailable = made.error();
+    if (backends_[backend]->name() != "local")
+      context_.log.info(fmt::format("no {} to {}: {}", backends_[backend]->name(), to_string(peer),
+                                    made.error().cause));
   }
   for (auto& done : waiting) {
     if (made)
@@ -62,19 +88,19 @@ bool router::needs_fence(const peer_id& peer) const {
 
 void router::fence(const peer_id& peer, callback<void> done) {
   auto ids = state_of(peer.incarnation).unfenced;
-  call(peer, control_type::fence, encode(ids),
-       [this, incarnation = peer.incarnation, ids, done = std::move(done)](const auto& reply) {
-         if (reply || reply.error().code == errc::stale_handle)
-           for (auto id : ids)
-             std::erase(state_of(incarnation).unfenced, id);
-         done(reply.map([](const std::string&) {}));
-       });
+  call(peer,
+       {control_type::fence, encode(ids),
+        [this, incarnation = peer.incarnation, ids, done = std::move(done)](const auto& reply) {
+          if (reply || reply.error().code == errc::stale_handle)
+            for (auto id : ids)
+              std::erase(state_of(incarnation).unfenced, id);
+          done(reply.map([](const service_reply&) {}));
+        }});
 }
 
-void router::call(const peer_id& peer, control_type type, std::string payload,
-                  callback<std::string> done) {
+void router::call(const peer_id& peer, service_client::call request) {
   if (closed_)
-    return done(unexpected{*closed_});
+    return request.done(unexpected{*closed_});
   auto& service = state_of(peer.incarnation).service;
   if (!service)
     service =
@@ -84,7 +110,7 @@ void router::call(const peer_id& peer, control_type type, std::string payload,
         });
   std::shared_ptr {
     service
-    } -> call(type, std::move(payload), std::move(done));
+    } -> request(std::move(request));
 }
 
 void router::forget_if_unused(uint64_t incarnation) {
@@ -93,7 +119,7 @@ void router::forget_if_unused(uint64_t incarnation) {
     return;
   auto& state = found->second;
   if (std::any_of(state.slots.begin(), state.slots.end(),
-                  [](const slot& one) { return one.open || !one.waiting.empty(); }))
+                  [](const slot& one) { return one.open || one.connecting; }))
     return;
   state.slots.clear();
   if (!state.service && state.unfenced.empty())

@@ -23,8 +23,7 @@ public:
   /// Has the peer close the other end of those channels.
   void fence(const peer_id& peer, callback<void> done);
 
-  void call(const peer_id& peer, control_type type, std::string payload,
-            callback<std::string> done);
+  void call(const peer_id& peer, service_client::call request);
 
   void close(const error& reason);
 
@@ -34,6 +33,9 @@ private:
   struct slot {
     std::shared_ptr<channel> open;
     std::optional<error> unavailable;
+    bool connecting = false;
+    std::chrono::steady_clock::time_point next_probe;
+    std::chrono::seconds probe_interval{};
     std::vector<callback<std::shared_ptr<channel>>> waiting;
   };
 
@@ -46,6 +48,7 @@ private:
   peer_state& state_of(uint64_t incarnation);
   /// With no channel left, a peer's back ends are probed anew next time.
   void forget_if_unused(uint64_t incarnation);
+  void connect(const peer_id& peer, size_t backend);
   void connected(const peer_id& peer, size_t backend,
                  const expected<std::shared_ptr<channel>>& made);
 

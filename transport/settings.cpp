@@ -1,74 +1,198 @@
 #include "shardwire/transport/settings.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
-#include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <variant>
 
+#include <fmt/format.h>
+
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/json.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
 namespace {
 
+constexpr std::string_view built_in_file =
+#include "settings.inc"
+    ;
+
+constexpr std::string_view variable_prefix = "SHARDWIRE_";
+
 struct option {
-  std::string_view key;
-  std::variant<std::string settings::*, duration settings::*, int settings::*> field;
+  std::string key;
+  std::variant<std::string settings::*, duration settings::*, int settings::*, int64_t settings::*,
+               bool settings::*>
+      field;
+  int lowest = 0;
+  int highest = 0;
+  std::vector<std::string> choices;
 };
 
-constexpr option options[] = {
-    {"listen", &settings::listen},
-    {"advertise", &settings::advertise},
-    {"token", &settings::token},
-    {"transport", &settings::transport},
-    {"timeout", &settings::timeout},
-    {"connect_timeout", &settings::connect_timeout},
-    {"copy_threads", &settings::copy_threads},
-};
+const std::vector<option>& options() {
+  static const std::vector<option> all{
+      {"listen", &settings::listen},
+      {"advertise", &settings::advertise},
+      {"token", &settings::token},
+      {"transport", &settings::transport, 0, 0, {"auto", "shm", "verbs", "tcp"}},
+      {"timeout", &settings::timeout},
+      {"connect_timeout", &settings::connect_timeout},
+      {"copy_threads", &settings::copy_threads, 0, 1024},
+      {"registration_budget", &settings::registration_budget},
+      {"nics", &settings::nics},
+      {"nics_near", &settings::nics_near},
+      {"port", &settings::port, 0, 255},
+      {"rails", &settings::rails, 0, 16},
+      {"gid_index", &settings::gid_index, -1, 255},
+      {"traffic_class", &settings::traffic_class, 0, 255},
+      {"indirect_keys", &settings::indirect_keys},
+      {"log_level", &settings::log_level, 0, 0, {"off", "warn", "info"}},
+  };
+  return all;
+}
 
-expected<void> parse_value(std::string_view text, std::string& value) {
-  value = text;
+std::vector<std::string> known_keys() {
+  std::vector<std::string> keys;
+  for (const auto& one : options())
+    keys.push_back(one.key);
+  return keys;
+}
+
+/// Splits "1.5 GiB" into its number and its unit, in lower case. The number is NaN if there is
+/// none.
+std::pair<double, std::string> number_and_unit(std::string_view text) {
+  double number = NAN;
+  const auto* unit = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  return {number, to_lower(trim({unit, text.data() + text.size()}))};
+}
+
+expected<void> parse_value(const option& about, std::string_view text, std::string& value) {
+  auto chosen = about.choices.empty() ? std::string{text} : to_lower(text);
+  if (!about.choices.empty() && std::count(about.choices.begin(), about.choices.end(), chosen) == 0)
+    return fail(errc::invalid_argument, "use one of {}", fmt::join(about.choices, ", "));
+  value = chosen;
   return {};
 }
 
-expected<void> parse_value(std::string_view text, duration& value) {
-  double seconds = 0;
-  auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), seconds);
-  if (problem != std::errc{} || end != text.data() + text.size() || !(seconds > 0 && seconds < 1e9))
+expected<void> parse_value(const option&, std::string_view text, duration& value) {
+  auto [seconds, unit] = number_and_unit(text);
+  if (!(seconds > 0 && seconds < 1e9) || !(unit.empty() || unit == "s"))
     return fail(errc::invalid_argument, "give it a number of seconds above 0");
   value = std::chrono::duration_cast<duration>(std::chrono::duration<double>{seconds});
   return {};
 }
 
-expected<void> parse_value(std::string_view text, int& value) {
-  auto number = parse_integer(text);
-  if (!number || *number < 0 || *number > 1024)
-    return fail(errc::invalid_argument, "give it a whole number from 0 to 1024");
-  value = static_cast<int>(*number);
+expected<void> parse_value(const option& about, std::string_view text, int& value) {
+  auto [number, unit] = number_and_unit(text);
+  if (!(number >= about.lowest && number <= about.highest) || number != std::floor(number) ||
+      !unit.empty())
+    return fail(errc::invalid_argument, "give it a whole number from {} to {}", about.lowest,
+                about.highest);
+  value = static_cast<int>(number);
   return {};
 }
 
-std::string variable_for(std::string_view key) {
-  auto name = "SHARDWIRE_" + std::string{key};
-  std::transform(name.begin(), name.end(), name.begin(),
-                 [](unsigned char c) { return std::toupper(c); });
-  return name;
+expected<void> parse_value(const option&, std::string_view text, int64_t& bytes) {
+  static const std::map<std::string, double> units{
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  auto [number, unit] = number_and_unit(text);
+  auto size = units.contains(unit) ? number * units.at(unit) : NAN;
+  if (!(size == 0 || (size >= 1 && size < 1e18)))
+    return fail(errc::invalid_argument, "give it a number of bytes, such as 4096 or 16 GiB");
+  bytes = static_cast<int64_t>(size);
+  return {};
+}
+
+expected<void> parse_value(const option&, std::string_view text, bool& value) {
+  static const std::map<std::string, bool> words{{"true", true}, {"1", true},      {"on", true},
+                                                 {"yes", true},  {"false", false}, {"0", false},
+                                                 {"off", false}, {"no", false}};
+  auto found = words.find(to_lower(text));
+  if (found == words.end())
+    return fail(errc::invalid_argument, "make it true or false");
+  value = found->second;
+  return {};
+}
+
+expected<void> apply_file(settings& target, const json& document) {
+  SHARDWIRE_CHECK(check_keys(document, known_keys()));
+  for (const auto& [key, value] : document.items()) {
+    if (value.is_structured() || value.is_null())
+      return fail(errc::invalid_argument, "{} is {}; give it text, a number, true or false", key,
+                  key == "token" ? "not text" : excerpt(value));
+    SHARDWIRE_CHECK(target.set(key, value.is_string() ? value.get<std::string>() : dump(value)));
+  }
+  return {};
+}
+
+/// Other programs may use the prefix too, so only a near miss counts as a mistake.
+expected<void> apply_variable(settings& target, std::string_view name, std::string_view value) {
+  constexpr size_t slips = 2;
+  auto key = to_lower(name.substr(variable_prefix.size()));
+  auto keys = known_keys();
+  auto nearest = nearest_names(key, keys, 1).front();
+  if (key == nearest)
+    return trim(value).empty() ? expected<void>{} : target.set(key, value);
+  if (key.size() > 2 * slips && edit_distance(key, nearest) <= slips)
+    return fail(errc::invalid_argument, "there is no such setting; did you mean {}{}?",
+                variable_prefix, to_upper(nearest));
+  return {};
 }
 
 } // namespace
 
-expected<settings> settings::from_environment() {
+expected<void> settings::set(std::string_view key, std::string_view value) {
+  auto about =
+      std::find_if(options().begin(), options().end(), [&](auto& one) { return one.key == key; });
+  if (about == options().end())
+    return fail(errc::invalid_argument, "there is no setting '{}'; did you mean {}?", key,
+                nearest_names(key, known_keys(), 1).front());
+  auto parsed = std::visit(
+      [&](auto member) { return parse_value(*about, trim(value), this->*member); }, about->field);
+  if (!parsed)
+    return fail(errc::invalid_argument, "{} is '{}'; {}", key, value, parsed.error().cause);
+  return {};
+}
+
+std::map<std::string, std::string> settings::describe() const {
+  std::map<std::string, std::string> texts;
+  for (const auto& about : options())
+    std::visit(
+        [&]<class T>(T settings::*member) {
+          if constexpr (std::is_same_v<T, duration>)
+            texts[about.key] = fmt::to_string(std::chrono::duration<double>{this->*member}.count());
+          else
+            texts[about.key] = fmt::to_string(this->*member);
+        },
+        about.field);
+  texts.erase("token");
+  return texts;
+}
+
+expected<settings> settings::from_environment(const std::filesystem::path& file) {
   settings result;
-  for (const auto& [key, field] : options) {
-    auto variable = variable_for(key);
-    const char* value = std::getenv(variable.c_str());
-    auto text = trim(value != nullptr ? value : "");
-    if (text.empty())
-      continue;
-    auto parsed = std::visit([&](auto member) { return parse_value(text, result.*member); }, field);
-    if (!parsed)
-      return fail(errc::invalid_argument, "{} is '{}'; {}", variable, text, parsed.error().cause);
+  auto from = [](const std::string& source, const expected<void>& applied) -> expected<void> {
+    return applied ? applied
+                   : fail(errc::invalid_argument, "{}: {}", source, applied.error().cause);
+  };
+  auto apply = [&](const json& document) { return apply_file(result, document); };
+  SHARDWIRE_CHECK(from("config/settings.json", parse_json(built_in_file).and_then(apply)));
+  const char* named = std::getenv("SHARDWIRE_CONFIG");
+  if (auto path = file.empty() && named != nullptr ? named : file; !path.empty()) {
+    SHARDWIRE_TRY(document, read_json_file(path, "settings file"));
+    SHARDWIRE_CHECK(from(path, apply(document)));
+  }
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view text = *entry;
+    auto name = text.substr(0, text.find('='));
+    if (name.starts_with(variable_prefix) && name.size() < text.size())
+      SHARDWIRE_CHECK(
+          from(std::string{name}, apply_variable(result, name, text.substr(name.size() + 1))));
   }
   return result;
 }

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <filesystem>
+#include <map>
 #include <string>
+#include <string_view>
 
 #include "shardwire/transport/future.hpp"
 
@@ -21,9 +24,36 @@ struct settings {
   duration connect_timeout = std::chrono::seconds{20};
   /// Threads that copy shared memory. 0: one per usable core, up to 8.
   int copy_threads = 0;
+  /// Bytes that may be registered at once on each device. 0: as many as the system allows.
+  int64_t registration_budget = 0;
+  /// The NICs to use, such as "mlx5_0,mlx5_1:2". Empty: the nearest.
+  std::string nics;
+  /// The PCI device that NICs should be near, such as a GPU's "0000:17:00.0". Empty: this process's
+  /// cores.
+  std::string nics_near;
+  /// The port of a NIC for which `nics` names none. 0: every active one.
+  int port = 0;
+  /// How many NICs to stripe over. 0: all that are named, or all of the nearest, up to 4.
+  int rails = 0;
+  /// -1: the best one found.
+  int gid_index = -1;
+  int traffic_class = 0;
+  /// On mlx5 NICs, joins the registrations that a tensor spans under one key.
+  bool indirect_keys = false;
+  /// "off", "warn" or "info".
+  std::string log_level = "warn";
 
-  /// The defaults, changed by the `SHARDWIRE_*` variables.
-  static expected<settings> from_environment();
+  /// config/settings.json as it was at build time, changed by `file` (or else the one that
+  /// SHARDWIRE_CONFIG names), and then by the `SHARDWIRE_*` variables.
+  static expected<settings> from_environment(const std::filesystem::path& file = {});
+
+  /// Changes one setting from its text. An unknown key's error suggests the nearest.
+  expected<void> set(std::string_view key, std::string_view value);
+
+  /// Every setting but the token, as `set` takes it.
+  std::map<std::string, std::string> describe() const;
+
+  bool operator==(const settings&) const = default;
 };
 
 } // namespace shardwire

@@ -13,7 +13,7 @@ transfer::transfer(direction way, std::vector<transfer_piece*> parts, std::atomi
     size += piece->pattern.bytes();
 }
 
-std::vector<const buffer_descriptor*> transfer::buffers() const {
+std::vector<const buffer_descriptor*> buffers_of(const std::vector<transfer_piece*>& pieces) {
   std::vector<const buffer_descriptor*> result;
   result.reserve(pieces.size());
   for (const auto* piece : pieces)

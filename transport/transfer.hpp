@@ -7,7 +7,8 @@
 
 #include "shardwire/tensor/copy_pattern.hpp"
 #include "shardwire/transport/batch.hpp"
-#include "shardwire/transport/registration.hpp"
+#include "shardwire/transport/locality.hpp"
+#include "shardwire/transport/memory/registration.hpp"
 
 namespace shardwire {
 
@@ -36,7 +37,7 @@ enum class next_step : uint8_t {
   give_up,
   retry,          ///< Its channel broke. A few of these move it to the next back end.
   retry_innocent, ///< Another transfer broke its channel.
-  diagnose,       ///< A key was refused. Run it again with `only_check` set, to learn why.
+  diagnose,       ///< A key was refused. Only the owner can say whether its buffer was dropped.
 };
 
 /// The part of an operation that goes to one peer over one channel. The channel ends it exactly
@@ -52,15 +53,12 @@ public:
   const std::vector<transfer_piece*> pieces;
   int64_t size = 0;   ///< Of all pieces, in bytes.
   size_t backend = 0; ///< Its index among the registrations of a region.
-  /// Move nothing, and fail as stale if a buffer is.
-  bool only_check = false;
+  int64_t chunk_bytes = 0;
+  int32_t parallelism = 0;
   /// Set before `channel::abort`, for threads that are copying.
   std::atomic<bool> abandoned = false;
   /// Released when the transfer ends.
   std::vector<std::shared_ptr<const void>> held;
-
-  /// Each buffer once.
-  std::vector<const buffer_descriptor*> buffers() const;
 
   /// From any thread, as bytes move.
   void count(int64_t bytes, int64_t requests);
@@ -75,6 +73,9 @@ private:
   std::atomic<int64_t>& total_;
   handler ended_;
 };
+
+/// The buffers of some pieces, each once.
+std::vector<const buffer_descriptor*> buffers_of(const std::vector<transfer_piece*>& pieces);
 
 unexpected stale(const buffer_descriptor& buffer);
 

@@ -19,7 +19,7 @@ void grant_holder::acquire(const std::shared_ptr<transfer>& work,
                            const std::shared_ptr<void>& channel, task proceed) {
   std::vector<grant_entry> missing;
   std::vector<uint64_t> used;
-  for (const auto* buffer : work->buffers()) {
+  for (const auto* buffer : buffers_of(work->pieces)) {
     auto [entry, added] = grants_.try_emplace(buffer->generation);
     ++entry->second.users;
     used.push_back(buffer->generation);
@@ -39,7 +39,7 @@ void grant_holder::acquire(const std::shared_ptr<transfer>& work,
 }
 
 bool grant_holder::try_to_start(const waiter& one) {
-  for (const auto* buffer : one.work->buffers()) {
+  for (const auto* buffer : buffers_of(one.work->pieces)) {
     auto state = grants_.at(buffer->generation);
     if (!state.answered)
       return false;

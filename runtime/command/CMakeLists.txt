@@ -2,8 +2,10 @@ find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
 
 add_library(shardwire_command STATIC
   baselines.cpp
+  bench_registration.cpp
   bench_reshard.cpp
   console.cpp
+  doctor.cpp
   local_shards.cpp
   output_folder.cpp
   peak_memory.cpp
@@ -12,8 +14,9 @@ add_library(shardwire_command STATIC
   reshard_command.cpp
   reshard_job.cpp
   sample_model.cpp
+  system_calls.cpp
   verifier.cpp)
-target_include_directories(shardwire_command SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(shardwire_command SYSTEM PRIVATE ${VERBS_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 target_link_libraries(shardwire_command PUBLIC shardwire::runtime)
 shardwire_compile_options(shardwire_command)
 shardwire_embed_text(shardwire_command gloo_reshard FILES ${PROJECT_SOURCE_DIR}/bench/gloo_reshard.py)

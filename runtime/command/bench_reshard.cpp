@@ -13,11 +13,6 @@
 namespace shardwire {
 namespace {
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
 void print_summary(const json& summary, const std::string& path) {
   std::cout << fmt::format(
       "{} from fsdp=2 to tp=2, median of {} interleaved runs after one to warm up\n",
@@ -40,8 +35,9 @@ void print_summary(const json& summary, const std::string& path) {
 
 } // namespace
 
-expected<void> run_bench_reshard(const bench_reshard_arguments& arguments) {
-  progress_bar bar{!arguments.as_json};
+expected<void> run_bench_reshard(const bench_reshard_arguments& arguments, const settings& options,
+                                 bool as_json) {
+  progress_bar bar{!as_json};
   bar.show("generating", 0, 0);
   std::error_code ignored;
   SHARDWIRE_TRY(scratch, output_folder::reserve(std::filesystem::temp_directory_path(ignored) /
@@ -49,7 +45,7 @@ expected<void> run_bench_reshard(const bench_reshard_arguments& arguments) {
   const auto& folder = scratch->draft();
   SHARDWIRE_CHECK(
       write_sample_model(folder, {151936, 1024, 3072, arguments.layers, 16, 8, 128, false}));
-  SHARDWIRE_TRY(job, reshard_job::prepare({folder, "fsdp=2", "tp=2", arguments.transport}, bar));
+  SHARDWIRE_TRY(job, reshard_job::prepare({folder, "fsdp=2", "tp=2"}, options, bar));
   SHARDWIRE_TRY(model, checkpoint::open(folder));
   SHARDWIRE_TRY(target, layout::resolve("tp=2", model));
   SHARDWIRE_TRY(gloo, gloo_baseline::start(arguments.python, model, target, folder));
@@ -86,7 +82,7 @@ expected<void> run_bench_reshard(const bench_reshard_arguments& arguments) {
         overhead, rank["peak_memory_bytes"].get<int64_t>() - rank["shard_bytes"].get<int64_t>());
   summary["peak_memory_above_shard_bytes"] = overhead;
   bar.clear();
-  if (arguments.as_json)
+  if (as_json)
     std::cout << dump(summary) << '\n';
   else
     print_summary(summary, path_taken(job->repeats().back().moved));

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
+#include <vector>
 
 #include "shardwire/runtime/command/reshard_job.hpp"
 
@@ -10,21 +12,27 @@ struct reshard_arguments {
   reshard_request request;
   std::string out;
   int repeat = 1;
-  bool as_json = false;
 };
 
 struct bench_reshard_arguments {
-  std::string transport;
   std::string python;
   int repeat = 7;
   int layers = 28;
-  bool as_json = false;
 };
 
-expected<void> run_reshard(const reshard_arguments& arguments);
-expected<void> run_bench_reshard(const bench_reshard_arguments& arguments);
+expected<void> run_reshard(const reshard_arguments& arguments, const settings& options,
+                           bool as_json);
+expected<void> run_bench_reshard(const bench_reshard_arguments& arguments, const settings& options,
+                                 bool as_json);
+expected<void> run_bench_registration(settings options, bool as_json);
+expected<void> run_doctor(const settings& options, bool as_json);
 
 /// Such as "shm", or "tcp+verbs".
 std::string path_taken(const transfer_report& moved);
+
+inline double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+}
 
 } // namespace shardwire

@@ -17,7 +17,8 @@ namespace {
 
 std::atomic<int> caught_signal = 0;
 
-/// Names come from files, and must neither break the line nor drive the terminal.
+} // namespace
+
 std::string printable(std::string_view text) {
   std::string result;
   for (unsigned char letter : text)
@@ -27,8 +28,6 @@ std::string printable(std::string_view text) {
       result += static_cast<char>(letter);
   return result;
 }
-
-} // namespace
 
 int report_failure(const error& failure, bool as_json) {
   auto line = to_string(failure);

@@ -12,6 +12,9 @@ namespace shardwire {
 inline constexpr int exit_failure = 1;
 inline constexpr int exit_bad_input = 2;
 
+/// Names come from files, and must neither break the line nor drive the terminal.
+std::string printable(std::string_view text);
+
 /// Prints one line, and with `as_json` an object on standard output too. Returns the exit status.
 int report_failure(const error& failure, bool as_json);
 

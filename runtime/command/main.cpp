@@ -7,28 +7,65 @@
 
 #include "shardwire/runtime/command/commands.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
 namespace {
+
+/// The flags that every command has.
+struct common_flags {
+  std::string config;
+  std::vector<std::string> changes;
+  std::string transport;
+  bool as_json = false;
+
+  expected<settings> resolve() const {
+    SHARDWIRE_TRY(options, settings::from_environment(config));
+    for (std::string_view change : changes) {
+      auto key = change.substr(0, change.find('='));
+      if (key == change)
+        return fail(errc::invalid_argument, "--set {} has no value; write KEY=VALUE", change);
+      if (trim(key) == "token")
+        return fail(errc::invalid_argument,
+                    "other users can read a command line; use SHARDWIRE_TOKEN");
+      SHARDWIRE_CHECK(options.set(trim(key), change.substr(key.size() + 1)));
+    }
+    if (!transport.empty())
+      SHARDWIRE_CHECK(options.set("transport", transport));
+    return options;
+  }
+};
 
 using action = std::function<expected<void>()>;
 
 const CLI::Validator not_empty{
     [](const std::string& value) { return value.empty() ? "it is empty" : ""; }, ""};
 
-void add_transport(CLI::App& command, std::string& transport) {
-  command.add_option("--transport", transport, "The back end; auto takes the fastest that works")
-      ->check(CLI::IsMember({"auto", "shm", "verbs", "tcp"}));
+/// Adds the common flags, and makes `chosen` run the command if it is the one named.
+void finish_command(CLI::App& command, action& chosen,
+                    std::function<expected<void>(const settings&, bool as_json)> run) {
+  auto flags = std::make_shared<common_flags>();
+  command.add_option("--transport", flags->transport,
+                     "auto (the fastest that works), shm, verbs or tcp");
+  command.add_option("--config", flags->config, "A JSON file of settings")
+      ->type_name("FILE")
+      ->check(not_empty);
+  command.add_option("--set", flags->changes, "Change one setting")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command.add_flag("--json", flags->as_json, "Print one JSON object");
+  command.callback([&chosen, flags, run = std::move(run)] {
+    chosen = [=] {
+      return flags->resolve().and_then(
+          [&](const auto& options) { return run(options, flags->as_json); });
+    };
+  });
 }
 
 void add_repeat(CLI::App& command, int& repeat) {
   command.add_option("--repeat", repeat, "How often to move all the bytes")
       ->check(CLI::Range(1, 1'000'000))
       ->capture_default_str();
-}
-
-void add_json(CLI::App& command, bool& as_json) {
-  command.add_flag("--json", as_json, "Print one JSON object");
 }
 
 void add_reshard(CLI::App& app, action& chosen) {
@@ -49,11 +86,10 @@ void add_reshard(CLI::App& app, action& chosen) {
       ->type_name("DIR")
       ->check(not_empty);
   add_repeat(command, arguments->repeat);
-  add_transport(command, arguments->request.transport);
-  add_json(command, arguments->as_json);
   command.footer("LAYOUT is a JSON file, or a shorthand of dp, fsdp, tp and ep such as dp=2,tp=4.");
-  command.callback(
-      [&chosen, arguments] { chosen = [arguments] { return run_reshard(*arguments); }; });
+  finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
+    return run_reshard(*arguments, options, as_json);
+  });
 }
 
 void add_bench(CLI::App& app, action& chosen) {
@@ -66,10 +102,11 @@ void add_bench(CLI::App& app, action& chosen) {
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
   add_repeat(command, arguments->repeat);
-  add_transport(command, arguments->transport);
-  add_json(command, arguments->as_json);
-  command.callback(
-      [&chosen, arguments] { chosen = [arguments] { return run_bench_reshard(*arguments); }; });
+  finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
+    return run_bench_reshard(*arguments, options, as_json);
+  });
+  finish_command(*bench.add_subcommand("registration", "What exposing a tensor costs"), chosen,
+                 run_bench_registration);
 }
 
 /// Hidden, and no part of the interface. The role and rank are there for whoever runs `ps`.
@@ -97,6 +134,8 @@ expected<void> run(int argc, char** argv) {
   action chosen;
   add_reshard(app, chosen);
   add_bench(app, chosen);
+  finish_command(*app.add_subcommand("doctor", "Say what works here, and what to change"), chosen,
+                 run_doctor);
   add_rank(app);
   try {
     app.parse(argc, argv);

@@ -7,6 +7,7 @@
 #include "shardwire/runtime/command/hosted_runtime.hpp"
 #include "shardwire/runtime/process_group.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/net/token.hpp"
 
 namespace shardwire {
@@ -59,15 +60,16 @@ public:
   expected<void> launch(std::vector<member> members) override {
     SHARDWIRE_CHECK(host_.wire.name_actor("launcher", greeter_));
     std::vector<process_spec> specs;
+    // The token goes in the environment too, which other users cannot read.
+    std::map<std::string, std::string> environment{{"SHARDWIRE_TOKEN", options_.token},
+                                                   {"SHARDWIRE_CONFIG", ""}};
+    for (const auto& [key, value] : options_.describe())
+      environment["SHARDWIRE_" + to_upper(key)] = value;
     for (auto& one : members) {
-      // The token goes in the environment, which other users cannot read.
       specs.push_back(
           {{own_program(), "rank", one.role, std::to_string(one.rank), "--index",
             std::to_string(specs.size()), "--launcher", to_string(host_.wire.address())},
-           {{"SHARDWIRE_TOKEN", options_.token},
-            {"SHARDWIRE_TRANSPORT", options_.transport},
-            {"SHARDWIRE_LISTEN", options_.listen},
-            {"SHARDWIRE_ADVERTISE", ""}},
+           environment,
            -1,
            STDERR_FILENO});
       ranks_.push_back({std::move(one)});

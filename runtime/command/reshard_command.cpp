@@ -42,10 +42,11 @@ std::string path_taken(const transfer_report& moved) {
   return path.empty() ? "none" : path;
 }
 
-expected<void> run_reshard(const reshard_arguments& arguments) {
-  progress_bar bar{!arguments.as_json};
+expected<void> run_reshard(const reshard_arguments& arguments, const settings& options,
+                           bool as_json) {
+  progress_bar bar{!as_json};
   std::unique_ptr<output_folder> out; // Outlives the ranks, which write into it.
-  SHARDWIRE_TRY(job, reshard_job::prepare(arguments.request, bar));
+  SHARDWIRE_TRY(job, reshard_job::prepare(arguments.request, options, bar));
   // Only a trial, so that bad input is refused early and a run that is killed leaves no draft.
   if (!arguments.out.empty())
     SHARDWIRE_CHECK(output_folder::reserve(arguments.out));
@@ -63,7 +64,7 @@ expected<void> run_reshard(const reshard_arguments& arguments) {
   if (out)
     SHARDWIRE_CHECK(out->commit());
   bar.clear();
-  if (arguments.as_json)
+  if (as_json)
     std::cout << dump(summary) << '\n';
   else
     print_summary(*job, summary, arguments.out);

@@ -31,11 +31,9 @@ expected<std::vector<T>> decode_all(const expected<std::vector<std::string>>& an
 } // namespace
 
 expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_request& request,
+                                                            const settings& options,
                                                             progress_bar& bar) {
   std::unique_ptr<reshard_job> job{new reshard_job{bar}};
-  SHARDWIRE_TRY(options, settings::from_environment());
-  if (!request.transport.empty())
-    options.transport = request.transport;
   SHARDWIRE_TRY(model, checkpoint::open(request.model));
   SHARDWIRE_TRY(from, layout::resolve(request.from, model));
   SHARDWIRE_TRY(to, layout::resolve(request.to, model));

@@ -13,7 +13,6 @@ struct reshard_request {
   std::string model;
   std::string from;
   std::string to;
-  std::string transport; ///< Empty: as the settings say.
 };
 
 struct repeat_result {
@@ -28,7 +27,7 @@ class reshard_job {
 public:
   /// Checks everything that can be checked without a process.
   static expected<std::unique_ptr<reshard_job>> prepare(const reshard_request& request,
-                                                        progress_bar& bar);
+                                                        const settings& options, progress_bar& bar);
 
   /// Starts the ranks, and has the sources load their shards.
   expected<void> start();

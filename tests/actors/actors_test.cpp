@@ -40,7 +40,9 @@ TEST(links, a_lost_peer_fails_open_and_new_requests_at_once) {
   peer.group.reset();
   EXPECT_TRUE(fails_with(from_a_thread.get(20s), errc::peer_lost, to_string(peer.address)));
   error seen;
-  from_an_actor.receive([] { ADD_FAILURE(); }, [&](const caf::error& e) { seen = from_caf(e); });
+  // NOLINTNEXTLINE(performance-move-const-arg): CAF 1.x needs it.
+  std::move(from_an_actor)
+      .receive([] { ADD_FAILURE(); }, [&](const caf::error& e) { seen = from_caf(e); });
   EXPECT_EQ(seen.code, errc::peer_lost);
   EXPECT_TRUE(fails_with(ask<int32_t>(remote, 1).get(20s), errc::peer_lost));
   EXPECT_TRUE(monitored.get_future().get(20s));
@@ -147,6 +149,57 @@ TEST(buffer_actor, a_put_replaces_whole_or_not_at_all_and_its_end_drops_everythi
   must(own.wire->read(current(), target).get());
   caf::anon_send_exit(buffers, caf::exit_reason::user_shutdown);
   EXPECT_TRUE(eventually([&] { return own.wire->statistics().buffers == 0; }));
+}
+
+TEST(registration_actor, serves_other_tensors_while_a_scan_blocks) {
+  struct slow_scanner : segment_scanner {
+    expected<std::vector<segment>> scan() override {
+      entered.set({});
+      may_finish.get_future().wait_for(20s);
+      return std::vector<segment>{{memory.base, 4096}};
+    }
+    view memory = must(view::allocate(dtype::u8, {4096}));
+    promise<void> entered;
+    promise<void> may_finish;
+  };
+  node own;
+  auto scanner = std::make_shared<slow_scanner>();
+  must(own.wire->set_scanner(scanner));
+  auto waiting = own.wire->expose(must(scanner->memory.slice(0, 0, 10)));
+  must(scanner->entered.get_future().get(20s));
+  must(own.wire->expose(must(allocate_shareable(dtype::u8, {10}))).get(10s));
+  EXPECT_FALSE(waiting.done());
+  scanner->may_finish.set({});
+  auto first = must(waiting.get());
+  auto second = must(own.wire->expose(must(scanner->memory.slice(0, 100, 110))).get());
+  EXPECT_EQ(own.wire->statistics().scans, 1);
+  EXPECT_EQ(own.wire->statistics().registered_bytes, 4096);
+}
+
+TEST(runtime, an_actor_hears_of_writes_and_answers_with_atomics_and_locality) {
+  node own;
+  node other;
+  caf::scoped_actor self{own.system};
+  auto word = must(view::allocate(dtype::u64, {}));
+  auto exposed = must(own.wire
+                          ->expose(word, {access_rights::read_write, "word",
+                                          notify_actor(caf::actor_cast<caf::actor>(self))})
+                          .get());
+  must(
+      other.wire->write(exposed.handle(), must(view::allocate(dtype::u64, {})), {.notification = 5})
+          .get());
+  uint64_t tag = 0;
+  self->receive([&](const write_notice& notice) { tag = notice.tag; }, caf::after(20s) >> [] {});
+  EXPECT_EQ(tag, 5);
+
+  auto client = other.system.spawn(
+      [wire = other.wire->ref()](caf::event_based_actor* actor) -> caf::behavior {
+        return {[=](const handle& target) { return respond(actor, wire.fetch_add(target, 3)); },
+                [=](const peer_id& peer) { return respond(actor, wire.locate(peer)); }};
+      });
+  EXPECT_EQ(must(ask<uint64_t>(client, exposed.handle()).get()), 0);
+  EXPECT_EQ(*word.data<uint64_t>(), 3);
+  EXPECT_EQ(must(ask<locality>(client, own.wire->address()).get()).kind, reach::same_process);
 }
 
 TEST(runtime, a_buffer_is_dropped_with_its_last_copy) {

@@ -7,9 +7,20 @@ add_executable(agent agent_main.cpp)
 target_link_libraries(agent PRIVATE test_agent)
 shardwire_test_options(agent)
 
+add_library(fake_verbs STATIC fake_verbs/control.cpp fake_verbs/data_path.cpp fake_verbs/objects.cpp)
+target_link_libraries(fake_verbs PUBLIC shardwire::transport GTest::gtest)
+shardwire_test_options(fake_verbs)
+
 shardwire_add_test_program(conformance_test
-  SOURCES conformance_bytes.cpp conformance_cases.cpp conformance_faults.cpp
-  LIBRARIES test_agent)
-shardwire_add_test_program(transport_test SOURCES engine_test.cpp LIBRARIES test_agent)
-add_dependencies(conformance_test agent)
-add_dependencies(transport_test agent)
+  SOURCES conformance_buffers.cpp conformance_bytes.cpp conformance_cases.cpp conformance_faults.cpp
+          conformance_segments.cpp
+  LIBRARIES fake_verbs test_agent)
+shardwire_add_test_program(transport_test
+  SOURCES engine_test.cpp segment_map_test.cpp settings_test.cpp verbs_test.cpp
+  LIBRARIES fake_verbs test_agent)
+shardwire_add_test_program(isolation_test VM_ONLY SOURCES isolation_test.cpp LIBRARIES test_agent)
+shardwire_add_test_program(rails_test VM_ONLY SOURCES rails_test.cpp LIBRARIES test_agent)
+target_compile_definitions(rails_test PRIVATE SHARDWIRE_TEST_AGENT="$<TARGET_FILE:agent>")
+foreach(program conformance_test isolation_test rails_test transport_test)
+  add_dependencies(${program} agent)
+endforeach()

@@ -5,8 +5,10 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "shardwire/transport/shm/shareable.hpp"
+#include "shardwire/transport/wire.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {
@@ -22,6 +24,20 @@ handle handle_in(const json& value) {
 view allocate(memory_kind kind, dtype type, const dims& shape) {
   return must(kind == memory_kind::shareable ? allocate_shareable(type, shape)
                                              : view::allocate(type, shape));
+}
+
+int64_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {});
+}
+
+int64_t pinned_bytes() {
+  std::ifstream status{"/proc/self/status"};
+  std::string word;
+  while (status >> word && word != "VmPin:") {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
 }
 
 void send_json(int socket, const json& value) {
@@ -60,6 +76,19 @@ json agent_state::run(const json& command) {
             {"quarantined_buffers", now.quarantined_buffers},
             {"bytes_moved", moved}};
   }
+  if (action == "read") {
+    auto source = handle_in(command["handle"]);
+    auto target = allocate(memory_kind::ordinary, source.geometry().type, source.geometry().shape);
+    auto moved = engine_.read(source, target).get();
+    if (!moved)
+      return {{"error", encode(moved.error())}};
+    return {{"bytes", bytes_of(target)}, {"transport", moved->bytes_by_transport.begin()->first}};
+  }
+  if (action == "locate")
+    return encode(
+        must(engine_.locate(must(peer_id::parse(command["peer"].get<std::string>()))).get()));
+  if (action == "shell")
+    return std::system(command["line"].get<std::string>().c_str());
   if (action == "write") {
     auto target = handle_in(command["handle"]);
     auto source = allocate(memory_kind::ordinary, target.geometry().type, target.geometry().shape);
@@ -86,7 +115,15 @@ json agent_state::run(const json& command) {
   return true;
 }
 
-agent::agent(const settings& options) {
+agent::agent(const settings& options, unique_fd socket) : socket_(std::move(socket)) {
+  start_engine(options, {});
+}
+
+agent::agent(const settings& options, const agent_launch& launch) {
+  std::vector<const char*> arguments;
+  for (const auto& word : launch.prefix)
+    arguments.push_back(word.c_str());
+  arguments.insert(arguments.end(), {SHARDWIRE_TEST_AGENT, nullptr});
   int ends[2];
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
     throw std::runtime_error{"no socket pair"};
@@ -96,11 +133,19 @@ agent::agent(const settings& options) {
   if (pid_ == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     ::dup2(theirs.get(), STDIN_FILENO);
-    ::execl(SHARDWIRE_TEST_AGENT, "agent", nullptr);
+    ::execvp(arguments.front(), const_cast<char**>(arguments.data()));
     ::_exit(127);
   }
   theirs.reset();
-  call({{"transport", options.transport}, {"token", options.token}, {"listen", options.listen}});
+  start_engine(options, launch);
+}
+
+void agent::start_engine(const settings& options, const agent_launch& launch) {
+  call({{"transport", options.transport},
+        {"token", options.token},
+        {"listen", options.listen},
+        {"unprivileged", launch.unprivileged},
+        {"memlock", launch.memlock}});
 }
 
 agent::~agent() {
@@ -114,6 +159,8 @@ json agent::call(const json& command) {
   auto reply = receive_json(socket_.get());
   if (reply.is_null())
     throw std::runtime_error{"the agent has gone"};
+  if (reply.contains("thrown"))
+    throw std::runtime_error{reply["thrown"].get<std::string>()};
   return reply;
 }
 
@@ -137,6 +184,20 @@ std::string agent::content(const handle& tensor) {
   auto reply = call("content", tensor);
   const auto& bytes = reply.get_binary();
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+expected<bytes_read> agent::read(const handle& source) {
+  auto reply = call("read", source);
+  if (error failure; reply.contains("error") && decode(reply["error"].get<std::string>(), failure))
+    return unexpected{failure};
+  return bytes_read{reply.at("bytes"), reply.at("transport")};
+}
+
+locality agent::locate(const peer_id& peer) {
+  locality found;
+  EXPECT_TRUE(
+      decode(call({{"do", "locate"}, {"peer", to_string(peer)}}).get<std::string>(), found));
+  return found;
 }
 
 void agent::start_writing(const handle& target, uint64_t seed, int times) {

@@ -37,10 +37,23 @@ private:
   std::optional<future<transfer_report>> pending_;
 };
 
+struct agent_launch {
+  std::vector<std::string> prefix; ///< A command that runs it, such as `unshare`.
+  bool unprivileged = false;
+  int64_t memlock = -1;
+};
+
+struct bytes_read {
+  std::string bytes;
+  std::string transport;
+};
+
 class agent {
 public:
   /// In a new process.
-  explicit agent(const settings& options);
+  explicit agent(const settings& options, const agent_launch& launch = {});
+  /// At the other end of a socket.
+  agent(const settings& options, unique_fd socket);
   /// In this process, on an engine that exists.
   explicit agent(engine& own) : local_(std::make_unique<agent_state>(own)) {}
   ~agent();
@@ -58,10 +71,15 @@ public:
   std::string content(const handle& tensor);
   int64_t counter(const std::string& name) { return call({{"do", "counters"}}).at(name); }
 
+  /// Reads a peer's tensor into ordinary memory.
+  expected<bytes_read> read(const handle& source);
+  locality locate(const peer_id& peer);
+
   /// Starts to write the same bytes to a peer's tensor `times` times, in one batch.
   void start_writing(const handle& target, uint64_t seed, int times);
   expected<void> finish();
 
+  /// Throws if the agent does.
   json call(const json& command);
   json call(const std::string& action, const handle& tensor, json command = json::object());
 
@@ -71,10 +89,17 @@ public:
   pid_t pid() const { return pid_; }
 
 private:
+  void start_engine(const settings& options, const agent_launch& launch);
+
   std::unique_ptr<agent_state> local_;
   unique_fd socket_;
   pid_t pid_ = 0;
 };
+
+int64_t open_descriptors();
+
+/// As the kernel counts it for this process.
+int64_t pinned_bytes();
 
 void send_json(int socket, const json& value);
 

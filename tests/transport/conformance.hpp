@@ -4,6 +4,7 @@
 
 #include "support/tensors.hpp"
 #include "transport/agent.hpp"
+#include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {
 
@@ -13,17 +14,20 @@ struct conformance_case {
   std::string transport;
   memory_kind memory;
   bool separate_process = true;
-  bool one_sided = true; ///< Whether warm transfers need no running owner.
+  bool one_sided = true;  ///< Whether warm transfers need no running owner.
+  bool fake_nics = false; ///< Verbs on the strict double, with two rails.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const conformance_case& one) {
-  return out << one.transport
+  return out << (one.fake_nics ? "double" : one.transport)
              << (one.memory == memory_kind::shareable ? "_shareable" : "_ordinary");
 }
 
 class conformance : public ::testing::TestWithParam<conformance_case> {
 protected:
   void SetUp() override {
+    if (GetParam().fake_nics)
+      nics.emplace(std::vector<fake_nic>{{"fake0"}, {"fake1"}});
     auto started = engine::start(options);
     // SHARDWIRE_TEST_REQUIRE names a back end that must not be skipped.
     const char* required = std::getenv("SHARDWIRE_TEST_REQUIRE");
@@ -59,6 +63,9 @@ protected:
 
   int64_t bytes_moved() { return own->statistics().bytes_by_transport.at(options.transport); }
 
+  /// Enough mebibytes to be caught under way, for a transfer that may run to its end.
+  int lengthy() const { return options.transport != "verbs" ? 20000 : nics ? 400 : 80; }
+
   /// A batch of gigabytes over the same memory, which is sure to be caught under way.
   future<transfer_report> start_endless(direction way, const handle& remote, const view& local,
                                         const transfer_options& limits = {}) {
@@ -70,6 +77,7 @@ protected:
   }
 
   settings options{.token = "conformance", .transport = GetParam().transport};
+  std::optional<fake_verbs> nics;
   std::unique_ptr<engine> own;
   std::unique_ptr<agent> owner;
 };

@@ -3,11 +3,13 @@
 namespace shardwire::test {
 namespace {
 
-std::vector<conformance_case> cases(bool with_local) {
+std::vector<conformance_case> cases(bool in_one_process) {
   std::vector<conformance_case> all;
   for (auto memory : {memory_kind::ordinary, memory_kind::shareable}) {
-    if (with_local)
+    if (in_one_process) {
       all.push_back({"local", memory, false});
+      all.push_back({"verbs", memory, false, true, true});
+    }
     all.push_back({"shm", memory});
     all.push_back({"verbs", memory});
     all.push_back({"tcp", memory, true, false});

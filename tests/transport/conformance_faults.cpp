@@ -50,8 +50,7 @@ TEST_P(conformance, a_handle_stays_stale_when_its_memory_and_id_are_reused) {
 TEST_P(conformance, a_drop_during_a_transfer_fails_it) {
   for (auto way : {direction::read, direction::write}) {
     auto remote = expose({mebibyte}, 1, access_rights::read_write);
-    std::vector<transfer_item> items(options.transport == "verbs" ? 60 : 20000,
-                                     {remote, make_like(remote)});
+    std::vector<transfer_item> items(lengthy(), {remote, make_like(remote)});
     auto before = bytes_moved();
     auto result = own->post(must(batch::prepare(way, items)));
     ASSERT_TRUE(eventually([&] { return bytes_moved() > before; }));
@@ -195,7 +194,7 @@ TEST_P(remote_conformance, memory_is_not_reused_while_a_frozen_writer_can_reach_
                   reused = true;
                 }};
   auto exposed = must(own->expose(std::exchange(lent, {}), {access_rights::read_write}));
-  owner->start_writing(exposed.handle(), 1, options.transport == "verbs" ? 100 : 20000);
+  owner->start_writing(exposed.handle(), 1, lengthy());
   ASSERT_TRUE(eventually([&] { return owner->counter("bytes_moved") > 0; }));
   owner->freeze();
   exposed.drop();

@@ -6,6 +6,7 @@
 #include "shardwire/transport/net/token.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "shardwire/transport/tcp/frame.hpp"
+#include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"
 #include "transport/agent.hpp"
@@ -75,6 +76,7 @@ TEST(engine, tensors_in_one_shareable_segment_share_a_registration_until_it_is_f
 
 TEST(engine, a_reader_unmaps_what_the_owner_has_freed) {
   auto own = must(engine::start(automatic));
+  auto own_segments = mapped_segments();
   agent owner{automatic};
   auto remote = owner.expose(memory_kind::shareable, dtype::u8, {8}, 1);
   transport_of(*own, remote);
@@ -83,7 +85,7 @@ TEST(engine, a_reader_unmaps_what_the_owner_has_freed) {
   owner.free(remote);
   EXPECT_TRUE(eventually([&] { return mapped_segments() == before - 1; }));
   owner.kill();
-  EXPECT_TRUE(eventually([] { return mapped_segments() == 0; }));
+  EXPECT_TRUE(eventually([&] { return mapped_segments() == own_segments; }));
 }
 
 TEST(engine, a_buffer_needs_an_owner) {
@@ -204,14 +206,13 @@ TEST(shareable, allocations_never_overlap_and_their_segments_end_with_them) {
 
 TEST(token, the_file_is_made_once_and_must_stay_private) {
   temp_folder home;
-  ::setenv("XDG_CONFIG_HOME", home.path().c_str(), 1);
+  scoped_variable config{"XDG_CONFIG_HOME", home.path()};
   auto first = must(user_token());
   EXPECT_EQ(first.size(), 64);
   EXPECT_EQ(must(user_token()), first);
   std::filesystem::permissions(home.path() / "shardwire/token", std::filesystem::perms::others_read,
                                std::filesystem::perm_options::add);
   EXPECT_TRUE(fails_with(user_token(), errc::auth, "chmod 600"));
-  ::unsetenv("XDG_CONFIG_HOME");
 }
 
 } // namespace

@@ -11,6 +11,10 @@ class local_channel final : public channel {
 public:
   explicit local_channel(const backend_context& context) : context_(context) {}
 
+  locality where() const override {
+    return copied_by_threads(context_, reach::same_process, "local", "it is this runtime");
+  }
+
   expected<void> reaches(const buffer_route&) const override { return {}; }
 
   void start(std::shared_ptr<transfer> work) override {

@@ -20,6 +20,9 @@ enum class control_type : uint32_t {
   segment_gone = 8,
   fence = 9, ///< Asks the owner to close connections that may still deliver writes.
   reply = 10,
+  check = 11, ///< Asks whether buffers live.
+  notify = 12,
+  atomic = 13,
 };
 
 struct control_message {

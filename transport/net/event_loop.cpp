@@ -96,7 +96,7 @@ struct timer::state : asio::steady_timer {
 
 timer::timer(event_loop& loop, duration delay, task work)
     : state_(std::make_shared<state>(loop.context())) {
-  state_->expires_after(delay);
+  state_->expires_after(std::min<duration>(delay, std::chrono::years{100})); // No overflow.
   state_->async_wait(unless_gone(state_, std::move(work)));
 }
 

@@ -62,8 +62,7 @@ expected<void> peer_process::probe(uint64_t address, uint64_t value) const {
   iovec remote{reinterpret_cast<void*>(address), sizeof found};
   if (::process_vm_readv(pid_, &local, 1, &remote, 1, 0) < 0)
     return fail(errc::unavailable,
-                "process_vm_readv on its ordinary memory fails ({}), as under Yama or seccomp, so "
-                "only shareable memory can be reached",
+                "process_vm_readv on its ordinary memory fails ({}), as under Yama or seccomp",
                 errno_text(errno));
   if (found != value)
     return fail(errc::unavailable, "its pid names another process here");

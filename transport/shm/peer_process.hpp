@@ -16,6 +16,7 @@ public:
   static expected<std::shared_ptr<peer_process>> behind(int socket);
 
   bool alive() const;
+  bool is_this_process() const { return pid_ == ::getpid(); }
 
   /// Readable once the process has ended. Empty where the kernel cannot tell.
   unique_fd exit_signal() const;

@@ -71,6 +71,10 @@ struct segment_registration final : registration {
   std::shared_ptr<event_loop> loop;
 };
 
+unique_fd duplicate(const std::shared_ptr<shareable_segment>& segment) {
+  return unique_fd{segment ? ::fcntl(segment->fd(), F_DUPFD_CLOEXEC, 0) : -1};
+}
+
 class shm_session final : public session, public std::enable_shared_from_this<shm_session> {
 public:
   shm_session(const backend_context& context, std::shared_ptr<export_table> exports,
@@ -79,7 +83,8 @@ public:
         control_(std::make_shared<control_connection>(context.loop, std::move(socket))),
         grants_(context.buffers, control_) {}
 
-  void start(const uint64_t* probe_word) {
+  /// The peer proves its access to both kinds of memory with words that hold the incarnation.
+  void start(const uint64_t* ordinary_word, const extent& shareable_word) {
     auto self = shared_from_this();
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) {
@@ -88,7 +93,9 @@ public:
                         self->grants_.release_all();
                       self->close();
                     });
-    control_->send(control_type::hello, encode(uint64_t{reinterpret_cast<uintptr_t>(probe_word)}));
+    control_->send(control_type::hello,
+                   encode(uint64_t{reinterpret_cast<uintptr_t>(ordinary_word)}, shareable_word),
+                   duplicate(exports_->share(shareable_word.keys.front(), control_)));
   }
 
   void revoke(uint64_t generation) override { grants_.revoke(generation); }
@@ -107,8 +114,7 @@ private:
     if (!decode(message.payload, id))
       return false;
     auto segment = exports_->share(id, control_);
-    control_->send(control_type::segment_reply, encode(id, segment != nullptr),
-                   unique_fd{segment ? ::fcntl(segment->fd(), F_DUPFD_CLOEXEC, 0) : -1});
+    control_->send(control_type::segment_reply, encode(id, segment != nullptr), duplicate(segment));
     return true;
   }
 
@@ -130,7 +136,7 @@ public:
     if (!segment)
       return plain_registration(range);
     auto result = std::make_unique<segment_registration>();
-    result->remote_base = range.base - segment->base();
+    result->remote_base = range.begin - segment->base();
     result->keys = {segment->id()};
     result->exports = exports_;
     result->loop = loop_;
@@ -155,10 +161,11 @@ public:
   }
 
   std::shared_ptr<session> serve(connection accepted) override {
-    if (!is_same_user(accepted.socket.get()))
+    auto probe = context_.buffers.probe_word(shm_name);
+    if (!probe || !is_same_user(accepted.socket.get()))
       return nullptr;
     auto result = std::make_shared<shm_session>(context_, exports_, std::move(accepted.socket));
-    result->start(&context_.door.self().incarnation);
+    result->start(&context_.door.self().incarnation, *probe);
     return result;
   }
 

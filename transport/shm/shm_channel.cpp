@@ -102,6 +102,16 @@ public:
     }
   }
 
+  locality where() const override {
+    if (process_->is_this_process())
+      return copied_by_threads(context_, reach::same_process, shm_name,
+                               "it is another runtime of this process");
+    return copied_by_threads(context_, reach::direct, shm_name,
+                             "its shareable memory was mapped, " +
+                                 (ordinary_memory_ ? "and its ordinary memory read"
+                                                   : "but " + ordinary_memory_.error().cause));
+  }
+
   expected<void> reaches(const buffer_route& route) const override {
     if (route.extents.empty() || data_segment_of(route) != ordinary_memory_key)
       return {};
@@ -141,13 +151,7 @@ private:
     uint64_t value = 0;
     bool exists = false;
     switch (message.type) {
-      case control_type::hello:
-        if (!opened_ || !decode(message.payload, value))
-          return false;
-        ordinary_memory_ = process_->probe(value, owner_);
-        opening_ = {};
-        std::exchange(opened_, {})(shared_from_this());
-        return true;
+      case control_type::hello: return opened_ && prove_access(message);
       case control_type::segment_reply:
         if (!decode(message.payload, value, exists))
           return false;
@@ -160,6 +164,25 @@ private:
         return true;
       default: return grants_.receive(message);
     }
+  }
+
+  bool prove_access(const control_message& hello) {
+    uint64_t ordinary_word = 0;
+    extent word;
+    if (!decode(hello.payload, ordinary_word, word) || word.base % sizeof owner_ != 0)
+      return false;
+    auto mapped = mapping::of(hello.file);
+    auto* found = mapped ? (*mapped)->locate(word.base, sizeof owner_, direction::read) : nullptr;
+    if (found == nullptr || *reinterpret_cast<const uint64_t*>(found) != owner_) {
+      close(
+          {errc::unavailable, mapped ? "its memory maps to something else" : mapped.error().cause});
+      return true;
+    }
+    mappings_[segment_of(word)] = *mapped;
+    ordinary_memory_ = process_->probe(ordinary_word, owner_);
+    opening_ = {};
+    std::exchange(opened_, {})(shared_from_this());
+    return true;
   }
 
   void add_segment(uint64_t id, const expected<std::shared_ptr<mapping>>& mapped) {

@@ -11,7 +11,7 @@ namespace shardwire {
 namespace {
 
 /// Enough to keep the owner busy, and little to discard after a cancel.
-constexpr size_t max_frames_in_flight = 8;
+constexpr int32_t max_frames_in_flight = 8;
 
 /// A transfer, and how far it has been cut into frames.
 struct job {
@@ -39,6 +39,11 @@ public:
   void open() {
     await_status(stage::first_status);
     wait_to_receive();
+  }
+
+  locality where() const override {
+    return {reach::network, std::string{tcp_name}, "TCP works", max_frame_bytes,
+            max_frames_in_flight};
   }
 
   expected<void> reaches(const buffer_route&) const override { return {}; }
@@ -91,10 +96,12 @@ private:
   void cut_frame(job& from) {
     auto& cut = frames_.emplace_back(frame{&from, from.work->way, from.piece});
     std::vector<frame_part> parts;
-    while (!from.fully_cut() && parts.size() < max_frame_parts && cut.bytes < max_frame_bytes) {
+    while (!from.fully_cut() && parts.size() < max_frame_parts &&
+           cut.bytes < from.work->chunk_bytes) {
       const auto& piece = *from.work->pieces[from.piece];
       auto size = piece.pattern.bytes();
-      byte_range range{from.position, std::min(size, from.position + max_frame_bytes - cut.bytes)};
+      byte_range range{from.position,
+                       std::min(size, from.position + from.work->chunk_bytes - cut.bytes)};
       parts.push_back({piece.buffer().id, piece.buffer().generation, piece.remote_offset,
                        piece.pattern, range});
       cut.bytes += range.size();
@@ -117,7 +124,7 @@ private:
       if (!sending_) {
         auto next =
             std::find_if(jobs_.begin(), jobs_.end(), [](auto& one) { return !one.fully_cut(); });
-        if (next == jobs_.end() || frames_.size() == max_frames_in_flight)
+        if (next == jobs_.end() || std::ssize(frames_) >= next->work->parallelism)
           return;
         jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
         cut_frame(*next);

@@ -18,9 +18,10 @@ constexpr uint8_t retries = 6;
 } // namespace
 
 expected<std::unique_ptr<queue_pair>> queue_pair::create(const rail_list& rails, uint32_t index,
-                                                         int depth) {
+                                                         int depth, maker make) {
   const auto& port = *rails[index];
   const auto& api = port.api;
+  SHARDWIRE_CHECK(port.usable);
   auto result = std::make_unique<queue_pair>(rails[index]);
   auto refused = [&] {
     return fail(errc::unavailable, "{} cannot make a queue pair: {}", port.name, errno_text(errno));
@@ -43,7 +44,8 @@ expected<std::unique_ptr<queue_pair>> queue_pair::create(const rail_list& rails,
   wanted.cap.max_send_sge = depth > 0 ? result->max_local_parts_ : 1;
   wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 1;
   wanted.qp_type = IBV_QPT_RC;
-  result->pair_ = {api.create_qp(port.domain.get(), &wanted), api.destroy_qp};
+  result->pair_ = {make != nullptr ? make(port, wanted) : api.create_qp(port.domain.get(), &wanted),
+                   api.destroy_qp};
   if (!result->pair_)
     return refused();
 
@@ -91,11 +93,13 @@ expected<void> queue_pair::connect(const queue_pair_address& other) {
   path.port_num = rail_->port;
   path.dlid = other.lid;
   bool other_subnet = other.gid.compare(0, 8, address_.gid, 0, 8) != 0;
-  if (address_.ethernet || other_subnet || (rail_->link.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  if (address_.ethernet || other_subnet || rail_->traffic_class != 0 ||
+      (rail_->link.flags & IBV_QPF_GRH_REQUIRED) != 0) {
     path.is_global = 1;
     std::memcpy(path.grh.dgid.raw, other.gid.data(), sizeof(ibv_gid));
     path.grh.sgid_index = rail_->gid.gid_index;
     path.grh.hop_limit = 255;
+    path.grh.traffic_class = rail_->traffic_class;
   }
   SHARDWIRE_CHECK(modify(attributes,
                          IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |

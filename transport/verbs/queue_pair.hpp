@@ -29,17 +29,19 @@ struct queue_pair_address {
 /// nothing more on its behalf.
 class queue_pair {
 public:
+  using maker = ibv_qp* (*)(const rail&, const ibv_qp_init_attr&);
+
   /// A `depth` of 0 makes the owner's end, which posts nothing.
   static expected<std::unique_ptr<queue_pair>> create(const rail_list& rails, uint32_t index,
-                                                      int depth);
+                                                      int depth, maker make = nullptr);
 
-  explicit queue_pair(std::shared_ptr<const rail> port) : rail_(std::move(port)) {}
+  explicit queue_pair(std::shared_ptr<rail> port) : rail_(std::move(port)) {}
   ~queue_pair();
 
   expected<void> connect(const queue_pair_address& other);
 
   const queue_pair_address& address() const { return address_; }
-  const rail& port() const { return *rail_; }
+  rail& port() const { return *rail_; }
   int max_local_parts() const { return max_local_parts_; }
   ibv_qp* get() const { return pair_.get(); }
   ibv_cq* completions() const { return completions_.get(); }
@@ -48,7 +50,7 @@ public:
 private:
   expected<void> modify(ibv_qp_attr& attributes, int mask, const char* step);
 
-  std::shared_ptr<const rail> rail_;
+  std::shared_ptr<rail> rail_;
   verbs_ptr<ibv_comp_channel> events_{nullptr, nullptr};
   verbs_ptr<ibv_cq> completions_{nullptr, nullptr};
   verbs_ptr<ibv_qp> pair_{nullptr, nullptr};

@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 
 #include <cstring>
-#include <optional>
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -28,39 +27,59 @@ expected<ibv_gid_entry> choose_gid(const rail& port) {
   ibv_gid_entry best{};
   for (int index = 0; index < port.link.gid_tbl_len; ++index) {
     ibv_gid_entry entry{};
-    if (port.api.query_gid_ex(port.context.get(), port.port, index, &entry, 0, sizeof entry) == 0 &&
+    if ((port.wanted_gid_index < 0 || port.wanted_gid_index == index) &&
+        port.api.query_gid_ex(port.context.get(), port.port, index, &entry, 0, sizeof entry) == 0 &&
         preference(entry) > preference(best))
       best = entry;
   }
-  if (preference(best) == 0)
-    return fail(errc::unavailable, "{} has no GID (its interface needs an address)", port.name);
-  return best;
+  if (preference(best) > 0)
+    return best;
+  if (port.wanted_gid_index >= 0)
+    return fail(errc::invalid_argument,
+                "{} has no GID at gid_index {}; leave it at -1 to have one chosen", port.name,
+                port.wanted_gid_index);
+  return fail(errc::unavailable, "{} has no GID (its interface needs an address)", port.name);
 }
 
-/// `ports` is set to the device's number of ports as soon as that is known.
-expected<std::shared_ptr<const rail>> open_rail(const verbs_api& api, ibv_device& device, int port,
-                                                int& ports) {
-  auto result = std::make_shared<rail>(rail{
-      api, fmt::format("{}:{}", device.name, port), {api.open_device(&device), api.close_device}});
-  auto* context = result->context.get();
-  if (context == nullptr || api.query_device(context, &result->limits) != 0)
-    return fail(errc::unavailable, "cannot open {}: {}", device.name, errno_text(errno));
-  ports = result->limits.phys_port_cnt;
-  result->port = port;
-  if (api.query_port(context, port, &result->link) != 0 || result->link.state != IBV_PORT_ACTIVE)
-    return fail(errc::unavailable, "the link of {} is down", result->name);
-  if (result->limits.max_qp_init_rd_atom < 1 || result->limits.max_qp_rd_atom < 1)
-    return fail(errc::unavailable, "{} has no RDMA reads on RC queue pairs", result->name);
-  SHARDWIRE_TRY(gid, choose_gid(*result));
-  result->gid = gid;
-  result->domain = {api.alloc_pd(context), api.dealloc_pd};
-  if (!result->domain)
-    return fail(errc::unavailable, "{} gives no protection domain: {}", result->name,
-                errno_text(errno));
-  return result;
+ibv_context* open_context(rail& port, ibv_device& device, bool for_indirect_keys) {
+  const auto* mlx5 = for_indirect_keys ? port.api.load_mlx5() : nullptr;
+  mlx5dv_context_attr devx{MLX5DV_CONTEXT_FLAGS_DEVX, 0};
+  if (auto* context = mlx5 != nullptr && mlx5->is_supported(&device)
+                          ? mlx5->open_device(&device, &devx)
+                          : nullptr) {
+    port.mlx5 = mlx5;
+    return context;
+  }
+  return port.api.open_device(&device);
 }
 
 } // namespace
+
+expected<std::shared_ptr<rail>> rail::open(const verbs_api& api, ibv_device& device, int port,
+                                           const settings& options) {
+  std::shared_ptr<rail> result{new rail{api, device.name, static_cast<uint8_t>(port),
+                                        fmt::format("{}:{}", device.name, port), options.gid_index,
+                                        static_cast<uint8_t>(options.traffic_class)}};
+  auto* context = open_context(*result, device, options.indirect_keys);
+  result->context = {context, api.close_device};
+  if (context == nullptr || api.query_device(context, &result->limits) != 0)
+    return fail(errc::unavailable, "cannot open {}: {}", device.name, errno_text(errno));
+  if (result->limits.max_qp_init_rd_atom < 1 || result->limits.max_qp_rd_atom < 1)
+    return fail(errc::unavailable, "{} has no RDMA reads on RC queue pairs", device.name);
+  result->domain = {api.alloc_pd(context), api.dealloc_pd};
+  if (!result->domain)
+    return fail(errc::unavailable, "{} gives no protection domain: {}", device.name,
+                errno_text(errno));
+  result->refresh();
+  return result;
+}
+
+void rail::refresh() {
+  if (api.query_port(context.get(), port, &link) != 0 || link.state != IBV_PORT_ACTIVE)
+    usable = fail(errc::unavailable, "the link of {} is down", name);
+  else
+    usable = choose_gid(*this).map([this](const ibv_gid_entry& best) { gid = best; });
+}
 
 expected<verbs_ptr<ibv_mr>> rail::register_memory(void* base, size_t size, int rights) const {
   if (auto* registered = api.reg_mr(domain.get(), base, size, rights))
@@ -76,25 +95,6 @@ expected<verbs_ptr<ibv_mr>> rail::register_memory(void* base, size_t size, int r
   return fail(cause == ENOMEM ? errc::limit : errc::io,
               "cannot register {} with {}: {}; check that the memory is mapped", wanted, name,
               errno_text(cause));
-}
-
-expected<rail_list> open_rails(const verbs_api& api) {
-  int count = 0;
-  std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices{api.get_device_list(&count),
-                                                               api.free_device_list};
-  rail_list rails;
-  error problem{errc::unavailable, "this host has no RDMA device"};
-  for (int i = 0; devices && i < count; ++i)
-    for (int port = 1, ports = 1; port <= ports; ++port) {
-      auto opened = open_rail(api, *devices.get()[i], port, ports);
-      if (opened)
-        rails.push_back(*opened);
-      else
-        problem = opened.error();
-    }
-  if (rails.empty())
-    return unexpected{problem};
-  return rails;
 }
 
 } // namespace shardwire

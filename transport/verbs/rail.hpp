@@ -1,33 +1,60 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "shardwire/transport/settings.hpp"
 #include "shardwire/transport/verbs/verbs_api.hpp"
 
 namespace shardwire {
 
-/// One active port of one NIC, with its own protection domain.
+struct rail;
+
+class rail_observer {
+public:
+  virtual ~rail_observer() = default;
+
+  /// Its link went down or came up, or its address changed.
+  virtual void rail_changed(const rail& port) = 0;
+
+  /// The NIC gave up on one of its queue pairs or completion queues.
+  virtual void queue_failed(const rail& port, const void* queue) = 0;
+};
+
+/// One port of one NIC, with its own protection domain. Only registering may be done off the loop.
 struct rail {
-  const verbs_api& api;
-  std::string name; ///< Such as "mlx5_0:1".
-  verbs_ptr<ibv_context> context;
-  verbs_ptr<ibv_pd> domain{nullptr, nullptr};
-  uint8_t port = 0;
-  ibv_device_attr limits{};
-  ibv_port_attr link{};
-  ibv_gid_entry gid{};
+  /// Fails as `errc::unavailable` if the device cannot be used. Its link may be down.
+  static expected<std::shared_ptr<rail>> open(const verbs_api& api, ibv_device& device, int port,
+                                              const settings& options);
+
+  /// Reads the state of the link, and picks its GID.
+  void refresh();
 
   bool is_ethernet() const { return link.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
   /// Fails as `errc::limit` when too much memory is locked.
   expected<verbs_ptr<ibv_mr>> register_memory(void* base, size_t size, int rights) const;
+
+  const verbs_api& api;
+  std::string device;
+  uint8_t port = 0;
+  std::string name; ///< Such as "mlx5_0:1".
+  int wanted_gid_index = -1;
+  uint8_t traffic_class = 0;
+  const mlx5_api* mlx5 = nullptr; ///< Set if it was opened for indirect keys.
+  verbs_ptr<ibv_context> context{nullptr, nullptr};
+  verbs_ptr<ibv_pd> domain{nullptr, nullptr};
+  ibv_device_attr limits{};
+  ibv_port_attr link{};
+  ibv_gid_entry gid{};
+  expected<void> usable;
+  std::vector<std::weak_ptr<rail_observer>> observers;
+  std::atomic<int64_t> bytes_moved = 0;
+  std::atomic<int64_t> failovers = 0;
 };
 
-using rail_list = std::vector<std::shared_ptr<const rail>>;
-
-/// Fails as `errc::unavailable` if there is none.
-expected<rail_list> open_rails(const verbs_api& api);
+using rail_list = std::vector<std::shared_ptr<rail>>;
 
 } // namespace shardwire

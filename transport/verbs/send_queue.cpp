@@ -11,7 +11,6 @@ namespace shardwire {
 namespace {
 
 constexpr size_t max_chain_length = 32;
-constexpr int64_t max_chunk_bytes = 1 << 20;
 /// Several times what a 400 Gb/s link holds, and little enough that transfers and rails share.
 constexpr int64_t max_bytes_in_flight = 8 << 20;
 
@@ -43,8 +42,9 @@ expected<void> send_queue::connect(const queue_pair_address& other) {
 }
 
 bool send_queue::has_room() const {
+  // A chain ends after a chunk's worth, so that the next can go to another rail.
   return in_flight_.size() < depth && chain_.size() < max_chain_length &&
-         bytes_in_flight_ < max_bytes_in_flight;
+         chain_bytes_ < max_chunk_bytes && bytes_in_flight_ < max_bytes_in_flight;
 }
 
 void send_queue::begin_request(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key,
@@ -73,6 +73,7 @@ bool send_queue::add(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key,
   chain_parts_.push_back(local);
   ++chain_.back().num_sge;
   in_flight_.back().bytes += local.length;
+  chain_bytes_ += local.length;
   bytes_in_flight_ += local.length;
   return !continues;
 }
@@ -99,6 +100,7 @@ expected<void> send_queue::post() {
   int problem = ibv_post_send(pair_->get(), chain_.data(), &refused);
   chain_.clear();
   chain_parts_.clear();
+  chain_bytes_ = 0;
   if (problem != 0)
     return fail(errc::io, "{} refused a request: {}", rail_->name, errno_text(problem));
   return {};
@@ -125,6 +127,7 @@ std::optional<send_queue::fault> send_queue::poll(const completion_handler& comp
           return fault{request, done.status};
         in_flight_.pop_front();
         bytes_in_flight_ -= request.bytes;
+        rail_->bytes_moved += request.bytes;
         completed(request, {words_of(first_in_flight_), request.words});
       }
   }

@@ -13,6 +13,7 @@ namespace shardwire {
 class send_queue {
 public:
   static constexpr int depth = 128;
+  static constexpr int64_t max_chunk_bytes = 1 << 20;
   static constexpr size_t max_words_per_read = 16;
 
   /// What a request was for. The queue only hands it back.
@@ -65,7 +66,7 @@ private:
                      const tag& request);
   uint64_t* words_of(uint64_t sequence) { return &words_[sequence % depth * max_words_per_read]; }
 
-  std::shared_ptr<const rail> rail_; // First, so that it outlives what was made on it.
+  std::shared_ptr<rail> rail_; // First, so that it outlives what was made on it.
   std::vector<uint64_t> words_ = std::vector<uint64_t>(depth * max_words_per_read);
   verbs_ptr<ibv_mr> words_region_{nullptr, nullptr};
   std::unique_ptr<queue_pair> pair_;
@@ -74,6 +75,7 @@ private:
   int64_t max_request_bytes_ = 0;
   std::vector<ibv_send_wr> chain_;
   std::vector<ibv_sge> chain_parts_;
+  int64_t chain_bytes_ = 0;
   std::deque<tag> in_flight_; ///< With the chain at its end.
   uint64_t first_in_flight_ = 0;
   int64_t bytes_in_flight_ = 0;

@@ -2,10 +2,42 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire {
 namespace {
+
+std::atomic<const verbs_api*> substituted = nullptr;
+
+/// Fills in a table from a library, and remembers a function that it lacks.
+struct binder {
+  template <class F>
+  void operator()(F*& function, const char* name) {
+    function = reinterpret_cast<F*>(::dlsym(library, name));
+    if (function == nullptr)
+      missing = name;
+  }
+
+  void* library;
+  const char* missing = nullptr;
+};
+
+const mlx5_api* open_mlx5() {
+  static mlx5_api api{};
+  binder bind{::dlopen("libmlx5.so.1", RTLD_NOW)};
+  if (bind.library == nullptr)
+    return nullptr;
+  bind(api.is_supported, "mlx5dv_is_supported");
+  bind(api.open_device, "mlx5dv_open_device");
+  bind(api.create_qp, "mlx5dv_create_qp");
+  bind(api.create_mkey, "mlx5dv_create_mkey");
+  bind(api.destroy_mkey, "mlx5dv_destroy_mkey");
+  bind(api.qp_ex_from_ibv_qp_ex, "mlx5dv_qp_ex_from_ibv_qp_ex");
+  bind(api.qp_to_qp_ex, "ibv_qp_to_qp_ex");
+  return bind.missing == nullptr ? &api : nullptr;
+}
 
 expected<verbs_api> open_library() {
   void* library = ::dlopen("libibverbs.so.1", RTLD_NOW);
@@ -13,12 +45,11 @@ expected<verbs_api> open_library() {
     return fail(errc::unavailable,
                 "libibverbs is not installed (Debian: libibverbs1 and ibverbs-providers)");
   verbs_api api{};
-  const char* missing = nullptr;
-  auto bind = [&]<class F>(F*& function, const char* name) {
-    function = reinterpret_cast<F*>(::dlsym(library, name));
-    if (function == nullptr)
-      missing = name;
+  api.load_mlx5 = [] {
+    static const auto* loaded = open_mlx5();
+    return loaded;
   };
+  binder bind{library};
   bind(api.is_fork_initialized, "ibv_is_fork_initialized");
   bind(api.fork_init, "ibv_fork_init");
   bind(api.get_device_list, "ibv_get_device_list");
@@ -42,9 +73,11 @@ expected<verbs_api> open_library() {
   bind(api.modify_qp, "ibv_modify_qp");
   bind(api.destroy_qp, "ibv_destroy_qp");
   bind(api.wc_status_str, "ibv_wc_status_str");
-  if (missing != nullptr)
+  bind(api.get_async_event, "ibv_get_async_event");
+  bind(api.ack_async_event, "ibv_ack_async_event");
+  if (bind.missing != nullptr)
     return fail(errc::unavailable, "libibverbs has no {} (rdma-core 35 or later is needed)",
-                missing);
+                bind.missing);
   // It hides registered pages from forked children, the heap around them included, so it is only
   // for kernels that do not copy pinned pages on fork.
   if (api.is_fork_initialized() == IBV_FORK_DISABLED)
@@ -54,7 +87,13 @@ expected<verbs_api> open_library() {
 
 } // namespace
 
+void verbs_api::substitute(const verbs_api* table) {
+  substituted = table;
+}
+
 expected<const verbs_api*> verbs_api::load() {
+  if (const auto* table = substituted.load())
+    return table;
   static const auto* loaded = new expected<verbs_api>{open_library()}; // Outlives every engine.
   SHARDWIRE_CHECK(*loaded);
   return &**loaded;

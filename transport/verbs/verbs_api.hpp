@@ -2,11 +2,23 @@
 
 #include <memory>
 
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 
 #include "shardwire/tensor/error.hpp"
 
 namespace shardwire {
+
+/// What indirect keys need, mostly from libmlx5.
+struct mlx5_api {
+  decltype(&::mlx5dv_is_supported) is_supported;
+  decltype(&::mlx5dv_open_device) open_device;
+  decltype(&::mlx5dv_create_qp) create_qp;
+  decltype(&::mlx5dv_create_mkey) create_mkey;
+  decltype(&::mlx5dv_destroy_mkey) destroy_mkey;
+  decltype(&::mlx5dv_qp_ex_from_ibv_qp_ex) qp_ex_from_ibv_qp_ex;
+  decltype(&::ibv_qp_to_qp_ex) qp_to_qp_ex;
+};
 
 /// libibverbs, loaded at run time so that one binary runs with and without it.
 /// Posting and polling are inline functions that dispatch through the context, and need no entry.
@@ -34,9 +46,19 @@ struct verbs_api {
   decltype(&::ibv_modify_qp) modify_qp;
   decltype(&::ibv_destroy_qp) destroy_qp;
   decltype(&::ibv_wc_status_str) wc_status_str;
+  decltype(&::ibv_get_async_event) get_async_event;
+  decltype(&::ibv_ack_async_event) ack_async_event;
+  const mlx5_api* (*load_mlx5)(); ///< Null where libmlx5 is missing.
 
   static expected<const verbs_api*> load();
+
+  /// Makes `load` give another table, or with null the library's again. For tests.
+  static void substitute(const verbs_api* table);
 };
+
+inline int access_flags(bool writable) {
+  return IBV_ACCESS_REMOTE_READ | (writable ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0);
+}
 
 /// Owns a verbs object, which one of the table's functions destroys.
 template <class T>

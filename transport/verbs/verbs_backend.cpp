@@ -1,8 +1,12 @@
 // Registration, and the owner's side of verbs: it makes queue pairs, and the NIC does the rest.
 
 #include <algorithm>
+#include <list>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/verbs/key_joiner.hpp"
+#include "shardwire/transport/verbs/rail_choice.hpp"
+#include "shardwire/transport/verbs/rail_events.hpp"
 #include "shardwire/transport/verbs/verbs_channel.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
 #include "shardwire/transport/wire.hpp"
@@ -20,12 +24,11 @@ expected<std::unique_ptr<registration>> register_on(const rail_list& rails,
                                                     const memory_range& range, bool writable) {
   auto result = std::make_unique<verbs_registration>();
   result->rails = rails;
-  result->remote_base = reinterpret_cast<uintptr_t>(range.base);
+  result->remote_base = reinterpret_cast<uintptr_t>(range.begin);
   result->writable = writable;
-  int rights =
-      IBV_ACCESS_REMOTE_READ | (writable ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0);
   for (const auto& port : rails) {
-    SHARDWIRE_TRY(registered, port->register_memory(range.base, range.size, rights));
+    SHARDWIRE_TRY(registered,
+                  port->register_memory(range.begin, range.size(), access_flags(writable)));
     result->keys.push_back(registered->rkey);
     result->local_keys.push_back(registered->lkey);
     result->regions.push_back(std::move(registered));
@@ -46,7 +49,8 @@ ptrdiff_t closeness(const rail& port, const queue_pair_address& other) {
 
 class verbs_session final : public session, public std::enable_shared_from_this<verbs_session> {
 public:
-  verbs_session(const backend_context& context, rail_list rails, extent probe, unique_fd socket)
+  verbs_session(const backend_context& context, rail_list rails, expected<extent> probe,
+                unique_fd socket)
       : rails_(std::move(rails)),
         probe_(std::move(probe)),
         control_(std::make_shared<control_connection>(context.loop, std::move(socket))),
@@ -74,8 +78,15 @@ private:
     std::vector<queue_pair_address> offered;
     if (!pairs_.empty() || !decode(message.payload, offered))
       return false;
-    verbs_answer answer{{}, probe_, "the two sides have no fabric in common"};
-    for (uint32_t index = 0; index < rails_.size() && !offered.empty(); ++index) {
+    verbs_answer answer{
+        {},
+        probe_.value_or(extent{}),
+        probe_ ? "the two sides have no fabric in common" : "the peer " + probe_.error().cause};
+    for (uint32_t index = 0; probe_ && index < rails_.size() && !offered.empty(); ++index) {
+      if (!rails_[index]->usable) {
+        answer.problem = "at the peer, " + rails_[index]->usable.error().cause;
+        continue;
+      }
       auto nearest = std::max_element(offered.begin(), offered.end(), [&](auto& a, auto& b) {
         return closeness(*rails_[index], a) < closeness(*rails_[index], b);
       });
@@ -93,7 +104,7 @@ private:
 
   bool has_nearer_rail(const queue_pair_address& other, uint32_t index) const {
     return std::any_of(rails_.begin() + index + 1, rails_.end(), [&](const auto& later) {
-      return closeness(*later, other) > closeness(*rails_[index], other);
+      return later->usable && closeness(*later, other) > closeness(*rails_[index], other);
     });
   }
 
@@ -105,7 +116,7 @@ private:
   }
 
   rail_list rails_;
-  extent probe_;
+  expected<extent> probe_;
   std::shared_ptr<control_connection> control_;
   grant_issuer grants_;
   std::vector<std::unique_ptr<queue_pair>> pairs_;
@@ -114,18 +125,39 @@ private:
 class verbs_backend final : public backend {
 public:
   verbs_backend(const backend_context& context, rail_list rails)
-      : context_(context), rails_(std::move(rails)), probe_word_(context.door.self().incarnation) {}
+      : context_(context), rails_(std::move(rails)) {
+    for (const auto& port : rails_)
+      events_.emplace_back(context.loop, port, context.log);
+    if (!context.options.indirect_keys)
+      return;
+    if (auto joiner = key_joiner::create(rails_))
+      joiner_ = std::move(*joiner);
+    else
+      context.log.warn("indirect_keys has no effect: " + joiner.error().cause);
+  }
 
-  expected<void> register_probe() {
-    memory_range word{reinterpret_cast<std::byte*>(&probe_word_), sizeof probe_word_};
-    auto registered = register_on(rails_, word, false);
-    if (!registered)
-      return fail(errc::unavailable, "{}", registered.error().cause);
-    probe_ = std::move(*registered);
-    return {};
+  void close() override { events_.clear(); }
+
+  std::optional<joined_key> join(const pin& memory, size_t index) override {
+    if (!joiner_)
+      return std::nullopt;
+    auto joined = joiner_->join(memory, index);
+    if (joined)
+      return *joined;
+    context_.log.warn_once("indirect keys",
+                           "using extents and no indirect key: " + joined.error().cause);
+    return std::nullopt;
+  }
+
+  void add_counters(counters& figures) const override {
+    for (const auto& port : rails_) {
+      figures.bytes_by_rail[port->name] = port->bytes_moved;
+      figures.rail_failovers += port->failovers;
+    }
   }
 
   std::string_view name() const override { return verbs_name; }
+  bool may_recover() const override { return true; }
   bool needs_local_registration() const override { return true; }
 
   expected<std::unique_ptr<registration>> register_memory(const memory_range& range) override {
@@ -146,8 +178,7 @@ public:
 
   std::shared_ptr<session> serve(connection accepted) override {
     auto result = std::make_shared<verbs_session>(
-        context_, rails_, extent{probe_->remote_base, sizeof probe_word_, probe_->keys},
-        std::move(accepted.socket));
+        context_, rails_, context_.buffers.probe_word(verbs_name), std::move(accepted.socket));
     result->start();
     return result;
   }
@@ -155,18 +186,18 @@ public:
 private:
   backend_context context_;
   rail_list rails_;
-  uint64_t probe_word_;
-  std::unique_ptr<registration> probe_;
+  std::list<rail_events> events_;
+  std::unique_ptr<key_joiner> joiner_;
 };
 
 } // namespace
 
 expected<std::shared_ptr<backend>> make_verbs_backend(const backend_context& context) {
   SHARDWIRE_TRY(api, verbs_api::load());
-  SHARDWIRE_TRY(rails, open_rails(*api));
-  auto result = std::make_shared<verbs_backend>(context, std::move(rails));
-  SHARDWIRE_CHECK(result->register_probe());
-  return result;
+  SHARDWIRE_TRY(choice, choose_rails(*api, context.options));
+  if (choice.chosen.empty())
+    return unexpected{choice.explain_none()};
+  return std::make_shared<verbs_backend>(context, std::move(choice.chosen));
 }
 
 } // namespace shardwire

@@ -21,7 +21,9 @@ bool is_refusal(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
 }
 
-class verbs_channel final : public channel, public std::enable_shared_from_this<verbs_channel> {
+class verbs_channel final : public channel,
+                            public rail_observer,
+                            public std::enable_shared_from_this<verbs_channel> {
 public:
   verbs_channel(const backend_context& context, connection dialled)
       : context_(context),
@@ -34,7 +36,11 @@ public:
     opened_ = std::move(done);
     std::vector<queue_pair_address> addresses;
     for (uint32_t index = 0; index < rails.size(); ++index) {
+      std::erase_if(rails[index]->observers, [](const auto& one) { return one.expired(); });
+      rails[index]->observers.push_back(weak_from_this());
       auto queue = send_queue::create(context_.loop, rails, index);
+      while (!queue && queue.error().code == errc::limit && context_.segments.release_idle(1))
+        queue = send_queue::create(context_.loop, rails, index);
       if (!queue) {
         problem_ = queue.error().cause;
         continue;
@@ -53,6 +59,30 @@ public:
                      }};
   }
 
+  locality where() const override {
+    locality result{reach::network, std::string{verbs_name}, "RDMA works over",
+                    send_queue::max_chunk_bytes};
+    for (const auto& one : lanes_) {
+      result.reason += " " + one.queue->pair().port().name;
+      result.chunk_bytes = std::min(result.chunk_bytes, one.queue->max_request_bytes());
+      ++result.parallelism;
+    }
+    return result;
+  }
+
+  void rail_changed(const rail& port) override {
+    if (auto* one = lane_on(port))
+      lose_rail(*one, port.usable ? port.name + " has a new address" : port.usable.error().cause);
+    else if (port.usable && jobs_.empty() && !opened_) // The next transfer then connects it too.
+      shut(connection_lost(), next_step::retry_innocent);
+  }
+
+  void queue_failed(const rail& port, const void* queue) override {
+    if (auto* one = lane_on(port); one != nullptr && (queue == one->queue->pair().get() ||
+                                                      queue == one->queue->pair().completions()))
+      lose_rail(*one, port.name + " gave up on a queue pair");
+  }
+
   expected<void> reaches(const buffer_route& route) const override {
     auto has_keys = [&](const extent& part) { return part.keys.size() == remote_rails_; };
     if (has_keys(route.guard) && std::all_of(route.extents.begin(), route.extents.end(), has_keys))
@@ -61,7 +91,7 @@ public:
   }
 
   void start(std::shared_ptr<transfer> work) override {
-    if (work->way == direction::read || work->only_check)
+    if (work->way == direction::read)
       return begin(work);
     grants_.acquire(work, shared_from_this(), [this, work] { begin(work); });
   }
@@ -154,21 +184,39 @@ private:
     pump();
   }
 
+  lane* lane_on(const rail& port) {
+    for (auto& one : lanes_)
+      if (&one.queue->pair().port() == &port)
+        return &one;
+    return nullptr;
+  }
+
   void handle_fault(lane& one, const send_queue::fault& fault) {
     const auto& port = one.queue->pair().port();
     auto cause =
         fmt::format("RDMA over {} failed: {}", port.name, port.api.wc_status_str(fault.status));
-    if (!one.proved) {
+    if (one.proved && is_refusal(fault.status))
+      shut({errc::access, cause + "; use the handle as its owner gave it"},
+           next_step::retry_innocent, fault.request.owner, next_step::diagnose);
+    else
+      lose_rail(one, cause);
+  }
+
+  /// Once a rail has carried requests, the whole channel is rebuilt: that fences its writes, and
+  /// proves anew which rails work.
+  void lose_rail(lane& one, const std::string& cause) {
+    if (!one.proved || opened_) {
+      context_.log.info(cause);
       lanes_.remove_if([&](const lane& other) { return &other == &one; });
       if (lanes_.empty())
         close({errc::unavailable, cause});
       return;
     }
-    if (!is_refusal(fault.status))
-      return close({errc::peer_lost, cause + "; check the link and the peer"});
-    // A dropped buffer's key may be gone too, and only its generation can tell.
-    shut({errc::access, cause + "; use the handle as its owner gave it"}, next_step::retry_innocent,
-         fault.request.owner, fault.request.words == 0 ? next_step::diagnose : next_step::give_up);
+    if (lanes_.size() > 1) {
+      ++one.queue->pair().port().failovers;
+      context_.log.warn(cause + "; going on over the other rails");
+    }
+    close({errc::peer_lost, cause + "; check the link and the peer"});
   }
 
   void begin(const std::shared_ptr<transfer>& work) {

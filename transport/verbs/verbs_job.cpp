@@ -17,18 +17,16 @@ std::pair<const extent*, int64_t> locate(const buffer_route& route, int64_t offs
   return {part, offset};
 }
 
-const region& region_at(const pin& memory, const std::byte* address) {
-  return **std::partition_point(memory.regions.begin(), memory.regions.end(),
-                                [&](const auto& part) { return part->range.end() <= address; });
+const pin::part& part_at(const pin& memory, const std::byte* address) {
+  return *std::partition_point(memory.parts.begin(), memory.parts.end(),
+                               [&](const pin::part& part) { return part.range.end <= address; });
 }
 
 } // namespace
 
 verbs_job::verbs_job(std::shared_ptr<transfer> work)
-    : work_(std::move(work)), buffers_(work_->buffers()) {
+    : work_(std::move(work)), buffers_(buffers_of(work_->pieces)) {
   phase_ = work_->way == direction::write ? phase::first_check : phase::bytes;
-  if (work_->only_check)
-    phase_ = phase::last_check;
   skip_finished_pieces();
 }
 
@@ -70,11 +68,11 @@ void verbs_job::add_bytes(send_queue& queue) {
   auto run = cursor_.peek();
   auto [remote, within] = locate(*route_, piece_->remote_offset + run.source);
   auto* local = piece_->local.data() + run.target;
-  const auto& home = region_at(*piece_->pinned, local);
-  auto length = std::min({run.length, queue.max_request_bytes(), home.range.end() - local,
-                          static_cast<int64_t>(remote->length) - within});
+  const auto& [range, home] = part_at(*piece_->pinned, local);
+  auto length = std::min({run.length, work_->chunk_bytes, queue.max_request_bytes(),
+                          range.end - local, static_cast<int64_t>(remote->length) - within});
   ibv_sge part{reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(length),
-               (*home.registrations[work_->backend])->local_keys[queue.local_rail()]};
+               (*home->registrations[work_->backend])->local_keys[queue.local_rail()]};
   auto opcode = work_->way == direction::read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
   if (queue.add(opcode, remote->base + within, remote->keys[queue.remote_rail()], part, this))
     ++in_flight_;

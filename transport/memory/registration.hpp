@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,14 +13,27 @@ namespace shardwire {
 
 class shareable_segment;
 
+struct address_range {
+  std::byte* begin = nullptr;
+  std::byte* end = nullptr;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return begin >= end; }
+
+  address_range within(address_range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+
+  auto operator<=>(const address_range&) const = default; // NOLINT(modernize-use-nullptr)
+};
+
+/// The hull of a view that `check_source` accepts.
+address_range range_of(const view& tensor);
+
 /// Memory to register.
-struct memory_range {
-  std::byte* base = nullptr;
-  size_t size = 0;
+struct memory_range : address_range {
   shardwire::device device;
   std::weak_ptr<shareable_segment> shareable; ///< Set if peers can map it.
-
-  std::byte* end() const { return base + size; }
 };
 
 /// One back end's hold on a range, which ends with this object, on any thread.
@@ -36,14 +50,21 @@ struct registration {
 struct region {
   memory_range range;
   std::vector<expected<std::unique_ptr<registration>>> registrations;
+
+  /// The first back end's failure, if any failed.
+  expected<void> complete() const;
 };
 
 /// A range that is held registered, and its memory alive.
 struct pin {
+  struct part {
+    address_range range;
+    std::shared_ptr<const region> home;
+  };
+
   std::shared_ptr<void> owner; // First, so that it is released after the registrations.
-  std::byte* begin = nullptr;
-  std::byte* end = nullptr;
-  std::vector<std::shared_ptr<const region>> regions; ///< In order; they cover the range.
+  address_range range;
+  std::vector<part> parts; ///< In order; they cover the range.
 
   /// Why one back end cannot use this memory, if it cannot.
   expected<void> usable_by(size_t backend, access_rights rights) const;
@@ -51,5 +72,7 @@ struct pin {
   /// The range as peers of one back end address it.
   std::vector<extent> extents(size_t backend) const;
 };
+
+using pin_list = std::vector<std::shared_ptr<const pin>>;
 
 } // namespace shardwire

@@ -1,0 +1,147 @@
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include <gtest/gtest.h>
+
+#include "transport/fake_verbs/fabric.hpp"
+
+namespace shardwire::test {
+namespace fake {
+
+fabric* world = nullptr;
+
+/// RoCE has the usual four: link-local and IPv4, each as v1 and v2. Each port has its own subnet.
+std::optional<ibv_gid_entry> device::gid(int port, uint32_t index) const {
+  if (index > (traits.ethernet ? fake_verbs::routable_gid_index : 0))
+    return std::nullopt;
+  ibv_gid_entry entry{{}, index, static_cast<uint32_t>(port)};
+  entry.gid_type = !traits.ethernet ? IBV_GID_TYPE_IB
+                   : index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1
+                                    : IBV_GID_TYPE_ROCE_V2;
+  auto* bytes = entry.gid.raw;
+  std::memcpy(index < 2 ? bytes : bytes + 10, index < 2 ? "\xFE\x80" : "\xFF\xFF", 2);
+  bytes[13] = number;
+  bytes[14] = port;
+  bytes[15] = 1;
+  return entry;
+}
+
+bool fabric::refuses(int cause) {
+  if (calls_until_failure == 0 || --calls_until_failure > 0)
+    return false;
+  errno = cause;
+  return true;
+}
+
+bool fabric::require(bool condition, const std::string& rule) {
+  if (!condition)
+    violations.push_back(rule);
+  return condition;
+}
+
+/// The lowest free key, so that an old key soon opens other memory.
+uint32_t fabric::add_key(key added) {
+  uint32_t number = 1;
+  while (keys.contains(number))
+    ++number;
+  keys[number] = std::move(added);
+  return number;
+}
+
+void fabric::raise(context& at, const ibv_async_event& event) {
+  at.events.push_back(event);
+  ::eventfd_write(at.signal.get(), 1);
+}
+
+} // namespace fake
+
+using fake::world;
+
+fake_verbs::fake_verbs(const std::vector<fake_nic>& nics) {
+  world = new fake::fabric;
+  for (const auto& traits : nics) {
+    auto& added = world->devices.emplace_back();
+    traits.name.copy(added.name, sizeof added.name - 1);
+    added.traits = traits;
+    added.number = static_cast<int>(world->devices.size());
+  }
+  world->nic = std::thread{[] { world->run_nic(); }};
+  verbs_api::substitute(&fake::table());
+}
+
+fake_verbs::~fake_verbs() {
+  verbs_api::substitute(nullptr);
+  {
+    std::lock_guard lock{world->mutex};
+    world->stopping = true;
+  }
+  world->work.notify_all();
+  world->nic.join();
+  EXPECT_EQ(world->violations, std::vector<std::string>{});
+  EXPECT_EQ(world->unacknowledged_events, 0);
+  EXPECT_EQ(world->contexts.size() + world->domains.size() + world->channels.size() +
+                world->queues.size() + world->pairs.size() + world->keys.size(),
+            0)
+      << "verbs objects leaked";
+  delete std::exchange(world, nullptr);
+}
+
+void fake_verbs::fail_call(int64_t nth) {
+  std::lock_guard lock{world->mutex};
+  world->calls_until_failure = nth;
+}
+
+bool fake_verbs::call_failed() {
+  std::lock_guard lock{world->mutex};
+  return std::exchange(world->calls_until_failure, 0) == 0;
+}
+
+void fake_verbs::limit_locked_memory(int64_t bytes) {
+  std::lock_guard lock{world->mutex};
+  world->lockable_bytes = bytes;
+}
+
+void fake_verbs::set_link(const std::string& nic, bool up, bool with_event) {
+  std::lock_guard lock{world->mutex};
+  for (auto& one : world->devices)
+    if (one.name == nic) {
+      one.carries = up;
+      one.reports_up = with_event ? up : one.reports_up;
+    }
+  for (auto& one : world->contexts)
+    if (with_event && one.nic().name == nic)
+      world->raise(one, {{.port_num = 1}, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR});
+}
+
+void fake_verbs::break_queue_pairs() {
+  std::lock_guard lock{world->mutex};
+  for (auto& [number, pair] : world->pairs) {
+    pair.qp_base.state = IBV_QPS_UNKNOWN; // Completes nothing, so only the event can tell.
+    world->raise(pair.home(), {{.qp = &pair.qp_base}, IBV_EVENT_QP_FATAL});
+  }
+}
+
+int64_t fake_verbs::calls() {
+  std::lock_guard lock{world->mutex};
+  return world->calls;
+}
+
+int64_t fake_verbs::indirect_keys() {
+  std::lock_guard lock{world->mutex};
+  return std::count_if(world->keys.begin(), world->keys.end(),
+                       [](auto& one) { return one.second.indirect; });
+}
+
+ibv_ah_attr fake_verbs::last_path() {
+  std::lock_guard lock{world->mutex};
+  return world->last_path;
+}
+
+std::vector<std::string> fake_verbs::take_violations() {
+  std::lock_guard lock{world->mutex};
+  return std::exchange(world->violations, {});
+}
+
+} // namespace shardwire::test

@@ -1,0 +1,52 @@
+#pragma once
+
+// A test double of the verbs table, for engines in one process. It is strict where Soft-RoCE
+// forgives: message size, queue depth, signalling, addressing, and the order of teardown.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <infiniband/verbs.h>
+
+namespace shardwire::test {
+
+struct fake_nic {
+  std::string name;
+  bool ethernet = true;
+  bool mlx5 = false;
+  int ports = 1;
+  bool makes_queue_pairs = true;
+};
+
+/// Stands in for libibverbs while it lives. Its end fails the test on any misuse or leak.
+class fake_verbs {
+public:
+  static constexpr uint32_t max_message = 64 << 10;
+  static constexpr uint32_t routable_gid_index = 3;
+
+  explicit fake_verbs(const std::vector<fake_nic>& nics);
+  fake_verbs(const fake_verbs&) = delete;
+  fake_verbs& operator=(const fake_verbs&) = delete;
+  ~fake_verbs();
+
+  /// Makes the Nth call from now fail, of those that can. A post is then accepted in part.
+  void fail_call(int64_t nth);
+  /// Disarms that, and says whether the call came.
+  bool call_failed();
+
+  /// Makes registrations fail as under `ulimit -l`.
+  void limit_locked_memory(int64_t bytes);
+
+  /// With no event it is like a fault further along the path: only requests fail.
+  void set_link(const std::string& nic, bool up, bool with_event);
+  void break_queue_pairs();
+
+  int64_t calls();
+  int64_t indirect_keys();
+  ibv_ah_attr last_path();
+  /// What the double has objected to. Taking it clears it.
+  std::vector<std::string> take_violations();
+};
+
+} // namespace shardwire::test

@@ -1,0 +1,279 @@
+// What Soft-RoCE cannot show, on the strict double: other fabrics, NIC choice, and failing calls.
+
+#include <sched.h>
+
+#include "shardwire/transport/verbs/pci_distance.hpp"
+#include "shardwire/transport/verbs/queue_pair.hpp"
+#include "shardwire/transport/verbs/rail_choice.hpp"
+#include "support/scoped_variable.hpp"
+#include "support/tensors.hpp"
+#include "transport/agent.hpp"
+#include "transport/fake_verbs/fake_verbs.hpp"
+#include "transport/growing_allocator.hpp"
+
+namespace shardwire::test {
+namespace {
+
+using namespace std::chrono_literals;
+using names = std::vector<std::string>;
+
+constexpr int64_t mebibyte = 1 << 20;
+const settings only_verbs{.token = "t", .transport = "verbs", .log_level = "off"};
+const settings verbs_then_tcp{.token = "t", .transport = "verbs,tcp", .log_level = "off"};
+
+view make(int64_t size, uint64_t seed) {
+  return filled(must(view::allocate(dtype::u8, {size})), seed);
+}
+
+/// Two engines, one of which has a tensor.
+struct two_engines {
+  explicit two_engines(const settings& options)
+      : owner(must(engine::start(options))), reader(must(engine::start(options))) {}
+
+  /// The back end that a read takes.
+  std::string read() {
+    auto target = make(mebibyte, 0);
+    auto moved = must(reader->read(exposed.handle(), target).get());
+    EXPECT_TRUE(bytes_of(target) == bytes_of(memory));
+    return moved.bytes_by_transport.begin()->first;
+  }
+
+  /// Interrupts a long write, which must then finish all the same.
+  void write_despite(const std::function<void()>& fault) {
+    auto source = make(mebibyte, ++seed);
+    auto before = reader->statistics().bytes_by_transport;
+    auto result = reader->write(std::vector<transfer_item>(400, {exposed.handle(), source}));
+    ASSERT_TRUE(eventually([&] { return reader->statistics().bytes_by_transport != before; }));
+    fault();
+    must(result.get());
+    EXPECT_TRUE(bytes_of(memory) == bytes_of(source));
+  }
+
+  std::unique_ptr<engine> owner;
+  std::unique_ptr<engine> reader;
+  uint64_t seed = 1;
+  view memory = make(mebibyte, seed);
+  buffer exposed = must(owner->expose(memory, {access_rights::read_write}));
+};
+
+names chosen(const settings& options) {
+  names result;
+  for (const auto& one : must(choose_rails(*must(verbs_api::load()), options)).chosen)
+    result.push_back(one->name);
+  return result;
+}
+
+TEST(verbs_double, objects_to_what_soft_roce_forgives) {
+  fake_verbs nics{{{"fake0"}}};
+  auto rails = must(choose_rails(*must(verbs_api::load()), {})).chosen;
+  auto memory = make(fake_verbs::max_message + 1, 0);
+  auto region =
+      must(rails[0]->register_memory(memory.base, memory.geometry.bytes(), access_flags(true)));
+  auto near = must(queue_pair::create(rails, 0, 2));
+  auto far = must(queue_pair::create(rails, 0, 0));
+  must(near->connect(far->address()));
+  must(far->connect(near->address()));
+  auto post = [&](uint32_t length) {
+    ibv_sge part{reinterpret_cast<uintptr_t>(memory.base), length, region->lkey};
+    ibv_send_wr request{0, nullptr, &part, 1, IBV_WR_RDMA_READ};
+    request.wr.rdma = {part.addr, region->rkey};
+    ibv_send_wr* refused = nullptr;
+    return ibv_post_send(near->get(), &request, &refused);
+  };
+  ASSERT_EQ(post(1), 0);
+  ASSERT_EQ(post(fake_verbs::max_message + 1), 0);
+  names seen;
+  ASSERT_TRUE(eventually([&] { return !(seen = nics.take_violations()).empty(); }));
+  EXPECT_EQ(seen, names{"a message is too long"});
+  EXPECT_EQ(post(1), ENOMEM) << "both are done, but no completion has been polled";
+  EXPECT_EQ(nics.take_violations(), names{"the send queue overflowed"});
+}
+
+TEST(verbs_addressing, infiniband_goes_by_lid_and_roce_by_its_routable_gid) {
+  for (bool ethernet : {false, true}) {
+    fake_verbs nics{{{"fake0", ethernet}}};
+    EXPECT_EQ(two_engines{only_verbs}.read(), "verbs");
+    auto path = nics.last_path();
+    EXPECT_EQ(path.is_global, ethernet);
+    EXPECT_EQ(path.dlid != 0, !ethernet);
+    EXPECT_EQ(path.grh.sgid_index, ethernet ? fake_verbs::routable_gid_index : 0);
+  }
+}
+
+TEST(verbs_addressing, settings_override_the_nic_the_port_the_gid_and_the_class) {
+  fake_verbs nics{{{"a"}, {.name = "b", .ports = 2}}};
+  EXPECT_EQ(chosen({}), (names{"a:1", "b:1", "b:2"}));
+  EXPECT_EQ(chosen({.nics = "b:2, a"}), (names{"b:2", "a:1"}));
+  EXPECT_EQ(chosen({.nics = "b", .rails = 1}), names{"b:1"});
+  auto options = only_verbs;
+  options.port = 2;
+  options.gid_index = 1;
+  options.traffic_class = 106;
+  EXPECT_EQ(two_engines{options}.read(), "verbs");
+  EXPECT_EQ(nics.last_path().port_num, 2);
+  EXPECT_EQ(nics.last_path().grh.sgid_index, 1);
+  EXPECT_EQ(nics.last_path().grh.traffic_class, 106);
+  EXPECT_TRUE(fails_with(engine::start({.token = "t", .nics = "c"}), errc::invalid_argument,
+                         "a:1, b:1, b:2"));
+  EXPECT_TRUE(fails_with(engine::start({.token = "t", .gid_index = 7}), errc::invalid_argument,
+                         "gid_index 7"));
+  nics.set_link("a", false, true);
+  EXPECT_EQ(chosen({}), (names{"b:1", "b:2"}));
+}
+
+TEST(verbs_addressing, rails_are_paired_by_subnet_and_not_by_order) {
+  fake_verbs nics{{{"a"}, {"b"}}};
+  auto options = only_verbs;
+  two_engines both{options};
+  options.nics = "b";
+  both.reader = must(engine::start(options));
+  nics.set_link("a", false, false);
+  EXPECT_EQ(both.read(), "verbs");
+}
+
+TEST(pci_distance, the_nearest_nic_is_chosen_on_a_synthetic_topology) {
+  scoped_variable topology{"HWLOC_XMLFILE", SHARDWIRE_SOURCE_DIR "/tests/data/two-sockets.xml"};
+  names by_distance{"same_switch", "next_switch", "same_bridge",
+                    "same_socket", "far_socket",  "unlisted"};
+  auto distances = must(measure_distances(by_distance, "0000:13:00.0"));
+  for (size_t i = 1; i < distances.size(); ++i)
+    EXPECT_LT(distances[i - 1], distances[i]) << by_distance[i];
+  EXPECT_TRUE(
+      fails_with(measure_distances(by_distance, "0000:99:00.0"), errc::invalid_argument, "lspci"));
+
+  fake_verbs nics{{{"far_socket"}, {"same_socket"}, {"same_switch"}, {"unlisted"}}};
+  EXPECT_EQ(chosen({.nics_near = "0000:13:00.0"}), names{"same_switch:1"});
+  EXPECT_EQ(chosen({.nics_near = "0000:13:00.0", .rails = 2}),
+            (names{"same_switch:1", "same_socket:1"}));
+  EXPECT_EQ(chosen({.nics_near = "0000:81:00.0"}), names{"far_socket:1"});
+
+  cpu_set_t before;
+  cpu_set_t second_core{};
+  CPU_SET(1, &second_core);
+  ::sched_getaffinity(0, sizeof before, &before);
+  if (::sched_setaffinity(0, sizeof second_core, &second_core) != 0)
+    GTEST_SKIP() << "this process may not run on core 1";
+  EXPECT_EQ(chosen({}), names{"far_socket:1"});
+  ::sched_setaffinity(0, sizeof before, &before);
+}
+
+TEST(verbs_faults, a_nic_that_makes_no_queue_pair_is_passed_over) {
+  fake_verbs nics{{{.name = "fake0", .makes_queue_pairs = false}}};
+  two_engines both{verbs_then_tcp};
+  EXPECT_EQ(both.read(), "tcp");
+  auto reason = must(both.reader->locate(both.owner->self()).get()).reason;
+  EXPECT_NE(reason.find("cannot make a queue pair"), std::string::npos) << reason;
+}
+
+TEST(verbs_faults, transfers_stripe_fail_over_to_a_rail_then_to_tcp_and_come_back) {
+  for (bool with_event : {false, true}) {
+    fake_verbs nics{{{"a"}, {"b"}}};
+    two_engines both{verbs_then_tcp};
+    both.write_despite([] {});
+    for (const auto& [rail, bytes] : both.reader->statistics().bytes_by_rail)
+      EXPECT_GT(bytes, 100 * mebibyte) << rail;
+
+    both.write_despite([&] { nics.set_link("a", false, with_event); });
+    EXPECT_EQ(both.reader->statistics().rail_failovers, 1);
+    EXPECT_EQ(both.reader->statistics().bytes_by_transport.at("tcp"), 0);
+    both.write_despite([&] { nics.set_link("b", false, with_event); });
+    EXPECT_EQ(both.reader->statistics().transport_failovers, 1);
+    EXPECT_EQ(both.read(), "tcp");
+    nics.set_link("a", true, with_event);
+    EXPECT_TRUE(eventually([&] { return both.read() == "verbs"; }));
+  }
+}
+
+TEST(verbs_faults, an_asynchronous_error_rebuilds_the_queue_pair) {
+  fake_verbs nics{{{"fake0"}}};
+  two_engines both{only_verbs};
+  both.write_despite([&] { nics.break_queue_pairs(); });
+  EXPECT_EQ(both.reader->statistics().retries, 1);
+}
+
+TEST(verbs_faults, an_idle_engine_makes_no_call) {
+  fake_verbs nics{{{"fake0"}}};
+  two_engines both{only_verbs};
+  both.read();
+  EXPECT_TRUE(eventually([&] {
+    auto before = nics.calls();
+    std::this_thread::sleep_for(200ms);
+    return nics.calls() == before;
+  }));
+}
+
+TEST(verbs_faults, a_registration_that_hit_the_limit_is_tried_again) {
+  fake_verbs nics{{{"fake0"}}};
+  nics.limit_locked_memory(0);
+  auto own = must(engine::start(only_verbs));
+  auto lenient = must(engine::start(verbs_then_tcp));
+  auto tensor = allocate(memory_kind::shareable, dtype::u8, {100});
+  EXPECT_TRUE(fails_with(own->expose(tensor), errc::limit));
+  auto degraded = must(lenient->expose(tensor));
+  EXPECT_EQ(degraded.handle().descriptor().route("verbs"), nullptr);
+  nics.limit_locked_memory(INT64_MAX);
+  EXPECT_NE(must(lenient->expose(tensor)).handle().descriptor().route("verbs"), nullptr);
+  auto exposed = must(own->expose(tensor));
+  EXPECT_TRUE(lenient->read(exposed.handle(), make(100, 0)).get());
+}
+
+/// A tensor that spans two registrations of one segment.
+struct grown_segment {
+  explicit grown_segment(engine& owner) {
+    owner.set_scanner(allocator);
+    allocator->map(0, 2);
+    head = owner.expose(allocator->tensor(0, 100));
+    allocator->map(2, 2);
+    spanning =
+        filled(allocator->tensor(growing_allocator::chunk + 7, 2 * growing_allocator::chunk), 1);
+  }
+
+  std::shared_ptr<growing_allocator> allocator = std::make_shared<growing_allocator>();
+  expected<buffer> head;
+  view spanning;
+};
+
+TEST(indirect_keys, join_extents_only_on_mlx5_and_only_when_asked) {
+  for (auto [mlx5, asked] : {std::pair{true, true}, {true, false}, {false, true}}) {
+    fake_verbs nics{{{"a", true, mlx5}, {"b", true, mlx5}}};
+    auto options = only_verbs;
+    options.indirect_keys = asked;
+    two_engines both{options};
+    grown_segment memory{*both.owner};
+    auto whole = must(both.owner->expose(memory.spanning, {access_rights::read_write}));
+    auto part = must(both.owner->expose(must(memory.spanning.slice(0, 100, 100000))));
+    EXPECT_EQ(whole.handle().descriptor().route("verbs")->extents.size(), mlx5 && asked ? 1 : 2);
+    EXPECT_EQ(nics.indirect_keys(), mlx5 && asked ? 2 : 0)
+        << "one per rail, shared by both tensors";
+    auto source = make(memory.spanning.geometry.bytes(), 2);
+    must(both.reader->write(whole.handle(), source).get());
+    EXPECT_TRUE(bytes_of(memory.spanning) == bytes_of(source));
+    auto target = make(99900, 0);
+    must(both.reader->read(part.handle(), target).get());
+    EXPECT_TRUE(bytes_of(target) == bytes_of(source).substr(100, 99900));
+  }
+}
+
+TEST(verbs_faults, any_one_call_may_fail_with_no_wrong_byte_no_leak_and_no_lost_transfer) {
+  auto options = verbs_then_tcp;
+  options.indirect_keys = true;
+  int64_t nth = 1;
+  for (bool failed = true; failed; ++nth) {
+    SCOPED_TRACE("call " + std::to_string(nth));
+    fake_verbs nics{{{"a", true, true}}};
+    nics.fail_call(nth);
+    two_engines both{options};
+    grown_segment memory{*both.owner};
+    auto exposed = must(both.owner->expose(memory.spanning, {access_rights::read_write}));
+    auto local = make(memory.spanning.geometry.bytes(), 2);
+    must(both.reader->read(exposed.handle(), local).get(20s));
+    ASSERT_TRUE(bytes_of(local) == bytes_of(memory.spanning));
+    must(both.reader->write(exposed.handle(), filled(local, 3)).get(20s));
+    ASSERT_TRUE(bytes_of(local) == bytes_of(memory.spanning));
+    failed = nics.call_failed();
+  }
+  EXPECT_GT(nth, 50);
+}
+
+} // namespace
+} // namespace shardwire::test

@@ -1,0 +1,296 @@
+#include "shardwire/transport/memory/segment_map.hpp"
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/shm/shareable_segment.hpp"
+
+namespace shardwire {
+namespace {
+
+std::shared_ptr<shareable_segment> shareable_home(const view& tensor) {
+  auto range = range_of(tensor);
+  return tensor.device == device{} ? shareable_segment::find(range.begin, range.size()) : nullptr;
+}
+
+address_range extent_of(const segment& whole) {
+  return {whole.address, whole.address + whole.size};
+}
+
+} // namespace
+
+/// Pins one tensor that `find` has missed. It keeps each region in use from the moment it relies on
+/// it, so that making room for one part cannot evict another.
+class segment_map::acquisition {
+public:
+  acquisition(segment_map& map, const view& tensor) : map_(map), tensor_(tensor) {}
+
+  ~acquisition() {
+    region_pool::released gone;
+    std::lock_guard lock{map_.mutex_};
+    for (const auto& part : parts_)
+      map_.pool_.stop_using(*part.home, gone);
+  }
+
+  expected<std::shared_ptr<const pin>> in_shareable(
+      const std::shared_ptr<shareable_segment>& home) {
+    segment whole{home->base(), home->size()};
+    shareable_ = home;
+    SHARDWIRE_CHECK(fill(map_.index_of(home), {{}, nullptr, whole}, extent_of(whole), true));
+    return finish(nullptr);
+  }
+
+  /// `company` is what this tensor and the others of its batch span in a segment.
+  expected<std::shared_ptr<const pin>> in_scanned(
+      const survey& seen, const std::map<const segment*, address_range>& company) {
+    for (const auto& whole : seen.within(range_)) {
+      // What can never be confirmed is worth registering only where tensors are about to hold it.
+      bool confirmable = whole.backing != 0 || seen.releases;
+      auto bounds = confirmable ? extent_of(whole) : round_to_granules(company.at(&whole), whole);
+      SHARDWIRE_CHECK(fill(map_.scanned_, {{}, nullptr, whole, seen.releases, seen.scanner}, bounds,
+                           confirmable));
+    }
+    return finish(&map_.scanned_);
+  }
+
+  expected<std::shared_ptr<const pin>> by_itself() {
+    SHARDWIRE_TRY(made, map_.register_within_budget({range_, tensor_.device}));
+    // With no owner nothing holds its memory, so it may serve no other view.
+    SHARDWIRE_CHECK(keep(std::move(made), has_owner() ? &map_.loose_ : nullptr, {}, false));
+    return finish(&map_.loose_);
+  }
+
+private:
+  bool has_owner() const { return tensor_.owner.use_count() > 0; }
+
+  /// What is left to pin.
+  address_range rest() const {
+    return {parts_.empty() ? range_.begin : parts_.back().range.end, range_.end};
+  }
+
+  expected<void> fill(span_index& index, const span_index::span& pattern, address_range bounds,
+                      bool reusable) {
+    while (true) {
+      std::unique_lock lock{map_.mutex_};
+      auto wanted = rest().within(bounds);
+      auto gap = index.first_gap(wanted, bounds);
+      auto known = *index.cover({wanted.begin, gap ? gap->begin : wanted.end});
+      for (auto& part : known)
+        map_.pool_.use(*parts_.emplace_back(std::move(part)).home);
+      lock.unlock();
+      if (!gap)
+        return {};
+      auto made = map_.register_within_budget({*gap, tensor_.device, shareable_});
+      // The whole gap may be over a limit, or partly unmapped by now, where the tensor is not.
+      if (auto needed = gap->within(range_); needed != *gap && !(made && made->complete())) {
+        made = region{}; // Lets go of what was registered, before asking for more.
+        made = map_.register_within_budget({needed, tensor_.device, shareable_});
+      }
+      SHARDWIRE_CHECK(made);
+      SHARDWIRE_CHECK(keep(std::move(*made), &index, pattern, reusable));
+    }
+  }
+
+  expected<void> keep(region made, span_index* index, span_index::span pattern, bool reusable) {
+    if (auto complete = made.complete(); !complete) {
+      if (std::none_of(made.registrations.begin(), made.registrations.end(),
+                       [](const auto& one) { return one.has_value(); }))
+        return complete;
+      map_.log_->warn_once("registration",
+                           "some memory will not move over RDMA: " + complete.error().cause);
+      // Kept out of the map, so that the next tensor tries again.
+      index = nullptr;
+      mapped_ = false;
+    }
+    pattern.range = made.range;
+    pattern.home = std::make_shared<const region>(std::move(made));
+    std::lock_guard lock{map_.mutex_};
+    ++map_.registrations_;
+    map_.pool_.add(pattern.home, index, reusable && index != nullptr);
+    map_.pool_.use(*pattern.home);
+    parts_.push_back({rest().within(pattern.range), pattern.home});
+    if (index != nullptr)
+      index->insert(std::move(pattern));
+    return {};
+  }
+
+  std::shared_ptr<const pin> finish(span_index* holder) {
+    std::lock_guard lock{map_.mutex_};
+    return map_.make_pin(tensor_, parts_, mapped_ ? holder : nullptr);
+  }
+
+  segment_map& map_;
+  const view& tensor_;
+  address_range range_ = range_of(tensor_);
+  std::weak_ptr<shareable_segment> shareable_;
+  std::vector<pin::part> parts_;
+  bool mapped_ = true;
+};
+
+std::shared_ptr<const pin> segment_map::find(const view& tensor) {
+  auto range = range_of(tensor);
+  if (range.empty())
+    return std::make_shared<pin>(pin{tensor.owner, range});
+  auto segment = shareable_home(tensor);
+  std::lock_guard lock{mutex_};
+  if (segment) {
+    auto known = shareable_.find(segment->id());
+    auto parts = known != shareable_.end() ? known->second.cover(range) : std::nullopt;
+    return parts ? make_pin(tensor, std::move(*parts), nullptr) : nullptr;
+  }
+  for (auto* index : {&scanned_, &loose_})
+    if (auto parts = index->cover(range); parts && index->is_held(range))
+      return make_pin(tensor, std::move(*parts), index);
+  return nullptr;
+}
+
+std::shared_ptr<const pin> segment_map::make_pin(const view& tensor, std::vector<pin::part> parts,
+                                                 span_index* holder) {
+  auto range = range_of(tensor);
+  address_range held;
+  if (holder != nullptr && tensor.owner.use_count() > 0)
+    holder->hold(held = holder->kept_mapped_by(range));
+  for (const auto& part : parts)
+    pool_.use(*part.home);
+  return {new pin{tensor.owner, range, std::move(parts)},
+          [weak = weak_from_this(), holder, held](const pin* ended) {
+            if (auto self = weak.lock())
+              self->unpin(*ended, holder, held);
+            delete ended;
+          }};
+}
+
+void segment_map::unpin(const pin& ended, span_index* holder, address_range held) {
+  region_pool::released gone;
+  std::lock_guard lock{mutex_};
+  if (!held.empty())
+    holder->release(held);
+  for (const auto& part : ended.parts)
+    pool_.stop_using(*part.home, gone);
+}
+
+bool segment_map::needs_survey(const view& tensor) const {
+  return surveyor_.has_scanner() && !shareable_home(tensor);
+}
+
+std::shared_ptr<const survey> segment_map::look_at(std::span<const view> tensors) {
+  std::vector<view> unknown;
+  for (const auto& tensor : tensors)
+    if (tensor.geometry.elements() > 0 && needs_survey(tensor))
+      unknown.push_back(tensor);
+  return surveyor_.look_at(unknown);
+}
+
+void segment_map::reconcile(const std::shared_ptr<const survey>& seen) {
+  region_pool::released gone;
+  std::lock_guard lock{mutex_};
+  if (std::exchange(reconciled_, seen) == seen)
+    return;
+  // They pin pages that their allocator has given back.
+  gone = scanned_.reconcile(*seen);
+  for (size_t i = 0, damaged = gone.size(); i < damaged; ++i)
+    pool_.retire(*gone[i], gone);
+}
+
+std::vector<expected<std::shared_ptr<const pin>>> segment_map::acquire(
+    std::span<const view> tensors, const std::shared_ptr<const survey>& seen) {
+  std::vector<expected<std::shared_ptr<const pin>>> pins;
+  pins.reserve(tensors.size());
+  std::lock_guard one_at_a_time{registering_};
+  std::map<const segment*, address_range> company;
+  if (seen) {
+    reconcile(seen);
+    for (const auto& tensor : tensors)
+      for (auto range = range_of(tensor); const auto& whole : seen->within(range)) {
+        auto& all = company.try_emplace(&whole, range).first->second;
+        all = {std::min(all.begin, range.begin), std::max(all.end, range.end)};
+      }
+  }
+  for (const auto& tensor : tensors) {
+    if (auto known = find(tensor))
+      pins.emplace_back(std::move(known));
+    else if (auto segment = shareable_home(tensor))
+      pins.push_back(acquisition{*this, tensor}.in_shareable(segment));
+    else if (seen && seen->covers(range_of(tensor), tensor.device))
+      pins.push_back(acquisition{*this, tensor}.in_scanned(*seen, company));
+    else
+      pins.push_back(acquisition{*this, tensor}.by_itself());
+  }
+  return pins;
+}
+
+std::vector<expected<std::shared_ptr<const pin>>> segment_map::pin_all(
+    std::span<const view> tensors) {
+  std::vector<expected<std::shared_ptr<const pin>>> pins;
+  for (const auto& tensor : tensors) {
+    auto known = find(tensor);
+    if (!known)
+      return acquire(tensors, look_at(tensors));
+    pins.emplace_back(std::move(known));
+  }
+  return pins;
+}
+
+expected<region> segment_map::register_within_budget(const memory_range& range) {
+  auto excess = [&] {
+    std::lock_guard lock{mutex_};
+    return budget_ > 0 ? pool_.bytes_on(range.device) + range.size() - budget_ : 0;
+  };
+  if (auto bytes = excess(); bytes > 0 && range.size() <= budget_)
+    release_idle(bytes, range.device);
+  if (auto bytes = excess(); bytes > 0)
+    return fail(
+        errc::limit,
+        "registering {} would exceed the device's registration_budget of {}, of which {} is "
+        "in use; drop some buffers, or raise SHARDWIRE_REGISTRATION_BUDGET and `ulimit -l`",
+        format_bytes(range.size()), format_bytes(budget_),
+        format_bytes(bytes + budget_ - range.size()));
+  return register_internal(range);
+}
+
+region segment_map::register_internal(const memory_range& range) {
+  while (true) {
+    auto made = make_region_(range);
+    auto complete = made.complete();
+    if (complete || complete.error().code != errc::limit ||
+        !release_idle(range.size(), range.device))
+      return made;
+  }
+}
+
+bool segment_map::release_idle(int64_t bytes, std::optional<device> where) {
+  region_pool::released gone;
+  std::lock_guard lock{mutex_};
+  evictions_ += pool_.evict(where, bytes, gone);
+  return !gone.empty();
+}
+
+span_index& segment_map::index_of(const std::shared_ptr<shareable_segment>& segment) {
+  std::lock_guard lock{mutex_};
+  auto [entry, added] = shareable_.try_emplace(segment->id());
+  if (added)
+    segment->on_release([weak = weak_from_this(), id = segment->id()] {
+      if (auto self = weak.lock())
+        self->forget_segment(id);
+    });
+  return entry->second;
+}
+
+void segment_map::forget_segment(uint64_t id) {
+  region_pool::released gone;
+  std::lock_guard lock{mutex_};
+  gone = shareable_.at(id).reconcile({});
+  for (size_t i = 0, regions = gone.size(); i < regions; ++i)
+    pool_.detach(*gone[i], gone);
+  shareable_.erase(id);
+}
+
+void segment_map::add_counters(counters& figures) const {
+  std::lock_guard lock{mutex_};
+  figures.registrations = registrations_;
+  figures.evictions = evictions_;
+  figures.scans = surveyor_.scans();
+  figures.registered_bytes = pool_.bytes();
+  figures.idle_registered_bytes = pool_.idle_bytes();
+}
+
+} // namespace shardwire

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+
+#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/memory/region_pool.hpp"
+
+namespace shardwire {
+
+/// The map from segments of memory to their registrations. Thread-safe.
+///
+/// A registration holds pages, not addresses, so it is reused only where the memory is known to be
+/// the same: in a shareable segment that still lives, where a live tensor has held it without a
+/// break, or where a scanner confirms it. Views must be ones that `check_source` accepts.
+class segment_map : public std::enable_shared_from_this<segment_map> {
+public:
+  using registrar = std::function<region(const memory_range&)>;
+
+  /// `budget` is in bytes for each device; 0 leaves the limit to the system.
+  segment_map(registrar make_region, int64_t budget, std::shared_ptr<logger> log)
+      : make_region_(std::move(make_region)),
+        budget_(budget),
+        log_(log),
+        surveyor_(std::move(log)) {}
+
+  void set_scanner(std::shared_ptr<segment_scanner> scanner) { surveyor_.use(std::move(scanner)); }
+
+  /// Pins a view if that takes no scan and no registration. It never waits for either.
+  std::shared_ptr<const pin> find(const view& tensor);
+
+  /// Whether `look_at` would call the scanner for a view that `find` has missed.
+  bool needs_survey(const view& tensor) const;
+  std::shared_ptr<const survey> look_at(std::span<const view> tensors);
+
+  /// Pins views, and registers what is missing. They must have lived since before `seen` was made.
+  std::vector<expected<std::shared_ptr<const pin>>> acquire(
+      std::span<const view> tensors, const std::shared_ptr<const survey>& seen);
+
+  /// `find`, `look_at` and `acquire` in one, on the caller's thread.
+  std::vector<expected<std::shared_ptr<const pin>>> pin_all(std::span<const view> tensors);
+
+  /// Registers memory of the engine's own, outside the map and its budget, evicting if need be.
+  region register_internal(const memory_range& range);
+
+  /// Ends idle registrations, oldest first, to free at least so many bytes. False if there are
+  /// none.
+  bool release_idle(int64_t bytes = INT64_MAX, std::optional<device> where = {});
+
+  void add_counters(counters& figures) const;
+
+private:
+  class acquisition;
+
+  std::shared_ptr<const pin> make_pin(const view& tensor, std::vector<pin::part> parts,
+                                      span_index* holder);
+  void unpin(const pin& ended, span_index* holder, address_range held);
+  void reconcile(const std::shared_ptr<const survey>& seen);
+  expected<region> register_within_budget(const memory_range& range);
+  span_index& index_of(const std::shared_ptr<shareable_segment>& segment);
+  void forget_segment(uint64_t id);
+
+  registrar make_region_;
+  int64_t budget_;
+  std::shared_ptr<logger> log_;
+  surveyor surveyor_;
+  std::mutex registering_; // Held throughout, so that no segment is registered twice.
+  mutable std::mutex mutex_;
+  region_pool pool_;
+  std::unordered_map<uint64_t, span_index> shareable_;
+  span_index scanned_;
+  span_index loose_;
+  std::shared_ptr<const survey> reconciled_;
+  int64_t registrations_ = 0;
+  int64_t evictions_ = 0;
+};
+
+} // namespace shardwire

@@ -1,0 +1,125 @@
+#include "shardwire/transport/session_table.hpp"
+
+#include "shardwire/transport/buffer_table.hpp"
+#include "shardwire/transport/wire.hpp"
+
+namespace shardwire {
+namespace {
+
+struct service_session final : session {
+  void revoke(uint64_t) override {}
+  void close() override {
+    std::shared_ptr {
+      control
+      } -> close();
+  }
+
+  std::shared_ptr<control_connection> control;
+};
+
+} // namespace
+
+void session_table::open(const backend_context& context, const backend_list& backends) {
+  buffers_ = &context.buffers;
+  for (const auto& one : backends)
+    context.door.serve(std::string{one->name()}, [this, one](connection accepted) {
+      auto id = accepted.id;
+      add(id, one->serve(std::move(accepted)));
+    });
+  context.door.serve(
+      std::string{service_purpose}, [this, &loop = context.loop](connection accepted) {
+        auto opened = std::make_shared<service_session>();
+        opened->control = std::make_shared<control_connection>(loop, std::move(accepted.socket));
+        opened->control->start(
+            [this, opened, peer = accepted.peer](control_message& request) {
+              auto reply = answer(request, peer);
+              if (reply)
+                opened->control->send(control_type::reply, encode(*reply));
+              return reply.has_value();
+            },
+            [](const error&) {});
+        add(accepted.id, opened);
+      });
+}
+
+void session_table::add(uint64_t id, const std::shared_ptr<session>& opened) {
+  std::erase_if(sessions_, [](const auto& entry) { return entry.second.expired(); });
+  sessions_[id] = opened;
+}
+
+std::optional<service_reply> session_table::answer(const control_message& request, uint64_t peer) {
+  const auto& [type, payload, file] = request;
+  std::vector<buffer_name> names;
+  if (std::vector<uint64_t> ids; type == control_type::fence && decode(payload, ids))
+    return fence(ids);
+  if (type == control_type::check && decode(payload, names))
+    return check(names);
+  if (uint64_t tag = 0; type == control_type::notify && decode(payload, names, tag))
+    return notify(names, tag, peer);
+  if (atomic_request atomic; type == control_type::atomic && decode(payload, atomic))
+    return apply(atomic);
+  return std::nullopt;
+}
+
+service_reply session_table::fence(const std::vector<uint64_t>& ids) {
+  for (auto id : ids)
+    if (auto entry = sessions_.extract(id))
+      if (auto fenced = entry.mapped().lock())
+        fenced->close();
+  return {};
+}
+
+service_reply session_table::check(const std::vector<buffer_name>& names) {
+  for (size_t i = 0; i < names.size(); ++i)
+    if (auto record = buffers_->lend(names[i].id, names[i].generation, direction::read); !record)
+      return {record.error(), i};
+  return {};
+}
+
+service_reply session_table::notify(const std::vector<buffer_name>& names, uint64_t tag,
+                                    uint64_t writer) {
+  std::vector<std::shared_ptr<const buffer_record>> records;
+  for (const auto& name : names) {
+    auto record = buffers_->lend(name.id, name.generation, direction::write);
+    if (!record)
+      return {record.error(), records.size()};
+    records.push_back(*record);
+  }
+  for (const auto& record : records)
+    if (record->options.on_write)
+      record->options.on_write({record->options.name, tag, writer});
+  return {};
+}
+
+/// Always on the owner's CPU. A NIC's atomics are not atomic against the CPU's or another NIC's.
+service_reply session_table::apply(const atomic_request& request) {
+  auto record = buffers_->lend(request.buffer.id, request.buffer.generation, direction::write);
+  if (!record)
+    return {record.error()};
+  constexpr int64_t size = sizeof(uint64_t);
+  if (request.offset < 0 || request.offset > (*record)->size() - size)
+    return {errc::access};
+  auto* address = (*record)->base() + request.offset;
+  if (reinterpret_cast<uintptr_t>(address) % size != 0)
+    return {errc::invalid_argument};
+  std::atomic_ref word{*reinterpret_cast<uint64_t*>(address)};
+  if (!request.swap)
+    return {{}, word.fetch_add(request.operand)};
+  auto old = request.compare;
+  word.compare_exchange_strong(old, request.operand);
+  return {{}, old};
+}
+
+void session_table::revoke(uint64_t generation) {
+  for (const auto& [id, weak] : sessions_)
+    if (auto one = weak.lock())
+      one->revoke(generation);
+}
+
+void session_table::close() {
+  for (const auto& [id, weak] : std::exchange(sessions_, {}))
+    if (auto one = weak.lock())
+      one->close();
+}
+
+} // namespace shardwire

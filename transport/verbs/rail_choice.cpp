@@ -1,0 +1,105 @@
+#include "shardwire/transport/verbs/rail_choice.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/verbs/pci_distance.hpp"
+
+namespace shardwire {
+namespace {
+
+/// Each rail pins memory again and takes a queue pair per peer.
+constexpr size_t default_max_rails = 4;
+
+rail_choice open_all(const verbs_api& api, const settings& options) {
+  int count = 0;
+  std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices{api.get_device_list(&count),
+                                                               api.free_device_list};
+  rail_choice result;
+  for (int i = 0; devices && i < count; ++i)
+    for (int port = 1, ports = 1; port <= ports; ++port) {
+      auto opened = rail::open(api, *devices.get()[i], port, options);
+      if (!opened) {
+        result.problems.push_back(opened.error().cause);
+        break;
+      }
+      ports = (*opened)->limits.phys_port_cnt;
+      result.all.push_back(*opened);
+    }
+  std::sort(result.all.begin(), result.all.end(),
+            [](auto& a, auto& b) { return a->name < b->name; });
+  return result;
+}
+
+expected<rail_list> allowed_by(const settings& options, const rail_list& all) {
+  rail_list allowed;
+  for (auto name : split(options.nics, ',')) {
+    bool known = false;
+    for (const auto& one : all) {
+      bool matches = one->name == name || ((name.empty() || one->device == name) &&
+                                           (options.port == 0 || options.port == one->port));
+      known |= matches;
+      if (matches && std::find(allowed.begin(), allowed.end(), one) == allowed.end())
+        allowed.push_back(one);
+    }
+    if (known)
+      continue;
+    std::vector<std::string> names;
+    for (const auto& one : all)
+      names.push_back(one->name);
+    return fail(errc::invalid_argument, "no RDMA port fits nics '{}' and port {}; choose from {}",
+                name, options.port, fmt::join(names, ", "));
+  }
+  return allowed;
+}
+
+expected<rail_list> nearest(const rail_list& candidates, const settings& options) {
+  std::vector<std::string> devices;
+  for (const auto& one : candidates)
+    devices.push_back(one->device);
+  SHARDWIRE_TRY(distances, measure_distances(devices, options.nics_near));
+  std::multimap<int, std::shared_ptr<rail>> by_distance;
+  for (size_t i = 0; i < candidates.size(); ++i)
+    by_distance.emplace(distances[i], candidates[i]);
+  size_t count = options.rails > 0
+                     ? options.rails
+                     : std::min(by_distance.count(by_distance.begin()->first), default_max_rails);
+  rail_list chosen;
+  for (const auto& [distance, one] : by_distance)
+    if (chosen.size() < count)
+      chosen.push_back(one);
+  return chosen;
+}
+
+} // namespace
+
+error rail_choice::explain_none() const {
+  return {errc::unavailable, problems.empty() ? "this host has no RDMA device" : problems.back()};
+}
+
+expected<rail_choice> choose_rails(const verbs_api& api, const settings& options) {
+  auto result = open_all(api, options);
+  if (result.all.empty())
+    return result;
+  SHARDWIRE_TRY(allowed, allowed_by(options, result.all));
+  for (const auto& one : allowed)
+    if (one->usable)
+      result.chosen.push_back(one);
+    else
+      result.problems.push_back(one->usable.error().cause);
+  for (const auto& one : allowed)
+    if (result.chosen.empty() && one->usable.error().code == errc::invalid_argument)
+      return unexpected{one->usable.error()};
+  if (options.nics.empty() && result.chosen.size() > 1) {
+    SHARDWIRE_TRY(near, nearest(result.chosen, options));
+    result.chosen = near;
+  } else if (options.rails > 0 && std::ssize(result.chosen) > options.rails) {
+    result.chosen.resize(options.rails);
+  }
+  return result;
+}
+
+} // namespace shardwire

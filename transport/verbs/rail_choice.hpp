@@ -1,0 +1,19 @@
+#pragma once
+
+#include "shardwire/transport/verbs/rail.hpp"
+
+namespace shardwire {
+
+struct rail_choice {
+  rail_list all;
+  rail_list chosen;
+  std::vector<std::string> problems; ///< With devices that could not be opened.
+
+  /// Why none was chosen.
+  error explain_none() const;
+};
+
+/// Opens every port, and picks by the settings and by PCI distance. Only bad settings fail it.
+expected<rail_choice> choose_rails(const verbs_api& api, const settings& options);
+
+} // namespace shardwire
