@@ -14,6 +14,8 @@ struct registration_request {
   std::function<void(engine_core&, std::vector<view>, pin_results)> finish;
   bool surveyed = false;
   std::shared_ptr<const survey> seen;
+  /// If it has any, this is no request but one scan for all of these.
+  std::vector<registration_request_ptr> members;
 };
 
 namespace {
@@ -22,7 +24,11 @@ namespace {
 caf::behavior scan_actor(caf::event_based_actor*, const std::shared_ptr<segment_map>& segments) {
   return {[segments](const registration_request_ptr& request, const caf::actor& registration) {
     request->seen = segments->look_at(request->tensors);
-    request->surveyed = true;
+    request->tensors.clear();
+    for (const auto& member : request->members) {
+      member->surveyed = true;
+      member->seen = request->seen;
+    }
     tell(registration, request);
   }};
 }
@@ -33,11 +39,25 @@ public:
       : event_based_actor(config), core_(*core) {}
 
   const char* name() const override { return "shardwire.registration"; }
-  void on_exit() override { stop_actor(std::exchange(scanner_, {})); }
+  void on_exit() override {
+    unscanned_.clear();
+    stop_actor(std::exchange(scanner_, {}));
+  }
 
   caf::behavior make_behavior() override {
     detail::forbid_waiting_on_this_thread();
-    return {[this](const registration_request_ptr& request) { serve(request); }};
+    return {[this](const registration_request_ptr& request) {
+      if (request->members.empty()) {
+        serve(request);
+      } else {
+        scanning_ = false;
+        // What has waited may need no scan of its own once these are registered.
+        for (const auto& list : {std::move(request->members), std::exchange(unscanned_, {})})
+          for (const auto& one : list)
+            serve(one);
+      }
+      scan_if_needed();
+    }};
   }
 
 private:
@@ -47,13 +67,20 @@ private:
     for (size_t i = 0; !request->surveyed && i < request->tensors.size(); ++i)
       if (segments.needs_survey(request->tensors[i]) &&
           !known.emplace_back(segments.find(request->tensors[i])))
-        return send_to_scanner(request);
+        return unscanned_.push_back(request);
     auto pins = segments.acquire(request->tensors, request->seen);
     known.clear();
     request->finish(core_, std::move(request->tensors), std::move(pins));
   }
 
-  void send_to_scanner(const registration_request_ptr& request) {
+  void scan_if_needed() {
+    if (unscanned_.empty() || std::exchange(scanning_, true))
+      return;
+    auto request = std::make_shared<registration_request>();
+    request->members = std::exchange(unscanned_, {});
+    for (const auto& member : request->members)
+      request->tensors.insert(request->tensors.end(), member->tensors.begin(),
+                              member->tensors.end());
     if (!scanner_)
       scanner_ = system().spawn<caf::detached + caf::hidden>(scan_actor, core_.segments);
     tell(scanner_, request, caf::actor_cast<caf::actor>(this));
@@ -61,6 +88,8 @@ private:
 
   engine_core& core_;
   caf::actor scanner_;
+  bool scanning_ = false;
+  std::vector<registration_request_ptr> unscanned_;
 };
 
 expected<std::vector<buffer>> make_buffers(const engine_core& core,

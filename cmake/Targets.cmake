@@ -3,9 +3,10 @@ function(shardwire_compile_options target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wno-missing-field-initializers
                                            $<$<BOOL:${SHARDWIRE_WERROR}>:-Werror>)
   if(SHARDWIRE_SANITIZE)
-    # CAF 0.17 binds a null reference when it spawns an actor.
+    # CAF 0.17 binds a null reference when it spawns an actor, and Asio has fences that TSan ignores.
     target_compile_options(${target} PRIVATE -fsanitize=${SHARDWIRE_SANITIZE} -fno-sanitize=null
-                                             -fno-sanitize-recover=all -fno-omit-frame-pointer)
+                                             -fno-sanitize-recover=all -fno-omit-frame-pointer
+                                             $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
     target_link_options(${target} PUBLIC -fsanitize=${SHARDWIRE_SANITIZE})
   endif()
 endfunction()

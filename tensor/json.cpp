@@ -37,6 +37,7 @@ public:
 
   bool parse_error(size_t, const std::string&, const json::exception& failure) {
     std::string_view text = failure.what();
+    text = text.substr(0, text.find("; last read")); // That could be a secret.
     problem = text.substr(text.find("] ") + 2, 240);
     return false;
   }

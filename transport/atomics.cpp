@@ -53,6 +53,20 @@ struct pending_atomic {
   bool sent = false;
 };
 
+void send(engine_core& core, const std::shared_ptr<pending_atomic>& pending,
+          const atomic_request& request) {
+  const auto& owner = pending->word.owner();
+  // A write that was given up could otherwise still land on the word.
+  if (core.routes->needs_fence(owner))
+    return core.routes->fence(owner, [&core, pending, request](const expected<void>& fenced) {
+      fenced ? send(core, pending, request) : pending->report(fenced.error());
+    });
+  core.routes->call(owner,
+                    {control_type::atomic, encode(request),
+                     [pending](const expected<service_reply>& reply) { pending->take(reply); },
+                     [pending] { return pending->sent = !pending->result.get_future().done(); }});
+}
+
 } // namespace
 
 future<uint64_t> start_atomic(engine_core& core, const handle& word, atomic_request request,
@@ -71,12 +85,7 @@ future<uint64_t> start_atomic(engine_core& core, const handle& word, atomic_requ
         live->give_up(reason);
     });
   });
-  core.loop->post([&core, pending, request, result] {
-    core.routes->call(pending->word.owner(),
-                      {control_type::atomic, encode(request),
-                       [pending](const expected<service_reply>& reply) { pending->take(reply); },
-                       [pending, result] { return pending->sent = !result.done(); }});
-  });
+  core.loop->post([&core, pending, request] { send(core, pending, request); });
   return core.with_deadline(result, timeout);
 }
 

@@ -30,7 +30,7 @@ struct counters {
   int64_t connections = 0;           ///< Total of channels opened to peers.
   int64_t retries = 0;               ///< Total.
   int64_t rail_failovers = 0;        ///< Total of rails that failed while others remained.
-  int64_t transport_failovers = 0;   ///< Total of transfers that went on over another back end.
+  int64_t transport_failovers = 0;   ///< Total of times that a peer's traffic left a back end.
   std::map<std::string, int64_t> bytes_by_transport; ///< Total, moved by this engine's operations.
   std::map<std::string, int64_t> bytes_by_rail; ///< The part that verbs moved, by NIC and port.
 };

@@ -132,7 +132,7 @@ counters engine::statistics() const {
   core_->buffers->add_counters(figures);
   figures.connections = core_->routes->connections_made();
   figures.retries = core_->retries;
-  figures.transport_failovers = core_->transport_failovers;
+  figures.transport_failovers = core_->routes->failovers();
   for (const auto& one : core_->backends)
     one->add_counters(figures);
   for (size_t i = 0; i < core_->backends.size(); ++i)

@@ -65,7 +65,6 @@ struct engine_core {
 
   std::deque<std::atomic<int64_t>> bytes_by_backend;
   std::atomic<int64_t> retries = 0;
-  std::atomic<int64_t> transport_failovers = 0;
 };
 
 /// All of the pins, or the first error.

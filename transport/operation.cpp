@@ -116,12 +116,6 @@ void operation::route(leg next) {
 
 void operation::pass_over(leg next, error reason) {
   auto name = core_.backends[next.backend]->name();
-  if (next.interrupted && next.backend + 1 < core_.backends.size()) {
-    ++core_.transport_failovers;
-    core_.log->warn(fmt::format("{} to {} failed ({}); going on over {}", name,
-                                to_string(next.peer()), reason.cause,
-                                core_.backends[next.backend + 1]->name()));
-  }
   reason.cause = fmt::format("cannot use {}: {}{}", name, reason.cause,
                              reason.code == errc::unavailable
                                  ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
@@ -238,11 +232,10 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
     return ask_owner(std::move(origin), control_type::check, outcome.error());
   // Dialling again also tells a dead peer from a restarted one.
   ++core_.retries;
-  origin.interrupted = true;
-  if (next == next_step::retry && ++origin.failures >= max_failures_per_backend)
-    pass_over(std::move(origin), outcome.error());
-  else
-    route(std::move(origin));
+  if (next != next_step::retry || ++origin.failures < max_failures_per_backend)
+    return route(std::move(origin));
+  core_.routes->note_failover(origin.peer(), origin.backend, outcome.error());
+  pass_over(std::move(origin), outcome.error());
 }
 
 void operation::notify_owners(uint64_t tag) {

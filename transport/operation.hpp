@@ -26,8 +26,7 @@ private:
     std::vector<transfer_piece*> pieces;
     size_t backend = 0;
     int failures = 0;
-    error passed_over;        ///< Why the last back end was not used.
-    bool interrupted = false; ///< Whether it was under way on this back end.
+    error passed_over; ///< Why the last back end was not used.
 
     const peer_id& peer() const { return pieces.front()->remote.owner(); }
   };

@@ -8,6 +8,7 @@
 namespace shardwire {
 namespace {
 
+constexpr size_t max_lost_channels = 4096;
 constexpr std::chrono::seconds shortest_probe_interval{5};
 constexpr std::chrono::seconds longest_probe_interval{300};
 
@@ -46,6 +47,7 @@ void router::connected(const peer_id& peer, size_t backend,
                        const expected<std::shared_ptr<channel>>& made) {
   auto& entry = state_of(peer.incarnation).slots[backend];
   auto waiting = std::exchange(entry.waiting, {});
+  bool had_worked = std::erase(lost_, std::pair{peer.incarnation, backend}) > 0;
   entry.connecting = false;
   entry.probe_interval =
       made ? std::chrono::seconds{}
@@ -62,13 +64,18 @@ void router::connected(const peer_id& peer, size_t backend,
     entry.open->on_closed = [this, incarnation = peer.incarnation, backend](uint64_t unfenced) {
       auto& state = state_of(incarnation);
       state.slots[backend].open.reset();
+      lost_.emplace_back(incarnation, backend);
+      if (lost_.size() > max_lost_channels)
+        lost_.pop_front();
       if (unfenced != 0)
         state.unfenced.push_back(unfenced);
       forget_if_unused(incarnation);
     };
   } else if (made.error().code == errc::unavailable) {
     entry.unavailable = made.error();
-    if (backends_[backend]->name() != "local")
+    if (had_worked)
+      note_failover(peer, backend, made.error());
+    else if (backends_[backend]->name() != "local")
       context_.log.info(fmt::format("no {} to {}: {}", backends_[backend]->name(), to_string(peer),
                                     made.error().cause));
   }
@@ -79,6 +86,15 @@ void router::connected(const peer_id& peer, size_t backend,
       done(made);
   }
   forget_if_unused(peer.incarnation);
+}
+
+void router::note_failover(const peer_id& peer, size_t backend, const error& cause) {
+  if (backend + 1 == backends_.size())
+    return;
+  ++failovers_;
+  context_.log.warn(fmt::format("{} to {} failed ({}); going on over {}",
+                                backends_[backend]->name(), to_string(peer), cause.cause,
+                                backends_[backend + 1]->name()));
 }
 
 bool router::needs_fence(const peer_id& peer) const {

@@ -27,6 +27,10 @@ public:
 
   void close(const error& reason);
 
+  /// Counts and logs that a peer's traffic leaves a back end that had worked.
+  void note_failover(const peer_id& peer, size_t backend, const error& cause);
+
+  int64_t failovers() const { return failovers_; }
   int64_t connections_made() const { return connections_; }
 
 private:
@@ -55,6 +59,9 @@ private:
   backend_context context_;
   backend_list backends_;
   std::unordered_map<uint64_t, peer_state> peers_;
+  /// The latest channels to end, by peer and back end. Bounded, since dead peers never return.
+  std::deque<std::pair<uint64_t, size_t>> lost_;
+  std::atomic<int64_t> failovers_ = 0;
   std::optional<error> closed_;
   std::atomic<int64_t> connections_ = 0;
 };

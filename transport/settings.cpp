@@ -45,7 +45,7 @@ const std::vector<option>& options() {
       {"registration_budget", &settings::registration_budget},
       {"nics", &settings::nics},
       {"nics_near", &settings::nics_near},
-      {"port", &settings::port, 0, 255},
+      {"nic_port", &settings::nic_port, 0, 255},
       {"rails", &settings::rails, 0, 16},
       {"gid_index", &settings::gid_index, -1, 255},
       {"traffic_class", &settings::traffic_class, 0, 255},
@@ -132,15 +132,19 @@ expected<void> apply_file(settings& target, const json& document) {
 
 /// Other programs may use the prefix too, so only a near miss counts as a mistake.
 expected<void> apply_variable(settings& target, std::string_view name, std::string_view value) {
-  constexpr size_t slips = 2;
   auto key = to_lower(name.substr(variable_prefix.size()));
   auto keys = known_keys();
-  auto nearest = nearest_names(key, keys, 1).front();
-  if (key == nearest)
+  if (std::count(keys.begin(), keys.end(), key) > 0)
     return trim(value).empty() ? expected<void>{} : target.set(key, value);
-  if (key.size() > 2 * slips && edit_distance(key, nearest) <= slips)
-    return fail(errc::invalid_argument, "there is no such setting; did you mean {}{}?",
-                variable_prefix, to_upper(nearest));
+  // Kubernetes sets SHARDWIRE_PORT beside any service of that name.
+  if (key == "config" || key == "port")
+    return {};
+  keys.emplace_back("config");
+  for (const auto& meant : nearest_names(key, keys, keys.size()))
+    if (auto words = split(meant, '_'); edit_distance(key, meant) <= (key.size() > 4 ? 2 : 1) ||
+                                        std::count(words.begin(), words.end(), key) > 0)
+      return fail(errc::invalid_argument, "there is no such setting; did you mean {}{}?",
+                  variable_prefix, to_upper(meant));
   return {};
 }
 

@@ -32,7 +32,7 @@ struct settings {
   /// cores.
   std::string nics_near;
   /// The port of a NIC for which `nics` names none. 0: every active one.
-  int port = 0;
+  int nic_port = 0;
   /// How many NICs to stripe over. 0: all that are named, or all of the nearest, up to 4.
   int rails = 0;
   /// -1: the best one found.

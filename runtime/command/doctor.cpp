@@ -132,9 +132,11 @@ std::vector<std::string> advise(const json& report, const settings& options) {
         "even on this host. Allocate tensors as shareable, or set kernel.yama.ptrace_scope=0.");
   if (const auto& files = limits["open_files"]; !files.is_null() && files < 4096)
     advice.emplace_back("Each peer takes several descriptors. Raise `ulimit -n` to 4096 or more.");
-  if (auto where = endpoint::parse(options.listen); !where)
-    advice.push_back(fmt::format("Correct SHARDWIRE_LISTEN: {}.", where.error().cause));
-  else if (where->is_loopback())
+  auto as_set = options;
+  as_set.transport = "tcp";
+  if (auto started = engine::start(as_set); !started)
+    advice.push_back(fmt::format("A runtime cannot start: {}.", started.error().cause));
+  else if ((*started)->self().endpoints.front().is_loopback())
     advice.emplace_back(
         "Only this host can connect. For others, set SHARDWIRE_LISTEN to an interface's "
         "address, and the same SHARDWIRE_TOKEN everywhere.");

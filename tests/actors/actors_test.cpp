@@ -169,7 +169,14 @@ TEST(registration_actor, serves_other_tensors_while_a_scan_blocks) {
   must(scanner->entered.get_future().get(20s));
   must(own.wire->expose(must(allocate_shareable(dtype::u8, {10}))).get(10s));
   EXPECT_FALSE(waiting.done());
+  std::vector<future<buffer>> queued;
+  queued.reserve(50);
+  for (int64_t i = 0; i < 50; ++i)
+    queued.push_back(own.wire->expose(must(scanner->memory.slice(0, 200 + i, 201 + i))));
+  must(own.wire->expose(must(allocate_shareable(dtype::u8, {10}))).get(10s)); // All have arrived.
   scanner->may_finish.set({});
+  for (const auto& one : queued)
+    must(one.get());
   auto first = must(waiting.get());
   auto second = must(own.wire->expose(must(scanner->memory.slice(0, 100, 110))).get());
   EXPECT_EQ(own.wire->statistics().scans, 1);

@@ -21,6 +21,11 @@ def test_doctor_says_the_same_in_words_and_in_json():
         assert line in words
 
 
+def test_doctor_tries_the_addresses():
+    assert "cannot listen" in str(run_json("doctor", "--set", "listen=192.0.2.77")["advice"])
+    assert "not an address" in str(run_json("doctor", "--set", "advertise=host:x")["advice"])
+
+
 def test_doctor_and_the_benchmark_on_real_verbs():
     script = """
         echo 1 > /proc/sys/kernel/yama/ptrace_scope
@@ -45,12 +50,12 @@ def test_doctor_and_the_benchmark_on_real_verbs():
 
 def test_a_file_then_variables_then_flags(tmp_path):
     config = tmp_path / "settings.json"
-    config.write_text('{"rails": 1, "port": 1, "timeout": 1}')
-    environment = os.environ | {"SHARDWIRE_PORT": "0", "SHARDWIRE_TIMEOUT": "2"}
+    config.write_text('{"rails": 1, "nic_port": 1, "timeout": 1}')
+    environment = os.environ | {"SHARDWIRE_NIC_PORT": "0", "SHARDWIRE_TIMEOUT": "2"}
     found = run_json("doctor", "--config", config, "--set", "timeout=3", env=environment)[
         "settings"
     ]
-    assert (found["rails"], found["port"], found["timeout"]) == ("1", "0", "3")
+    assert (found["rails"], found["nic_port"], found["timeout"]) == ("1", "0", "3")
 
 
 def test_an_unknown_key_suggests_the_nearest():

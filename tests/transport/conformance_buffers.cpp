@@ -78,6 +78,27 @@ TEST_P(remote_conformance, an_atomic_is_applied_at_most_once_and_says_when_it_ca
   EXPECT_EQ(must(own->fetch_add(word, 0).get()), start + 1);
 }
 
+TEST_P(remote_conformance, a_write_that_timed_out_never_lands_on_a_later_atomic) {
+  auto words = owner->expose(GetParam().memory, dtype::u64, {512}, 1, access_rights::read_write);
+  auto word = must(words.slice(0, 0, 1));
+  auto source = make_like(words, 1);
+  must(own->write(words, source).get());
+  auto start = must(own->fetch_add(word, 0).get());
+  owner->freeze();
+  std::vector<future<transfer_report>> writes;
+  writes.reserve(6);
+  for (int i = 0; i < 6; ++i)
+    writes.push_back(own->write(words, source, {100ms}));
+  for (const auto& one : writes)
+    EXPECT_TRUE(one.get() || fails_with(one.get(), errc::deadline));
+  auto addition = own->fetch_add(word, 1);
+  std::this_thread::sleep_for(50ms);
+  owner->resume();
+  EXPECT_EQ(must(addition.get()), start);
+  std::this_thread::sleep_for(50ms);
+  EXPECT_EQ(must(own->fetch_add(word, 0).get()), start + 1);
+}
+
 TEST_P(conformance, locality_is_what_a_transfer_then_uses) {
   auto remote = expose({5 << 20}, 1);
   auto found = must(own->locate(remote.owner()).get());

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -41,13 +42,17 @@ public:
     }
   }
 
-  void unmap(int first, int count = 1) {
-    std::lock_guard lock{mutex_};
-    ++releases_;
+  /// `meanwhile` stands for another thread, between unmapping and counting.
+  void unmap(
+      int first, int count = 1, const std::function<void()>& meanwhile = [] {}) {
+    std::unique_lock lock{mutex_};
     ::mmap(base_ + first * chunk, count * chunk, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
            -1, 0);
     for (int i = first; i < first + count; ++i)
       slots_[i].serial = 0;
+    lock.unlock();
+    meanwhile();
+    ++releases_;
   }
 
   bool is_mapped(int index) const { return slots_[index].serial != 0; }

@@ -107,6 +107,17 @@ TEST_F(segments, a_release_count_that_stands_still_ends_all_doubt) {
   EXPECT_EQ(now().registrations, 2);
 }
 
+TEST_F(segments, a_scan_in_the_middle_of_a_release_vouches_for_nothing_later) {
+  for (bool scanned_before : {false, true}) {
+    start({.names_backing = false, .counts_releases = true});
+    memory->map(0, 4);
+    auto anchor = scanned_before ? pin_at(0) : nullptr;
+    memory->unmap(3, 1, [&] { anchor = pin_at(chunk); });
+    memory->map(3);
+    pin_at(3 * chunk);
+  }
+}
+
 TEST_F(segments, growth_registers_only_the_tail) {
   for (auto talents : {scanner_talents{true, false}, scanner_talents{false, true}}) {
     start(talents);

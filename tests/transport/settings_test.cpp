@@ -17,6 +17,7 @@ TEST(settings, a_file_gives_way_to_variables) {
   scoped_variable config{"SHARDWIRE_CONFIG", folder.write("s.json", R"(// ours
     {"transport": "TCP", "timeout": 1.5, "rails": 2, "registration_budget": "1.5 GiB", "indirect_keys": true})")};
   scoped_variable rails{"SHARDWIRE_RAILS", " 3 "};
+  scoped_variable from_kubernetes{"SHARDWIRE_PORT", "tcp://192.0.2.1:80"};
   scoped_variable unrelated{"SHARDWIRE_BIN", "x"};
   auto found = must(settings::from_environment());
   EXPECT_EQ(found, (settings{.transport = "tcp",
@@ -46,8 +47,15 @@ TEST(settings, mistakes_name_their_source_and_the_mend) {
   EXPECT_TRUE(refused("{\n,}", "line 2"));
   EXPECT_TRUE(
       fails_with(settings{}.set("lisen", "x"), errc::invalid_argument, "did you mean listen?"));
-  scoped_variable typo{"SHARDWIRE_TRANSPROT", "tcp"};
-  EXPECT_TRUE(refused("{}", "did you mean SHARDWIRE_TRANSPORT?"));
+  auto leaky = settings::from_environment(folder.write("s.json", R"({"token": "hunter2)"));
+  EXPECT_EQ(leaky.error().cause.find("hunter2"), std::string::npos);
+  for (auto [typo, meant] : {std::pair{"SHARDWIRE_TRANSPROT", "TRANSPORT"},
+                             {"SHARDWIRE_NIC", "NICS"},
+                             {"SHARDWIRE_BUDGET", "REGISTRATION_BUDGET"},
+                             {"SHARDWIRE_CONFG", "CONFIG"}}) {
+    scoped_variable variable{typo, "1"};
+    EXPECT_TRUE(refused("{}", std::string{"did you mean SHARDWIRE_"} + meant + "?"));
+  }
 }
 
 } // namespace

@@ -106,7 +106,7 @@ TEST(verbs_addressing, settings_override_the_nic_the_port_the_gid_and_the_class)
   EXPECT_EQ(chosen({.nics = "b:2, a"}), (names{"b:2", "a:1"}));
   EXPECT_EQ(chosen({.nics = "b", .rails = 1}), names{"b:1"});
   auto options = only_verbs;
-  options.port = 2;
+  options.nic_port = 2;
   options.gid_index = 1;
   options.traffic_class = 106;
   EXPECT_EQ(two_engines{options}.read(), "verbs");
@@ -187,8 +187,56 @@ TEST(verbs_faults, transfers_stripe_fail_over_to_a_rail_then_to_tcp_and_come_bac
 TEST(verbs_faults, an_asynchronous_error_rebuilds_the_queue_pair) {
   fake_verbs nics{{{"fake0"}}};
   two_engines both{only_verbs};
-  both.write_despite([&] { nics.break_queue_pairs(); });
-  EXPECT_EQ(both.reader->statistics().retries, 1);
+  for (auto event : {IBV_EVENT_QP_FATAL, IBV_EVENT_CQ_ERR})
+    both.write_despite([&] { nics.break_queue_pairs(event); });
+  EXPECT_EQ(both.reader->statistics().retries, 2);
+}
+
+TEST(verbs_faults, a_broken_nic_leaves_new_memory_to_the_other_rail) {
+  fake_verbs nics{{{"a"}, {"b"}}};
+  two_engines both{verbs_then_tcp};
+  both.write_despite([&] { nics.break_device("a"); });
+  EXPECT_EQ(both.read(), "verbs");
+}
+
+TEST(verbs_faults, a_rail_that_returns_under_load_is_used_again) {
+  fake_verbs nics{{{"a"}, {"b"}}};
+  two_engines both{only_verbs};
+  both.write_despite([&] { nics.set_link("a", false, true); });
+  both.write_despite([&] { nics.set_link("a", true, true); });
+  auto before = both.reader->statistics().bytes_by_rail.at("a:1");
+  both.write_despite([] {});
+  EXPECT_GT(both.reader->statistics().bytes_by_rail.at("a:1"), before);
+}
+
+TEST(verbs_faults, a_failover_between_transfers_is_counted) {
+  fake_verbs nics{{{"a"}}};
+  two_engines both{verbs_then_tcp};
+  both.read();
+  nics.set_link("a", false, true);
+  std::this_thread::sleep_for(100ms);
+  EXPECT_EQ(both.read(), "tcp");
+  EXPECT_EQ(both.read(), "tcp");
+  EXPECT_EQ(both.reader->statistics().transport_failovers, 1);
+}
+
+TEST(verbs_faults, a_passing_error_does_not_make_a_segment_read_only) {
+  fake_verbs nics{{{"a"}}};
+  auto own = must(engine::start(only_verbs));
+  auto segment = allocate(memory_kind::shareable, dtype::u8, {100});
+  nics.fail_call(1, EIO);
+  auto first = own->expose(segment);
+  EXPECT_TRUE(own->expose(segment, {access_rights::read_write}));
+}
+
+TEST(verbs_faults, a_segment_that_can_never_fit_evicts_only_once) {
+  fake_verbs nics{{{"a"}}};
+  auto own = must(engine::start(only_verbs));
+  nics.limit_locked_memory(mebibyte / 2);
+  auto block = allocate(memory_kind::shareable, dtype::u8, {mebibyte});
+  for (int64_t i = 0; i < 10; ++i)
+    must(own->expose(must(block.slice(0, i * 100, i * 100 + 100))));
+  EXPECT_EQ(own->statistics().evictions, 0);
 }
 
 TEST(verbs_faults, an_idle_engine_makes_no_call) {

@@ -32,8 +32,8 @@ public:
 
   virtual expected<std::vector<segment>> scan() = 0;
 
-  /// A number that rises before the allocator unmaps or frees anything, if it keeps one. While it
-  /// stands still, the last scan holds and no backing is in doubt.
+  /// A number that rises after the allocator has unmapped or freed anything, and before it maps
+  /// those addresses again. While it stands still, no backing is in doubt.
   virtual std::optional<uint64_t> release_count() { return std::nullopt; }
 };
 

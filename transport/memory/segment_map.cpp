@@ -79,9 +79,10 @@ private:
       lock.unlock();
       if (!gap)
         return {};
-      auto made = map_.register_within_budget({*gap, tensor_.device, shareable_});
+      auto needed = gap->within(range_);
+      auto made = map_.register_within_budget({*gap, tensor_.device, shareable_}, needed != *gap);
       // The whole gap may be over a limit, or partly unmapped by now, where the tensor is not.
-      if (auto needed = gap->within(range_); needed != *gap && !(made && made->complete())) {
+      if (needed != *gap && !(made && made->complete())) {
         made = region{}; // Lets go of what was registered, before asking for more.
         made = map_.register_within_budget({needed, tensor_.device, shareable_});
       }
@@ -230,7 +231,7 @@ std::vector<expected<std::shared_ptr<const pin>>> segment_map::pin_all(
   return pins;
 }
 
-expected<region> segment_map::register_within_budget(const memory_range& range) {
+expected<region> segment_map::register_within_budget(const memory_range& range, bool optional) {
   auto excess = [&] {
     std::lock_guard lock{mutex_};
     return budget_ > 0 ? pool_.bytes_on(range.device) + range.size() - budget_ : 0;
@@ -244,7 +245,13 @@ expected<region> segment_map::register_within_budget(const memory_range& range) 
         "in use; drop some buffers, or raise SHARDWIRE_REGISTRATION_BUDGET and `ulimit -l`",
         format_bytes(range.size()), format_bytes(budget_),
         format_bytes(bytes + budget_ - range.size()));
-  return register_internal(range);
+  if (optional && range.size() >= too_large_)
+    return make_region_(range);
+  auto made = register_internal(range);
+  if (auto complete = made.complete();
+      optional && !complete && complete.error().code == errc::limit)
+    too_large_ = range.size() / 2;
+  return made;
 }
 
 region segment_map::register_internal(const memory_range& range) {

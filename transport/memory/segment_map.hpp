@@ -59,7 +59,8 @@ private:
                                       span_index* holder);
   void unpin(const pin& ended, span_index* holder, address_range held);
   void reconcile(const std::shared_ptr<const survey>& seen);
-  expected<region> register_within_budget(const memory_range& range);
+  /// An `optional` range is more than the tensor needs.
+  expected<region> register_within_budget(const memory_range& range, bool optional = false);
   span_index& index_of(const std::shared_ptr<shareable_segment>& segment);
   void forget_segment(uint64_t id);
 
@@ -68,6 +69,8 @@ private:
   std::shared_ptr<logger> log_;
   surveyor surveyor_;
   std::mutex registering_; // Held throughout, so that no segment is registered twice.
+  /// Half of what the system refused with nothing left to evict. More is not worth evicting for.
+  int64_t too_large_ = INT64_MAX;
   mutable std::mutex mutex_;
   region_pool pool_;
   std::unordered_map<uint64_t, span_index> shareable_;

@@ -76,10 +76,9 @@ private:
       one.work->end(unexpected{reason}, next);
   }
 
-  /// Frames still in flight are left to drain, without touching the caller's memory.
+  /// A read's frames still in flight are left to drain, without touching the caller's memory.
   void end(job& ended, const expected<void>& outcome) {
-    bool mid_write =
-        sending_ && frames_.back().owner == &ended && ended.work->way == direction::write;
+    bool mid_write = ended.frames_in_flight > 0 && ended.work->way == direction::write;
     for (auto& one : frames_)
       if (one.owner == &ended) {
         one.owner = nullptr;
@@ -87,7 +86,7 @@ private:
       }
     auto work = ended.work;
     jobs_.remove_if([&](const job& one) { return &one == &ended; });
-    // The owner awaits the rest of this frame, and filler would land in its buffer.
+    // A write cannot drain: it would land late, unless the connection is closed and fenced.
     if (mid_write)
       shut(connection_lost(), next_step::retry_innocent);
     work->end(outcome);

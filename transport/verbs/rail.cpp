@@ -75,7 +75,9 @@ expected<std::shared_ptr<rail>> rail::open(const verbs_api& api, ibv_device& dev
 }
 
 void rail::refresh() {
-  if (api.query_port(context.get(), port, &link) != 0 || link.state != IBV_PORT_ACTIVE)
+  if (broken)
+    usable = fail(errc::unavailable, "{} has failed", name);
+  else if (api.query_port(context.get(), port, &link) != 0 || link.state != IBV_PORT_ACTIVE)
     usable = fail(errc::unavailable, "the link of {} is down", name);
   else
     usable = choose_gid(*this).map([this](const ibv_gid_entry& best) { gid = best; });
@@ -92,7 +94,9 @@ expected<verbs_ptr<ibv_mr>> rail::register_memory(void* base, size_t size, int r
                 "cannot register {} with {}: locked memory is limited to {}; raise it with "
                 "`ulimit -l unlimited`",
                 wanted, name, format_bytes(static_cast<int64_t>(limit.rlim_cur)));
-  return fail(cause == ENOMEM ? errc::limit : errc::io,
+  return fail(cause == ENOMEM                      ? errc::limit
+              : cause == EFAULT || cause == EACCES ? errc::access
+                                                   : errc::io,
               "cannot register {} with {}: {}; check that the memory is mapped", wanted, name,
               errno_text(cause));
 }

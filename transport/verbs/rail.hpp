@@ -34,7 +34,8 @@ struct rail {
 
   bool is_ethernet() const { return link.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
-  /// Fails as `errc::limit` when too much memory is locked.
+  /// Fails as `errc::limit` when too much memory is locked, and as `errc::access` when the
+  /// pages do not allow these rights.
   expected<verbs_ptr<ibv_mr>> register_memory(void* base, size_t size, int rights) const;
 
   const verbs_api& api;
@@ -51,6 +52,7 @@ struct rail {
   ibv_gid_entry gid{};
   expected<void> usable;
   std::vector<std::weak_ptr<rail_observer>> observers;
+  std::atomic<bool> broken = false; ///< For good.
   std::atomic<int64_t> bytes_moved = 0;
   std::atomic<int64_t> failovers = 0;
 };

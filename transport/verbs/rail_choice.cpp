@@ -39,8 +39,9 @@ expected<rail_list> allowed_by(const settings& options, const rail_list& all) {
   for (auto name : split(options.nics, ',')) {
     bool known = false;
     for (const auto& one : all) {
-      bool matches = one->name == name || ((name.empty() || one->device == name) &&
-                                           (options.port == 0 || options.port == one->port));
+      bool matches =
+          one->name == name || ((name.empty() || one->device == name) &&
+                                (options.nic_port == 0 || options.nic_port == one->port));
       known |= matches;
       if (matches && std::find(allowed.begin(), allowed.end(), one) == allowed.end())
         allowed.push_back(one);
@@ -50,8 +51,9 @@ expected<rail_list> allowed_by(const settings& options, const rail_list& all) {
     std::vector<std::string> names;
     for (const auto& one : all)
       names.push_back(one->name);
-    return fail(errc::invalid_argument, "no RDMA port fits nics '{}' and port {}; choose from {}",
-                name, options.port, fmt::join(names, ", "));
+    return fail(errc::invalid_argument,
+                "no RDMA port fits nics '{}' and nic_port {}; choose from {}", name,
+                options.nic_port, fmt::join(names, ", "));
   }
   return allowed;
 }

@@ -55,9 +55,9 @@ void rail_events::link_changed(bool fatal) {
                       rail_->gid.gid.global.subnet_prefix, rail_->gid.gid.global.interface_id};
   };
   auto before = address();
-  rail_->refresh();
   if (fatal)
-    rail_->usable = fail(errc::unavailable, "{} has failed", rail_->name);
+    rail_->broken = true;
+  rail_->refresh();
   if (address() == before || (!rail_->usable && !std::get<0>(before)))
     return;
   log_.warn(rail_->usable ? fmt::format("the link of {} is up, or has a new address", rail_->name)

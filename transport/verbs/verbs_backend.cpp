@@ -26,7 +26,14 @@ expected<std::unique_ptr<registration>> register_on(const rail_list& rails,
   result->rails = rails;
   result->remote_base = reinterpret_cast<uintptr_t>(range.begin);
   result->writable = writable;
+  bool any_works =
+      std::any_of(rails.begin(), rails.end(), [](const auto& port) { return !port->broken; });
   for (const auto& port : rails) {
+    if (port->broken && any_works) { // No queue pair will ever use its keys.
+      result->keys.push_back(0);
+      result->local_keys.push_back(0);
+      continue;
+    }
     SHARDWIRE_TRY(registered,
                   port->register_memory(range.begin, range.size(), access_flags(writable)));
     result->keys.push_back(registered->rkey);
@@ -163,8 +170,8 @@ public:
   expected<std::unique_ptr<registration>> register_memory(const memory_range& range) override {
     // A segment is registered once for all uses, so it gets every right that its pages allow.
     auto result = register_on(rails_, range, true);
-    return result || result.error().code == errc::limit ? std::move(result)
-                                                        : register_on(rails_, range, false);
+    return result || result.error().code != errc::access ? std::move(result)
+                                                         : register_on(rails_, range, false);
   }
 
   void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) override {

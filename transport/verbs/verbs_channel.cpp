@@ -73,8 +73,10 @@ public:
   void rail_changed(const rail& port) override {
     if (auto* one = lane_on(port))
       lose_rail(*one, port.usable ? port.name + " has a new address" : port.usable.error().cause);
-    else if (port.usable && jobs_.empty() && !opened_) // The next transfer then connects it too.
-      shut(connection_lost(), next_step::retry_innocent);
+    else if (port.usable && !opened_) {
+      lacks_a_rail_ = true;
+      pump();
+    }
   }
 
   void queue_failed(const rail& port, const void* queue) override {
@@ -240,6 +242,8 @@ private:
         job.work()->end(*result);
       return result.has_value();
     });
+    if (lacks_a_rail_ && jobs_.empty()) // The next transfer then connects it too.
+      return shut(connection_lost(), next_step::retry_innocent);
     while (auto* queue = least_busy_queue()) {
       auto next = std::find_if(jobs_.begin(), jobs_.end(),
                                [](const verbs_job& job) { return job.has_requests_to_post(); });
@@ -262,6 +266,7 @@ private:
   timer opening_;
   std::string problem_;
   size_t remote_rails_ = 0;
+  bool lacks_a_rail_ = false;
   std::list<verbs_job> jobs_;
   std::list<lane> lanes_;
 };

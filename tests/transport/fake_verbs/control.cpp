@@ -88,8 +88,9 @@ fake_verbs::~fake_verbs() {
   delete std::exchange(world, nullptr);
 }
 
-void fake_verbs::fail_call(int64_t nth) {
+void fake_verbs::fail_call(int64_t nth, int registration_errno) {
   std::lock_guard lock{world->mutex};
+  world->registration_errno = registration_errno;
   world->calls_until_failure = nth;
 }
 
@@ -115,11 +116,23 @@ void fake_verbs::set_link(const std::string& nic, bool up, bool with_event) {
       world->raise(one, {{.port_num = 1}, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR});
 }
 
-void fake_verbs::break_queue_pairs() {
+void fake_verbs::break_device(const std::string& nic) {
+  std::lock_guard lock{world->mutex};
+  for (auto& one : world->contexts)
+    if (one.nic().name == nic) {
+      one.nic().broken = true;
+      one.nic().carries = false;
+      world->raise(one, {{}, IBV_EVENT_DEVICE_FATAL});
+    }
+}
+
+void fake_verbs::break_queue_pairs(ibv_event_type event) {
   std::lock_guard lock{world->mutex};
   for (auto& [number, pair] : world->pairs) {
     pair.qp_base.state = IBV_QPS_UNKNOWN; // Completes nothing, so only the event can tell.
-    world->raise(pair.home(), {{.qp = &pair.qp_base}, IBV_EVENT_QP_FATAL});
+    world->raise(pair.home(), event == IBV_EVENT_CQ_ERR
+                                  ? ibv_async_event{{.cq = pair.qp_base.send_cq}, event}
+                                  : ibv_async_event{{.qp = &pair.qp_base}, event});
   }
 }
 

@@ -24,6 +24,7 @@ struct device : ibv_device {
   int number = 0;
   bool reports_up = true;
   bool carries = true;
+  bool broken = false;
 
   uint16_t lid(int port) const { return traits.ethernet ? 0 : 10 * number + port; }
   /// Nothing for an empty slot.
@@ -103,6 +104,7 @@ struct fabric {
   int unacknowledged_events = 0;
   int64_t calls = 0;
   int64_t calls_until_failure = 0;
+  int registration_errno = ENOMEM;
   int64_t lockable_bytes = INT64_MAX;
   ibv_ah_attr last_path{};
   std::vector<std::string> violations;

@@ -3,6 +3,7 @@
 // A test double of the verbs table, for engines in one process. It is strict where Soft-RoCE
 // forgives: message size, queue depth, signalling, addressing, and the order of teardown.
 
+#include <cerrno>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -31,7 +32,7 @@ public:
   ~fake_verbs();
 
   /// Makes the Nth call from now fail, of those that can. A post is then accepted in part.
-  void fail_call(int64_t nth);
+  void fail_call(int64_t nth, int registration_errno = ENOMEM);
   /// Disarms that, and says whether the call came.
   bool call_failed();
 
@@ -40,7 +41,9 @@ public:
 
   /// With no event it is like a fault further along the path: only requests fail.
   void set_link(const std::string& nic, bool up, bool with_event);
-  void break_queue_pairs();
+  /// With `IBV_EVENT_QP_FATAL` or `IBV_EVENT_CQ_ERR`.
+  void break_queue_pairs(ibv_event_type event);
+  void break_device(const std::string& nic);
 
   int64_t calls();
   int64_t indirect_keys();

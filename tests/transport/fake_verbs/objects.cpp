@@ -116,8 +116,9 @@ ibv_mr* reg_mr(ibv_pd* domain, void* base, size_t size, int access) {
   auto locked = static_cast<int64_t>(size);
   for (const auto& [number, one] : world->keys)
     locked += one.indirect ? 0 : one.pieces.front().length;
-  errno = ENOMEM;
-  if (locked > world->lockable_bytes || world->refuses(ENOMEM))
+  bool broken = static_cast<context*>(domain->context)->nic().broken;
+  errno = broken ? EIO : ENOMEM;
+  if (broken || locked > world->lockable_bytes || world->refuses(world->registration_errno))
     return nullptr;
   auto address = reinterpret_cast<uintptr_t>(base);
   auto number =
