@@ -111,7 +111,7 @@ caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers
   auto& core = transfers.core();
   auto actor = system.spawn<registration_actor, caf::detached + caf::hidden>(&core);
   core.loop->run_and_wait([&] {
-    core.registrar = [actor](std::vector<view> tensors) {
+    core.registrar = [actor](std::vector<view>&& tensors) {
       promise<pin_list> result;
       auto finish = [result](engine_core&, const std::vector<view>&, const pin_results& pins) {
         result.set(all_or_none(pins));

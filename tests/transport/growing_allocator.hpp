@@ -33,8 +33,7 @@ public:
   void map(int first, int count = 1) {
     std::lock_guard lock{mutex_};
     for (int i = first; i < first + count; ++i) {
-      ::mmap(base_ + i * chunk, chunk, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+      replace(i, 1, PROT_READ | PROT_WRITE);
       slots_[i].serial = ++last_serial_;
       for (int64_t page = 0; page < chunk; page += 4096)
         *reinterpret_cast<uint64_t*>(base_ + i * chunk + page) = last_serial_;
@@ -46,8 +45,7 @@ public:
   void unmap(
       int first, int count = 1, const std::function<void()>& meanwhile = [] {}) {
     std::unique_lock lock{mutex_};
-    ::mmap(base_ + first * chunk, count * chunk, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
-           -1, 0);
+    replace(first, count, PROT_NONE);
     for (int i = first; i < first + count; ++i)
       slots_[i].serial = 0;
     lock.unlock();
@@ -55,7 +53,7 @@ public:
     ++releases_;
   }
 
-  bool is_mapped(int index) const { return slots_[index].serial != 0; }
+  bool is_mapped(int64_t index) const { return slots_[index].serial != 0; }
   bool is_in_use(int index) const { return slots_[index].tensors > 0; }
   uint64_t serial_at(const std::byte* address) const {
     return slots_[(address - base_) / chunk].serial;
@@ -93,6 +91,12 @@ public:
   }
 
 private:
+  void replace(int first, int count, int protection) {
+    if (::mmap(base_ + first * chunk, count * chunk, protection,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+      throw std::bad_alloc{};
+  }
+
   /// A run keeps its name as it grows into new addresses. A refill or a merge gets a new one.
   void name_run(int added) {
     int first = added;

@@ -229,7 +229,7 @@ TEST(verbs_faults, a_passing_error_does_not_make_a_segment_read_only) {
   EXPECT_TRUE(own->expose(segment, {access_rights::read_write}));
 }
 
-TEST(verbs_faults, a_segment_that_can_never_fit_evicts_only_once) {
+TEST(verbs_faults, a_segment_that_can_never_fit_does_not_empty_the_cache_each_time) {
   fake_verbs nics{{{"a"}}};
   auto own = must(engine::start(only_verbs));
   nics.limit_locked_memory(mebibyte / 2);

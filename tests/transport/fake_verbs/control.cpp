@@ -1,7 +1,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include <gtest/gtest.h>
 
@@ -21,7 +20,8 @@ std::optional<ibv_gid_entry> device::gid(int port, uint32_t index) const {
                    : index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1
                                     : IBV_GID_TYPE_ROCE_V2;
   auto* bytes = entry.gid.raw;
-  std::memcpy(index < 2 ? bytes : bytes + 10, index < 2 ? "\xFE\x80" : "\xFF\xFF", 2);
+  bytes[index < 2 ? 0 : 10] = index < 2 ? 0xFE : 0xFF;
+  bytes[index < 2 ? 1 : 11] = index < 2 ? 0x80 : 0xFF;
   bytes[13] = number;
   bytes[14] = port;
   bytes[15] = 1;
