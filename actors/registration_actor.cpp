@@ -111,7 +111,7 @@ caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers
   auto& core = transfers.core();
   auto actor = system.spawn<registration_actor, caf::detached + caf::hidden>(&core);
   core.loop->run_and_wait([&] {
-    core.registrar = [actor](std::vector<view>&& tensors) {
+    core.registrar = [actor](std::vector<view> tensors) {
       promise<pin_list> result;
       auto finish = [result](engine_core&, const std::vector<view>&, const pin_results& pins) {
         result.set(all_or_none(pins));
@@ -128,7 +128,7 @@ future<std::vector<buffer>> expose_all(const caf::actor& registration,
                                        std::vector<std::pair<view, buffer_options>> tensors) {
   auto request = std::make_shared<registration_request>();
   std::vector<buffer_options> options;
-  for (auto& [tensor, chosen] : tensors) {
+  for (auto&& [tensor, chosen] : std::exchange(tensors, {})) {
     if (auto fine = engine_core::check_exposure(tensor, chosen); !fine)
       return future<std::vector<buffer>>::of(unexpected{fine.error()});
     request->tensors.push_back(std::move(tensor));
