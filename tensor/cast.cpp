@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/read_ahead.hpp"
 #include "shardwire/tensor/rounding.hpp"
 
 // Highway compiles this file once per instruction set and picks one at run time.
@@ -39,13 +40,16 @@ HWY_INLINE words sign_of(words bits) {
   return hn::And(hn::ShiftRight<16>(bits), all(0x8000));
 }
 
+/// In the upper half of each word.
 HWY_INLINE words to_bf16(words bits) {
-  auto magnitude = hn::And(bits, all(f32_magnitude));
-  auto rounded = shifted_to_nearest_even<16>(hn::Min(magnitude, all(f32_infinity)));
-  return hn::IfThenElse(hn::Gt(magnitude, all(f32_infinity)), all(bf16_nan),
-                        hn::Or(sign_of(bits), rounded));
+  const hn::RebindToUnsigned<word_tag> wrapping;
+  auto half = hn::Add(hn::And(hn::ShiftRight<16>(bits), all(1)), all(0x7FFF));
+  auto rounded = hn::Add(hn::BitCast(wrapping, bits), hn::BitCast(wrapping, half));
+  return hn::IfThenElse(hn::Gt(hn::And(bits, all(f32_magnitude)), all(f32_infinity)),
+                        all(uint32_t{bf16_nan} << 16), hn::BitCast(word_tag{}, rounded));
 }
 
+/// In the lower half of each word.
 HWY_INLINE words to_f16(words bits) {
   const hn::RebindToFloat<word_tag> float_tag;
   auto magnitude = hn::And(bits, all(f32_magnitude));
@@ -61,35 +65,51 @@ HWY_INLINE words to_f16(words bits) {
   return hn::Or(sign_of(bits), hn::IfThenElse(hn::Gt(magnitude, all(f32_infinity)), nan, number));
 }
 
-/// Gives how many elements it has done: all but less than one vector.
-int64_t narrow_vectors(const std::byte* source, dtype to, std::byte* target, int64_t count) {
-  const hn::Rebind<uint16_t, word_tag> narrow_tag;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(word_tag{}));
+/// Two vectors at a time, which fill one. A template, since choices in the loop slow it.
+template <dtype To, store_kind Stores>
+int64_t narrow_pairs([[maybe_unused]] const int32_t* source, [[maybe_unused]] uint16_t* target,
+                     [[maybe_unused]] int64_t count, [[maybe_unused]] const int32_t* upcoming) {
   int64_t done = 0;
-  for (; done + lanes <= count; done += lanes) {
-    auto bits = hn::LoadU(word_tag{}, reinterpret_cast<const int32_t*>(source) + done);
-    hn::StoreU(hn::DemoteTo(narrow_tag, to == dtype::bf16 ? to_bf16(bits) : to_f16(bits)),
-               narrow_tag, reinterpret_cast<uint16_t*>(target) + done);
+#if HWY_TARGET != HWY_SCALAR
+  constexpr int64_t page_words = 1024;
+  const hn::Repartition<uint16_t, word_tag> half_tag;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(word_tag{}));
+  for (; done + 2 * lanes <= count; done += 2 * lanes) {
+    if (done % page_words == 0) // Has the address of a later page translated in time.
+      hwy::Prefetch(upcoming + done + 3 * page_words);
+    hwy::Prefetch(upcoming + done);
+    hwy::Prefetch(upcoming + done + lanes);
+    auto first = hn::LoadU(word_tag{}, source + done);
+    auto second = hn::LoadU(word_tag{}, source + done + lanes);
+    auto both = To == dtype::bf16 ? hn::ConcatOdd(half_tag, hn::BitCast(half_tag, to_bf16(second)),
+                                                  hn::BitCast(half_tag, to_bf16(first)))
+                                  : hn::ConcatEven(half_tag, hn::BitCast(half_tag, to_f16(second)),
+                                                   hn::BitCast(half_tag, to_f16(first)));
+    if constexpr (Stores == store_kind::streaming)
+      hn::Stream(both, half_tag, target + done);
+    else
+      hn::StoreU(both, half_tag, target + done);
   }
+#endif
   return done;
 }
 
-/// Of whole cache lines of the target, which is aligned.
-void stream_narrowed(const std::byte* source, dtype to, std::byte* target, int64_t count) {
-  constexpr int64_t prefetch_distance = 4096;
-  const hn::Rebind<uint16_t, word_tag> narrow_tag;
-  for (int64_t done = 0; done < count; done += static_cast<int64_t>(hn::Lanes(word_tag{}))) {
-    hwy::Prefetch(source + done * 4 + prefetch_distance);
-    auto bits = hn::LoadU(word_tag{}, reinterpret_cast<const int32_t*>(source) + done);
-    hn::Stream(hn::DemoteTo(narrow_tag, to == dtype::bf16 ? to_bf16(bits) : to_f16(bits)),
-               narrow_tag, reinterpret_cast<uint16_t*>(target) + done);
-  }
+/// Prefetches `upcoming` at the same pace. Gives how many elements it has done: all but less than
+/// one vector of the target, which must be aligned for streaming.
+int64_t narrow_vectors(const std::byte* source, dtype to, std::byte* target, int64_t count,
+                       const std::byte* upcoming, store_kind stores) {
+  using enum store_kind;
+  auto* loop = stores == streaming ? (to == dtype::bf16 ? narrow_pairs<dtype::bf16, streaming>
+                                                        : narrow_pairs<dtype::f16, streaming>)
+                                   : (to == dtype::bf16 ? narrow_pairs<dtype::bf16, cached>
+                                                        : narrow_pairs<dtype::f16, cached>);
+  return loop(reinterpret_cast<const int32_t*>(source), reinterpret_cast<uint16_t*>(target), count,
+              reinterpret_cast<const int32_t*>(upcoming));
 }
 
-/// 0 if a narrowed vector is too short to be streamed.
+/// The elements of whole vectors and whole cache lines of the target.
 int64_t streamed_step() {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(word_tag{}));
-  return lanes >= 8 ? std::max<int64_t>(lanes, 32) : 0;
+  return std::max(2 * static_cast<int64_t>(hn::Lanes(word_tag{})), cache_line / 2);
 }
 
 } // namespace shardwire::HWY_NAMESPACE
@@ -99,7 +119,6 @@ HWY_AFTER_NAMESPACE();
 namespace shardwire {
 
 HWY_EXPORT(narrow_vectors);
-HWY_EXPORT(stream_narrowed);
 HWY_EXPORT(streamed_step);
 
 namespace {
@@ -114,12 +133,32 @@ void each_element(const std::byte* source, std::byte* target, int64_t count, Con
   }
 }
 
-void from_f32(const std::byte* source, dtype to, std::byte* target, int64_t count) {
-  if (to == dtype::f64)
-    return each_element<float>(source, target, count, [](float value) { return double{value}; });
-  auto done = HWY_DYNAMIC_DISPATCH(narrow_vectors)(source, to, target, count);
+void narrow(const std::byte* source, dtype to, std::byte* target, int64_t count,
+            const std::byte* upcoming, store_kind stores = store_kind::cached) {
+  auto done = HWY_DYNAMIC_DISPATCH(narrow_vectors)(source, to, target, count, upcoming, stores);
   each_element<uint32_t>(source + done * 4, target + done * 2, count - done,
                          to == dtype::bf16 ? f32_to_bf16 : f32_to_f16);
+}
+
+/// Streams only whole steps, which are whole cache lines. `target` is aligned to its elements.
+void stream_narrowed(const std::byte* source, dtype to, std::byte* target, int64_t count,
+                     const std::byte* upcoming, int64_t step) {
+  auto head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(target) % (step * 2)) / 2;
+  auto tail = count - (count - head) % step;
+  auto part = [&](int64_t begin, int64_t end, store_kind stores) {
+    if (begin < end)
+      narrow(source + begin * 4, to, target + begin * 2, end - begin, upcoming + begin * 4, stores);
+  };
+  part(0, head, store_kind::cached);
+  part(head, tail, store_kind::streaming);
+  part(tail, count, store_kind::cached);
+}
+
+void from_f32(const std::byte* source, dtype to, std::byte* target, int64_t count) {
+  if (to == dtype::f64)
+    each_element<float>(source, target, count, [](float value) { return double{value}; });
+  else
+    narrow(source, to, target, count, source);
 }
 
 void to_f32(dtype from, const std::byte* source, std::byte* target, int64_t count) {
@@ -180,27 +219,23 @@ void cast_runs(dtype from, const std::byte* source, dtype to, std::byte* target,
   auto wide = size_of(from);
   auto size = size_of(to);
   bool is_aligned = reinterpret_cast<uintptr_t>(target) % size == 0;
-  auto step = stores == store_kind::streaming && from == dtype::f32 && size == 2 && is_aligned
+  bool is_narrowing = from == dtype::f32 && size == 2;
+  auto step = stores == store_kind::streaming && is_narrowing && is_aligned
                   ? HWY_DYNAMIC_DISPATCH(streamed_step)()
                   : 0;
   // Rounded alike, so that an element on the border of two ranges is in exactly one.
-  for (run_cursor cursor{pattern, {range.begin / size * size, range.end / size * size}};
-       !cursor.done();) {
-    auto run = cursor.peek();
+  byte_range whole{range.begin / size * size, range.end / size * size};
+  for (read_ahead runs{pattern, whole, prefetch_distance / wide * size}; !runs.done();) {
+    auto [run, upcoming] = runs.next();
     const auto* in = source + run.source / size * wide;
-    auto* out = target + run.target;
+    const auto* next = source + upcoming / size * wide;
     auto count = run.length / size;
-    if (step > 0 && count >= 4 * step) {
-      auto head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % (step * size)) / size;
-      auto body = (count - head) / step * step;
-      cast_row(from, in, to, out, head);
-      HWY_DYNAMIC_DISPATCH(stream_narrowed)(in + head * wide, to, out + head * size, body);
-      in += (head + body) * wide;
-      out += (head + body) * size;
-      count -= head + body;
-    }
-    cast_row(from, in, to, out, count);
-    cursor.advance(run.length);
+    if (step > 0 && count >= 4 * step)
+      stream_narrowed(in, to, target + run.target, count, next, step);
+    else if (is_narrowing)
+      narrow(in, to, target + run.target, count, next);
+    else
+      cast_row(from, in, to, target + run.target, count);
   }
   hwy::FlushStream();
 }

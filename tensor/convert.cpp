@@ -38,13 +38,15 @@ copy_pattern element_pattern(geometry source, geometry target) {
   return copy_pattern::between(source, target);
 }
 
-template <class Visit>
-void each_run(const copy_pattern& pattern, Visit visit) {
-  for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done();) {
-    auto run = cursor.peek();
-    visit(run);
-    cursor.advance(run.length);
-  }
+void convert_rows(const view& source, const view& target, store_kind stores) {
+  auto alike = source.geometry;
+  alike.type = target.geometry.type;
+  auto pattern = copy_pattern::between(alike, target.geometry);
+  byte_range all{0, pattern.bytes()};
+  if (source.geometry.type == alike.type)
+    copy_runs(source.data(), target.data(), pattern, all, stores);
+  else
+    cast_runs(source.geometry.type, source.data(), alike.type, target.data(), pattern, all, stores);
 }
 
 /// For a transpose. It reads along `across` and writes along `along`, one tile at a time, so that
@@ -93,20 +95,12 @@ void cut_from(size_t dimension, geometry_pair block, int64_t max_elements,
 
 } // namespace
 
-void convert_unchecked(const view& source, const view& target) {
+void convert_unchecked(const view& source, const view& target, store_kind stores) {
   auto from = source.geometry.type;
   auto to = target.geometry.type;
   auto pattern = element_pattern(source.geometry, target.geometry);
-  auto source_at = [first = source.data(), size = size_of(from)](const byte_run& run) {
-    return first + run.source * size;
-  };
-  auto target_at = [first = target.data(), size = size_of(to)](const byte_run& run) {
-    return first + run.target * size;
-  };
   if (pattern.run > 1 || pattern.loops.empty())
-    return each_run(pattern, [&](const byte_run& run) {
-      cast_row(from, source_at(run), to, target_at(run), run.length);
-    });
+    return convert_rows(source, target, stores);
   auto& loops = pattern.loops;
   auto along = loops.back();
   loops.pop_back();
@@ -118,9 +112,11 @@ void convert_unchecked(const view& source, const view& target) {
     across = *nearest;
     loops.erase(nearest);
   }
-  each_run(pattern, [&](const byte_run& run) {
-    convert_plane(from, source_at(run), to, target_at(run), along, across);
-  });
+  for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done(); cursor.advance(1)) {
+    auto plane = cursor.peek();
+    convert_plane(from, source.data() + plane.source * size_of(from), to,
+                  target.data() + plane.target * size_of(to), along, across);
+  }
 }
 
 expected<void> check_conversion(const view& source, const view& target) {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/view.hpp"
 
 namespace shardwire {
@@ -14,7 +15,8 @@ expected<void> convert(const view& source, const view& target);
 expected<void> check_conversion(const view& source, const view& target);
 
 /// `convert` for views that are known to pass its checks.
-void convert_unchecked(const view& source, const view& target);
+void convert_unchecked(const view& source, const view& target,
+                       store_kind stores = store_kind::cached);
 
 /// Two geometries of one shape.
 struct geometry_pair {

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/read_ahead.hpp"
 
 // Highway compiles this file once per instruction set and picks one at run time.
 #undef HWY_TARGET_INCLUDE
@@ -17,10 +18,8 @@ namespace shardwire::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr int64_t cache_line = 64;
-
 /// Streams whole cache lines only, since a partly streamed line costs a read from memory.
-/// Prefetches `upcoming` at the same pace, if given.
+/// Prefetches `upcoming` at the same pace.
 HWY_INLINE void stream_run(const std::byte* source, std::byte* target, int64_t length,
                            const std::byte* upcoming) {
   const hn::CappedTag<uint8_t, cache_line> tag;
@@ -29,8 +28,7 @@ HWY_INLINE void stream_run(const std::byte* source, std::byte* target, int64_t l
   if (done > 0)
     std::memcpy(target, source, done);
   for (; done + cache_line <= length; done += cache_line) {
-    if (upcoming != nullptr)
-      hwy::Prefetch(upcoming + done);
+    hwy::Prefetch(upcoming + done);
     for (int64_t at = done; at < done + cache_line; at += lanes)
       hn::Stream(hn::LoadU(tag, reinterpret_cast<const uint8_t*>(source + at)), tag,
                  reinterpret_cast<uint8_t*>(target + at));
@@ -41,22 +39,9 @@ HWY_INLINE void stream_run(const std::byte* source, std::byte* target, int64_t l
 
 void stream_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
                  byte_range range) {
-  // The hardware's prefetcher does not follow short rows, so a second cursor runs ahead.
-  constexpr int64_t prefetch_distance = 4096;
-  run_cursor ahead;
-  if (pattern.run <= prefetch_distance) {
-    auto lead = prefetch_distance / pattern.run * pattern.run;
-    ahead = run_cursor{pattern, {std::min(range.begin + lead, range.end), range.end}};
-  }
-  for (run_cursor cursor{pattern, range}; !cursor.done();) {
-    const std::byte* upcoming = nullptr;
-    if (!ahead.done()) {
-      upcoming = source + ahead.peek().source;
-      ahead.advance(ahead.peek().length);
-    }
-    auto run = cursor.peek();
-    stream_run(source + run.source, target + run.target, run.length, upcoming);
-    cursor.advance(run.length);
+  for (read_ahead runs{pattern, range, prefetch_distance}; !runs.done();) {
+    auto [run, upcoming] = runs.next();
+    stream_run(source + run.source, target + run.target, run.length, source + upcoming);
   }
   hwy::FlushStream();
 }
@@ -74,10 +59,15 @@ void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& p
   constexpr int64_t shortest_streamed_run = 256;
   if (stores == store_kind::streaming && pattern.run >= shortest_streamed_run)
     return HWY_DYNAMIC_DISPATCH(stream_runs)(source, target, pattern, range);
-  for (run_cursor cursor{pattern, range}; !cursor.done();) {
-    auto run = cursor.peek();
+  if (pattern.loops.empty()) {
+    std::copy_n(source + range.begin, range.size(), target + range.begin);
+    return;
+  }
+  for (read_ahead runs{pattern, range, prefetch_distance}; !runs.done();) {
+    auto [run, upcoming] = runs.next();
+    for (int64_t at = 0; at < std::min(run.length, prefetch_distance); at += cache_line)
+      hwy::Prefetch(source + upcoming + at);
     std::memcpy(target + run.target, source + run.source, run.length);
-    cursor.advance(run.length);
   }
 }
 

@@ -12,6 +12,11 @@ enum class store_kind {
   streaming, ///< Vector stores that bypass the cache: faster once a copy outgrows it.
 };
 
+/// For a copy of this many bytes in all: streaming once they outgrow a core's own cache.
+inline store_kind stores_for(int64_t bytes) {
+  return bytes >= (2 << 20) ? store_kind::streaming : store_kind::cached;
+}
+
 /// Copies a range of a pattern's bytes. `source` and `target` point at the first elements.
 void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
                byte_range range, store_kind stores);

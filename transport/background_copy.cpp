@@ -26,7 +26,7 @@ struct job : std::enable_shared_from_this<job> {
       auto index = next++;
       if (index >= blocks.size())
         return leave();
-      convert_unchecked(blocks[index].from, blocks[index].to);
+      convert_unchecked(blocks[index].from, blocks[index].to, stores);
       bytes += blocks[index].to.geometry.bytes();
     }
     queue_turn();
@@ -41,6 +41,7 @@ struct job : std::enable_shared_from_this<job> {
 
   worker_pool& workers;
   std::vector<conversion> blocks;
+  store_kind stores = store_kind::cached;
   std::atomic<size_t> next = 0;
   std::atomic<int64_t> running = 0;
   promise<void> done;
@@ -54,6 +55,7 @@ future<void> convert_on_host(worker_pool& workers, std::vector<conversion> work)
     for (auto& block : cut_into_blocks(from.geometry, to.geometry, block_bytes))
       shared->blocks.push_back({from.with(std::move(block.from)), to.with(std::move(block.to))});
   }
+  shared->stores = stores_for(bytes);
   shared->done.on_cancel([](const error&) {});
   auto threads = std::clamp<int64_t>(bytes / block_bytes, 1, shared->workers.size());
   shared->running = threads;

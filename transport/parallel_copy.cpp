@@ -9,7 +9,6 @@ namespace shardwire {
 namespace {
 
 constexpr int chunks_per_turn = 8;
-constexpr int64_t streaming_threshold = 4 << 20;
 
 class copy_job : public std::enable_shared_from_this<copy_job> {
 public:
@@ -134,7 +133,7 @@ void prefetch_mapped(const transfer& work, const piece_range& part, const std::b
 
 void copy_mapped(const transfer& work, const piece_range& part, std::byte* buffer) {
   const auto& one = *work.pieces[part.piece];
-  auto stores = work.size >= streaming_threshold ? store_kind::streaming : store_kind::cached;
+  auto stores = stores_for(work.size);
   auto* remote = buffer + one.remote_offset;
   if (one.is_cast())
     cast_runs(one.remote.geometry().type, remote, one.local.geometry.type, one.local.data(),

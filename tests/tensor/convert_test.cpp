@@ -65,6 +65,37 @@ TEST(convert, casts_between_any_strides_whole_or_in_blocks) {
   }
 }
 
+TEST(cast, rows_of_any_length_arrive_in_any_two_ranges_with_either_kind_of_store) {
+  auto random = seeded_random();
+  auto source = filled(must(view::allocate(dtype::f32, {6, 5000})), 1);
+  for (int round = 0; round < 400; ++round) {
+    auto type = round % 2 == 0 ? dtype::bf16 : dtype::f32;
+    auto stores = round % 4 < 2 ? store_kind::streaming : store_kind::cached;
+    dims shape{pick(random, 1, 6), round % 5 == 0 ? 5000 : pick(random, 1, 5000)};
+    auto room = filled(must(view::allocate(type, {6, 5000})), 2);
+    auto wanted = filled(must(view::allocate(type, {6, 5000})), 2);
+    auto from = must(source.block({0, pick(random, 0, 5000 - shape[1])}, shape));
+    auto to = must(room.block({0, pick(random, 0, 5000 - shape[1])}, shape));
+    auto sources = element_offsets(from.geometry);
+    auto targets = element_offsets(to.geometry);
+    for (size_t i = 0; i < sources.size(); ++i)
+      if (auto bits = source.data<uint32_t>()[sources[i]]; type == dtype::f32)
+        wanted.data<uint32_t>()[targets[i]] = bits;
+      else
+        wanted.data<uint16_t>()[targets[i]] = f32_to_bf16(bits);
+    auto alike = from.geometry;
+    alike.type = type;
+    auto pattern = copy_pattern::between(alike, to.geometry);
+    auto cut = pick(random, 0, pattern.bytes());
+    for (auto range : {byte_range{cut, pattern.bytes()}, byte_range{0, cut}})
+      if (type == dtype::f32)
+        copy_runs(from.data(), to.data(), pattern, range, stores);
+      else
+        cast_runs(dtype::f32, from.data(), type, to.data(), pattern, range, stores);
+    ASSERT_TRUE(elements_of(room) == elements_of(wanted)) << "round " << round;
+  }
+}
+
 TEST(aliasing, agrees_with_comparing_every_element) {
   auto random = seeded_random();
   auto room = must(view::allocate(dtype::f32, {8, 3, 8}));
