@@ -17,16 +17,17 @@ void forbid_waiting_on_this_thread() {
 }
 
 bool future_core::done() const {
-  std::lock_guard lock{mutex_};
   return done_;
 }
 
 expected<void> future_core::wait() const {
-  std::unique_lock lock{mutex_};
-  if (!done_ && waiting_forbidden)
+  if (done_)
+    return {};
+  if (waiting_forbidden)
     return fail(errc::invalid_argument,
                 "a callback waited for a future, which would hang; use on_done there");
-  changed_.wait(lock, [this] { return done_; });
+  std::unique_lock lock{mutex_};
+  changed_.wait(lock, [this] { return done(); });
   return {};
 }
 
@@ -34,7 +35,7 @@ bool future_core::wait_for(duration timeout) const {
   constexpr duration longest = std::chrono::years{100}; // Keeps the clock from overflowing.
   std::unique_lock lock{mutex_};
   return changed_.wait_for(lock, waiting_forbidden ? duration{} : std::min(timeout, longest),
-                           [this] { return done_; });
+                           [this] { return done(); });
 }
 
 void future_core::on_done(std::function<void()> callback) {

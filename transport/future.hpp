@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -22,6 +23,7 @@ void forbid_waiting_on_this_thread();
 /// The part of a future's state that does not depend on its type.
 class future_core {
 public:
+  explicit future_core(bool is_done = false) : done_(is_done) {}
   virtual ~future_core() = default;
 
   bool done() const;
@@ -40,7 +42,7 @@ protected:
 private:
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
-  bool done_ = false;
+  std::atomic<bool> done_; ///< Set under the mutex, after the result.
   std::vector<std::function<void()>> callbacks_;
   std::function<void(const error&)> canceller_;
 };
@@ -48,6 +50,9 @@ private:
 template <class T>
 class future_state final : public future_core {
 public:
+  future_state() = default;
+  explicit future_state(expected<T> value) : future_core(true), result(std::move(value)) {}
+
   void set(expected<T> value) {
     complete([&] { result.emplace(std::move(value)); });
   }
@@ -70,9 +75,7 @@ public:
 
   /// A future that is done already.
   static future of(expected<T> result) {
-    auto state = std::make_shared<detail::future_state<T>>();
-    state->set(std::move(result));
-    return future{std::move(state)};
+    return future{std::make_shared<detail::future_state<T>>(std::move(result))};
   }
 
   bool done() const { return state_->done(); }
