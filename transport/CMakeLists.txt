@@ -70,6 +70,7 @@ shardwire_add_layer(transport
   tcp/page_pipe.cpp
   tcp/tcp_backend.cpp
   tcp/tcp_channel.cpp
+  tcp/tcp_stream.cpp
   verbs/gpu_registrar.cpp
   verbs/hurried_queue.cpp
   verbs/key_joiner.cpp

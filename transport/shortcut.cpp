@@ -1,10 +1,17 @@
 #include "shardwire/transport/shortcut.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "shardwire/tensor/copy.hpp"
 
 namespace shardwire {
+
+bool give_way() {
+  auto before = std::chrono::steady_clock::now();
+  std::this_thread::yield();
+  return std::chrono::steady_clock::now() - before < 4 * hurry_time;
+}
 
 bool shortcut_pacing::note(bool has_worked) {
   reads_to_skip_ = has_worked ? 0 : next_pause_;

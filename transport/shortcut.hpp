@@ -22,6 +22,10 @@ public:
 /// How long either side polls before it would sleep. Several round trips within a rack.
 inline constexpr std::chrono::microseconds hurry_time{100};
 
+/// Between two polls, since the other side may be waiting for this core. False if other work kept
+/// the core for long: a thread that sleeps would have been woken sooner.
+[[nodiscard]] bool give_way();
+
 /// When a shortcut that polls is worth a try: less often after each failure.
 class shortcut_pacing {
 public:
@@ -33,7 +37,7 @@ public:
   /// Gives back its argument.
   bool note(bool has_worked);
 
-  /// After it could not be set up.
+  /// After it could not be set up, or the core was busy.
   void rest() { reads_to_skip_ = longest_pause; }
 
 private:

@@ -19,7 +19,8 @@ shardwire_add_test_program(conformance_test
           conformance_segments.cpp conformance_small.cpp
   LIBRARIES fake_verbs test_agent)
 shardwire_add_test_program(transport_test
-  SOURCES engine_test.cpp poll_window_test.cpp segment_map_test.cpp settings_test.cpp verbs_test.cpp
+  SOURCES engine_test.cpp poll_window_test.cpp segment_map_test.cpp settings_test.cpp
+          tcp_streams_test.cpp verbs_test.cpp
   LIBRARIES fake_verbs test_agent)
 shardwire_add_test_program(isolation_test VM_ONLY SOURCES isolation_test.cpp LIBRARIES test_agent)
 shardwire_add_test_program(rails_test VM_ONLY SOURCES rails_test.cpp LIBRARIES test_agent)

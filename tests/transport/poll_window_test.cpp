@@ -22,8 +22,9 @@ protected:
     return polls;
   }
 
-private:
   poll_window window_;
+
+private:
   poll_window::time_point now_{1h};
 };
 
@@ -35,13 +36,21 @@ TEST_F(owner_polling, never_follows_a_lone_request) {
   EXPECT_EQ(count_polls(1000, 1ms), 0);
 }
 
-TEST_F(owner_polling, is_rare_while_it_keeps_the_reader_off_the_core) {
+TEST_F(owner_polling, is_rare_while_requests_come_too_late_for_it) {
   EXPECT_LT(count_polls(10'000, 10us, hurry_time), 30);
 }
 
-TEST_F(owner_polling, resumes_when_the_reader_has_a_core_again) {
+TEST_F(owner_polling, resumes_when_requests_come_in_time_again) {
   count_polls(10'000, 10us, hurry_time);
   count_polls(1100, 10us);
+  EXPECT_EQ(count_polls(1000, 10us), 1000);
+}
+
+TEST_F(owner_polling, rests_after_other_work_has_taken_the_core) {
+  count_polls(10, 10us);
+  window_.note_busy_core();
+  EXPECT_EQ(count_polls(1000, 10us), 0);
+  count_polls(100, 10us);
   EXPECT_EQ(count_polls(1000, 10us), 1000);
 }
 

@@ -22,7 +22,10 @@ bool hurried_line::try_read(const batch::content& work) {
     dial();
     return false;
   }
-  return pacing_.note(receive() && exchange(work));
+  bool has_worked = pacing_.note(receive() && exchange(work));
+  if (std::exchange(is_core_busy_, false))
+    pacing_.rest();
+  return has_worked;
 }
 
 void hurried_line::close() {
@@ -61,9 +64,11 @@ bool hurried_line::exchange(const batch::content& work) {
   }
   answer_.resize(work.bytes + 2 * frame_status::size);
   received_ = 0;
-  for (auto limit = std::chrono::steady_clock::now() + hurry_time; !receive();)
+  for (auto limit = std::chrono::steady_clock::now() + hurry_time; !receive();) {
     if (!socket_ || std::chrono::steady_clock::now() > limit)
       return false;
+    is_core_busy_ = !give_way();
+  }
   std::string_view rest{answer_};
   if (!is_fine(rest) || !is_fine(rest.substr(rest.size() - frame_status::size)))
     return false;

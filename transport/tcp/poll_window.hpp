@@ -17,10 +17,14 @@ public:
     auto gap = now - std::exchange(last_request_, now);
     if (gap >= 4 * hurry_time)
       return;
-    // A reader on the same core cannot ask until the polling ends, so that only delays it.
     if (has_polled)
       pacing_.note(gap < hurry_time);
     is_polling_ = pacing_.is_due();
+  }
+
+  void note_busy_core() {
+    is_polling_ = false;
+    pacing_.rest();
   }
 
   [[nodiscard]] bool is_open(time_point now) const {

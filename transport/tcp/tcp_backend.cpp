@@ -38,7 +38,11 @@ private:
   /// Waking from sleep would take longer than a hurried read. Others get their turns meanwhile.
   void await_bytes() {
     auto again = [self = shared_from_this()] { self->run(); };
-    polling_.is_open(clock::now()) ? loop_.post(again) : socket_.when_readable(again);
+    if (!polling_.is_open(clock::now()))
+      return socket_.when_readable(again);
+    if (!give_way())
+      polling_.note_busy_core();
+    loop_.post(again);
   }
 
   void expect(stage next, size_t bytes) {
@@ -152,7 +156,8 @@ private:
 
 class tcp_backend final : public backend {
 public:
-  explicit tcp_backend(const backend_context& context) : context_(context) {}
+  explicit tcp_backend(const backend_context& context)
+      : context_(context), spare_streams_(std::make_shared<int>(context.workers.size() - 1)) {}
 
   std::string_view name() const override { return tcp_name; }
   bool needs_local_registration() const override { return false; }
@@ -162,13 +167,13 @@ public:
   }
 
   void connect(const peer_id& peer, callback<std::shared_ptr<channel>> done) override {
-    context_.door.dial(
-        peer, std::string{tcp_name},
-        [context = context_, peer, done = std::move(done)](expected<connection> dialled) {
-          if (!dialled)
-            return done(unexpected{dialled.error()});
-          done(open_tcp_channel(context, peer, std::move(*dialled)));
-        });
+    context_.door.dial(peer, std::string{tcp_name},
+                       [context = context_, peer, spares = spare_streams_,
+                        done = std::move(done)](expected<connection> dialled) {
+                         if (!dialled)
+                           return done(unexpected{dialled.error()});
+                         done(open_tcp_channel(context, peer, std::move(*dialled), spares));
+                       });
   }
 
   std::shared_ptr<session> serve(connection accepted) override {
@@ -179,6 +184,7 @@ public:
 
 private:
   backend_context context_;
+  std::shared_ptr<int> spare_streams_;
 };
 
 } // namespace

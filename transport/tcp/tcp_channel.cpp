@@ -1,32 +1,21 @@
 #include "shardwire/transport/tcp/tcp_channel.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <deque>
 #include <list>
 
 #include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/transport/tcp/frame.hpp"
 #include "shardwire/transport/tcp/hurried_line.hpp"
+#include "shardwire/transport/tcp/tcp_stream.hpp"
 
 namespace shardwire {
 namespace {
 
 /// Enough to keep the owner busy, and little to discard after a cancel.
 constexpr int32_t max_frames_in_flight = 8;
-
-/// A transfer, and how far it has been cut into frames.
-struct job {
-  std::shared_ptr<transfer> work;
-  frame_kind kind = frame_kind::read;
-  bool is_confirming = false; ///< After a read by reference, it goes through its pieces again.
-  size_t piece = 0;
-  int64_t position = 0;
-  int frames_in_flight = 0;
-
-  bool fully_cut() const { return piece == work->pieces.size(); }
-};
+/// Each then has two frames in flight.
+constexpr int64_t max_streams = max_frames_in_flight / 2;
+/// After that, a channel with nothing to do leaves its spare streams to others.
+constexpr auto spare_stream_idle_time = std::chrono::seconds{10};
 
 /// Sending pages costs one more round trip, and pays only for runs of whole pages.
 frame_kind kind_for(const transfer& work) {
@@ -41,24 +30,20 @@ frame_kind kind_for(const transfer& work) {
                                                                   : frame_kind::read;
 }
 
-struct frame {
-  job* owner = nullptr; ///< Null once its transfer has ended.
-  direction way = direction::read;
-  size_t first_piece = 0;
-  int64_t bytes = 0;
-  frame_stream landing; ///< Where a read's bytes go.
-};
-
-class tcp_channel final : public channel, public std::enable_shared_from_this<tcp_channel> {
+class tcp_channel final : public channel,
+                          public tcp_stream::listener,
+                          public std::enable_shared_from_this<tcp_channel> {
 public:
-  tcp_channel(const backend_context& context, const peer_id& peer, connection dialled)
-      : id_(dialled.id),
-        socket_(context.loop, std::move(dialled.socket)),
+  tcp_channel(const backend_context& context, const peer_id& peer, std::shared_ptr<int> spares)
+      : context_(context),
+        peer_(peer),
+        spares_(std::move(spares)),
         hurried_(std::make_shared<hurried_line>(context, peer)) {}
 
-  void open() {
-    await_status(stage::first_status);
-    wait_to_receive();
+  void add_stream(connection dialled) {
+    if (streams_.empty())
+      id_ = dialled.id;
+    streams_.push_back(tcp_stream::open(context_, std::move(dialled.socket), shared_from_this()));
   }
 
   locality where() const override {
@@ -70,7 +55,12 @@ public:
 
   void start(std::shared_ptr<transfer> work) override {
     auto kind = kind_for(*work);
-    jobs_.push_front({std::move(work), kind});
+    // One thread cannot receive as fast as the owner sends.
+    bool is_parallel = work->way == direction::read && work->size >= 2 * max_frame_bytes &&
+                       context_.workers.size() > 1;
+    jobs_.push_front({std::move(work), kind, is_parallel});
+    if (is_parallel)
+      dial_spare_streams();
     send();
   }
 
@@ -85,161 +75,134 @@ public:
   void close(const error& reason) override { shut(reason, next_step::retry); }
 
 private:
-  enum class stage : uint8_t { first_status, bytes, last_status };
+  void lose_connection() override { close(connection_lost()); }
 
   void shut(const error& reason, next_step next) {
     auto self = shared_from_this();
-    socket_.close();
+    bool writing = !streams_.empty() && streams_.front()->is_writing();
+    close_spare_streams();
+    for (const auto& one : std::exchange(streams_, {}))
+      one->close();
     hurried_->close();
-    bool writing = std::any_of(frames_.begin(), frames_.end(),
-                               [](const frame& one) { return one.way == direction::write; });
-    frames_.clear();
     if (on_closed)
       std::exchange(on_closed, {})(writing ? id_ : 0);
     for (const auto& one : std::exchange(jobs_, {}))
       one.work->end(unexpected{reason}, next);
   }
 
+  /// A read goes on without those that cannot be had.
+  void dial_spare_streams() {
+    auto wanted = std::min<int64_t>(*spares_, max_streams - std::ssize(streams_) - dialling_);
+    for (; wanted > 0; --wanted) {
+      --*spares_;
+      ++dialling_;
+      context_.door.dial(peer_, std::string{tcp_name},
+                         [self = shared_from_this()](expected<connection> dialled) {
+                           self->take_spare_stream(std::move(dialled));
+                         });
+    }
+  }
+
+  void take_spare_stream(expected<connection> dialled) {
+    --dialling_;
+    if (!dialled || streams_.empty()) {
+      ++*spares_;
+      return;
+    }
+    add_stream(std::move(*dialled));
+    watch_spare_streams();
+    send();
+  }
+
+  void watch_spare_streams() {
+    idle_ = timer{context_.loop, spare_stream_idle_time, [self = shared_from_this()] {
+                    bool is_in_use = std::ranges::any_of(self->jobs_, &tcp_job::is_parallel);
+                    is_in_use ? self->watch_spare_streams() : self->close_spare_streams();
+                  }};
+  }
+
+  void close_spare_streams() {
+    idle_ = {};
+    for (; streams_.size() > 1; streams_.pop_back()) {
+      streams_.back()->close();
+      ++*spares_;
+    }
+  }
+
   /// A read's frames still in flight are left to drain, without touching the caller's memory.
-  void end(job& ended, const expected<void>& outcome) {
+  void end(tcp_job& ended, const expected<void>& outcome) {
     bool mid_write = ended.frames_in_flight > 0 && ended.work->way == direction::write;
-    for (auto& one : frames_)
-      if (one.owner == &ended) {
-        one.owner = nullptr;
-        one.landing.detach();
-      }
+    for (const auto& one : streams_)
+      one->forget(ended);
+    if (ended.is_parallel && streams_.size() > 1)
+      watch_spare_streams();
     auto work = ended.work;
-    jobs_.remove_if([&](const job& one) { return &one == &ended; });
+    jobs_.remove_if([&](const tcp_job& one) { return &one == &ended; });
     // A write cannot drain: it would land late, unless the connection is closed and fenced.
     if (mid_write)
       shut(connection_lost(), next_step::retry_innocent);
     work->end(outcome);
   }
 
-  void cut_frame(job& from) {
-    auto& cut = frames_.emplace_back(frame{&from, from.work->way, from.piece});
-    std::vector<frame_part> parts;
-    while (!from.fully_cut() && parts.size() < max_frame_parts &&
-           cut.bytes < from.work->chunk_bytes) {
-      const auto& piece = *from.work->pieces[from.piece];
-      auto size = from.is_confirming ? 0 : piece.pattern.bytes();
-      byte_range range{from.position,
-                       std::min(size, from.position + from.work->chunk_bytes - cut.bytes)};
-      parts.push_back(frame_part::of(piece, range));
-      cut.bytes += range.size();
-      from.position = range.end < size ? range.end : 0;
-      from.piece += range.end < size ? 0 : 1;
-    }
-    request_.reset(encode_request(from.kind, parts));
-    auto& stream = cut.way == direction::read ? cut.landing : request_;
-    for (size_t i = 0; i < parts.size(); ++i)
-      stream.add(from.work->pieces[cut.first_piece + i]->local.data(), parts[i].pattern.reversed(),
-                 parts[i].range);
-    ++from.frames_in_flight;
-  }
-
-  void send() {
-    while (socket_ && !send_blocked_) {
-      if (!sending_) {
-        auto next =
-            std::find_if(jobs_.begin(), jobs_.end(), [](auto& one) { return !one.fully_cut(); });
-        if (next == jobs_.end() || std::ssize(frames_) >= next->work->parallelism)
-          return;
-        jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
-        cut_frame(*next);
+  /// Null if none has room. Writes keep to the first, which is the one that a fence closes.
+  std::shared_ptr<tcp_stream> stream_for(const tcp_job& job) const {
+    std::shared_ptr<tcp_stream> best;
+    auto usable = std::span{streams_}.first(job.is_parallel ? streams_.size() : 1);
+    auto limit = std::max<int64_t>(job.work->parallelism / std::ssize(usable), 1);
+    for (const auto& one : usable)
+      if (one->can_send() && one->frames_in_flight() < limit) {
+        best = one;
+        limit = one->frames_in_flight();
       }
-      auto result = request_.send(socket_.get());
-      sending_ = result != io_result::done;
-      if (result == io_result::lost)
-        return close(connection_lost());
-      if (result == io_result::blocked) {
-        send_blocked_ = true;
-        socket_.when_writable([self = shared_from_this()] {
-          self->send_blocked_ = false;
-          self->send();
-        });
-      }
+    return best;
+  }
+
+  void send() override {
+    auto self = shared_from_this();
+    while (!streams_.empty()) {
+      auto next = std::ranges::find_if(
+          jobs_, [&](const tcp_job& one) { return !one.fully_cut() && stream_for(one); });
+      if (next == jobs_.end())
+        return;
+      jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
+      stream_for(*next)->send_next_frame(*next);
     }
   }
 
-  void await_status(stage next) {
-    stage_ = next;
-    status_.reset(std::string(frame_status::size, '\0'));
-  }
-
-  void wait_to_receive() {
-    // Waking for every packet would cost both ends more than the copy.
-    constexpr int bytes_worth_waking = 512 << 10;
-    bool is_bulk = stage_ == stage::bytes && !frames_.empty() &&
-                   frames_.front().landing.remaining() >= bytes_worth_waking;
-    if (int wanted = is_bulk ? bytes_worth_waking : 1; wanted != std::exchange(low_water_, wanted))
-      ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &wanted, sizeof wanted);
-    socket_.when_readable([self = shared_from_this()] { self->receive(); });
-  }
-
-  void receive() {
-    // A bounded turn, so that other connections and deadlines get theirs.
-    for (int steps = 0; steps < 6 && socket_; ++steps) {
-      auto result =
-          (stage_ == stage::bytes ? frames_.front().landing : status_).receive(socket_.get());
-      if (result == io_result::blocked)
-        break;
-      if (result == io_result::lost || frames_.size() <= (sending_ ? 1U : 0U))
-        return close(connection_lost());
-      advance();
-    }
-    wait_to_receive();
-  }
-
-  void advance() {
-    if (stage_ == stage::bytes)
-      return await_status(stage::last_status);
-    frame_status status;
-    wire_reader{status_.head()}(status);
-    if (stage_ == stage::first_status && status.ok() && frames_.front().way == direction::read) {
-      stage_ = stage::bytes;
+  void answered(const tcp_stream::frame& done, frame_status status) override {
+    auto* job = done.job;
+    if (job == nullptr)
       return;
-    }
-    auto done = std::move(frames_.front());
-    frames_.pop_front();
-    await_status(stage::first_status);
-    if (auto* owner = done.owner; owner != nullptr && !status.ok()) {
-      const auto& pieces = owner->work->pieces;
+    if (!status.ok()) {
+      const auto& pieces = job->work->pieces;
       auto index = std::min(done.first_piece + status.part, pieces.size() - 1);
-      end(*owner, refused(status.refusal, pieces[index]->buffer()));
-    } else if (owner != nullptr) {
-      owner->work->count(done.bytes, owner->is_confirming ? 0 : 1);
-      if (--owner->frames_in_flight == 0 && owner->fully_cut())
-        confirm_or_end(*owner);
+      return end(*job, refused(status.refusal, pieces[index]->buffer()));
     }
-    send();
+    job->work->count(done.bytes, job->is_confirming ? 0 : 1);
+    if (--job->frames_in_flight > 0 || !job->fully_cut())
+      return;
+    if (job->kind != frame_kind::read_by_reference)
+      return end(*job, {});
+    *job = {job->work, frame_kind::read, job->is_parallel, true};
   }
 
-  void confirm_or_end(job& arrived) {
-    if (arrived.kind != frame_kind::read_by_reference)
-      return end(arrived, {});
-    arrived = {arrived.work, frame_kind::read, true};
-  }
-
-  uint64_t id_;
-  watched_fd socket_;
+  backend_context context_;
+  peer_id peer_;
+  uint64_t id_ = 0; ///< Of the first stream's connection.
+  std::shared_ptr<int> spares_;
   std::shared_ptr<hurried_line> hurried_;
-  std::list<job> jobs_;
-  std::deque<frame> frames_;
-  frame_stream request_;
-  bool sending_ = false; ///< Whether the newest frame's request is partly sent.
-  bool send_blocked_ = false;
-  int low_water_ = 1;
-  stage stage_ = stage::first_status;
-  frame_stream status_;
+  std::vector<std::shared_ptr<tcp_stream>> streams_; ///< Empty once it is closed.
+  int64_t dialling_ = 0;
+  timer idle_;
+  std::list<tcp_job> jobs_;
 };
 
 } // namespace
 
 std::shared_ptr<channel> open_tcp_channel(const backend_context& context, const peer_id& peer,
-                                          connection dialled) {
-  auto result = std::make_shared<tcp_channel>(context, peer, std::move(dialled));
-  result->open();
+                                          connection dialled, std::shared_ptr<int> spare_streams) {
+  auto result = std::make_shared<tcp_channel>(context, peer, std::move(spare_streams));
+  result->add_stream(std::move(dialled));
   return result;
 }
 
