@@ -130,7 +130,14 @@ def test_pip_installs_the_module_its_stubs_and_the_command(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     programs = tmp_path / "env/bin"
-    subprocess.run([programs / "pip", "install", "--quiet", ROOT], check=True, env=env)
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))
+    # With the folders and flags of ./dev's build, so that ccache has most of it.
+    options = ["-Cbuild-dir=build", "-Ccmake.define.SHARDWIRE_WERROR=ON"]
+    cached = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(source)}
+    pip = [programs / "pip", "install", "--quiet", *options, source]
+    subprocess.run(pip, check=True, env=env | cached)
+    shutil.rmtree(source)
     shutil.copy(ROOT / "tests/python/installed.py", tmp_path)
     subprocess.run([programs / "python", "installed.py"], check=True, cwd=tmp_path, env=env)
     subprocess.run([programs / "shardwire", "doctor"], check=True, env=env)
