@@ -37,7 +37,10 @@ public:
   /// Gives back its argument.
   bool note(bool has_worked);
 
-  /// After it could not be set up, or the core was busy.
+  /// After `give_way` has failed. Once may be a hiccup, so the pause grows only if that recurs.
+  void note_busy_core();
+
+  /// After it could not be set up.
   void rest() { reads_to_skip_ = longest_pause; }
 
 private:
@@ -45,6 +48,7 @@ private:
 
   int64_t reads_to_skip_;
   int64_t next_pause_ = 1;
+  int64_t busy_pause_ = 0;
 };
 
 /// Copies a read's bytes, which came in one run, to their places.

@@ -46,11 +46,23 @@ TEST_F(owner_polling, resumes_when_requests_come_in_time_again) {
   EXPECT_EQ(count_polls(1000, 10us), 1000);
 }
 
-TEST_F(owner_polling, rests_after_other_work_has_taken_the_core) {
+TEST_F(owner_polling, goes_on_after_rare_hiccups) {
   count_polls(10, 10us);
-  window_.note_busy_core();
-  EXPECT_EQ(count_polls(1000, 10us), 0);
-  count_polls(100, 10us);
+  for (int i = 0; i < 20; ++i) {
+    window_.note_busy_core();
+    ASSERT_EQ(count_polls(100, 10us), 100);
+  }
+}
+
+TEST_F(owner_polling, is_rare_while_other_work_takes_the_core) {
+  int polls = 0;
+  for (int i = 0; i < 10'000; ++i)
+    if (count_polls(1, 10us) > 0) {
+      ++polls;
+      window_.note_busy_core();
+    }
+  EXPECT_LT(polls, 30);
+  count_polls(1100, 10us);
   EXPECT_EQ(count_polls(1000, 10us), 1000);
 }
 

@@ -1,5 +1,7 @@
 #include "shardwire/transport/tcp/hurried_line.hpp"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include "shardwire/transport/tcp/frame.hpp"
@@ -10,6 +12,15 @@ namespace {
 bool is_fine(std::string_view bytes) {
   frame_status status;
   return decode(bytes.substr(0, frame_status::size), status) && status.ok();
+}
+
+/// A near owner gets time to wake. Otherwise it might never see the burst that makes it poll.
+duration patience_for(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  bool is_near = ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+                 std::chrono::microseconds{info.tcpi_min_rtt} < hurry_time;
+  return is_near ? 4 * hurry_time : hurry_time;
 }
 
 } // namespace
@@ -24,7 +35,7 @@ bool hurried_line::try_read(const batch::content& work) {
   }
   bool has_worked = pacing_.note(receive() && exchange(work));
   if (std::exchange(is_core_busy_, false))
-    pacing_.rest();
+    pacing_.note_busy_core();
   return has_worked;
 }
 
@@ -42,8 +53,10 @@ void hurried_line::dial() {
     if (!dialled)
       self->pacing_.rest();
     self->received_ = self->answer_.size();
-    if (dialled && !self->is_closed_)
-      self->socket_ = std::move(dialled->socket);
+    if (!dialled || self->is_closed_)
+      return;
+    self->socket_ = std::move(dialled->socket);
+    self->patience_ = patience_for(self->socket_.get());
   };
   context_.loop.post([self = shared_from_this(), connected] {
     if (!self->is_closed_)
@@ -64,7 +77,7 @@ bool hurried_line::exchange(const batch::content& work) {
   }
   answer_.resize(work.bytes + 2 * frame_status::size);
   received_ = 0;
-  for (auto limit = std::chrono::steady_clock::now() + hurry_time; !receive();) {
+  for (auto limit = std::chrono::steady_clock::now() + patience_; !receive();) {
     if (!socket_ || std::chrono::steady_clock::now() > limit)
       return false;
     is_core_busy_ = !give_way();

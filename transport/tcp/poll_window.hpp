@@ -24,7 +24,7 @@ public:
 
   void note_busy_core() {
     is_polling_ = false;
-    pacing_.rest();
+    pacing_.note_busy_core();
   }
 
   [[nodiscard]] bool is_open(time_point now) const {

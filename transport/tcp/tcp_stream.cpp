@@ -106,13 +106,17 @@ void tcp_stream::receive() {
   // A bounded turn, so that other connections and deadlines get theirs.
   for (int steps = 0; steps < 6 && socket_; ++steps) {
     auto* oldest = stage_ == stage::bytes ? &frames_.front() : nullptr;
-    if (oldest != nullptr && oldest->bytes > 0 && oldest->job != nullptr &&
-        oldest->job->is_parallel)
+    if (oldest != nullptr && oldest->bytes > 0 && has_only_parallel_jobs())
       return receive_on_worker();
     if (!note_received((oldest != nullptr ? oldest->landing : status_).receive(socket_.get())))
       break;
   }
   wait_to_receive();
+}
+
+bool tcp_stream::has_only_parallel_jobs() const {
+  return std::ranges::all_of(
+      frames_, [](const frame& one) { return one.job != nullptr && one.job->is_parallel; });
 }
 
 void tcp_stream::receive_on_worker() {

@@ -65,6 +65,8 @@ private:
   void await_status(stage next);
   void wait_to_receive();
   void receive();
+  /// Any other would wait behind whatever the workers have queued.
+  bool has_only_parallel_jobs() const;
   void receive_on_worker();
   /// Whether more may be there to receive.
   bool note_received(io_result result);
