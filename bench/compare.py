@@ -1,6 +1,6 @@
 """Runs Shardwire in turns with each of its peers, and writes results.json, a table and a plot.
 
-`./dev bench` installs the peers and runs this. A peer that cannot run is reported with its error.
+`./dev compare` installs the peers and runs this. A peer that cannot run is reported with its error.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from comparison import report
+from comparison.exiting import end_process
 from comparison.heats import Heat
 from comparison.suites import Suites
 
@@ -68,3 +69,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    end_process()

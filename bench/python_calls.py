@@ -9,6 +9,7 @@ from typing import Any
 
 import monarch.actor
 import ray
+from comparison.exiting import end_process
 
 import shardwire as sw
 
@@ -55,3 +56,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    end_process()

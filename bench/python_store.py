@@ -15,6 +15,7 @@ from importlib.metadata import distribution, version
 from typing import Any
 
 import torch
+from comparison.exiting import end_process
 from comparison.jobs import EMBEDDING, LAYER
 
 import shardwire as sw
@@ -257,3 +258,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    end_process()
