@@ -38,14 +38,17 @@ def slurm(cluster):
 
 
 @pytest.fixture(params=["ssh", "slurm"])
-def launch(request):
+def launch(request, cluster, own_meshes):
     """The start of a command that launches two ranks on each of alpha and beta."""
     command = [PROGRAM, "launch", "--mesh", "hosts=2,gpus=2", "--on", request.param]
-    if request.param == "slurm":
-        request.getfixturevalue("slurm")
-        return command
-    config = request.getfixturevalue("ssh_config")
-    return [*command, "--hosts", "alpha,beta", f"--launcher-arg=-F{config}"]
+    if request.param == "ssh":
+        config = request.getfixturevalue("ssh_config")
+        yield [*command, "--hosts", "alpha,beta", f"--launcher-arg=-F{config}"]
+        return
+    request.getfixturevalue("slurm")
+    yield command
+    # Before `own_meshes` kills srun, which would then keep its nodes from every later test.
+    wait_until(lambda: not succeed(cluster, "squeue", "-h"))
 
 
 def succeed(cluster, *command, host="head", **options):
