@@ -132,9 +132,10 @@ def test_pip_installs_the_module_its_stubs_and_the_command(tmp_path):
     programs = tmp_path / "env/bin"
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))
-    # With the folders and flags of ./dev's build, so that ccache has most of it.
-    options = ["-Cbuild-dir=build", "-Ccmake.define.SHARDWIRE_WERROR=ON"]
-    cached = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(source)}
+    # With the compiler, folders and flags of ./dev's build, so that ccache has most of it.
+    settings = ["build-dir=build", "cmake.define.SHARDWIRE_WERROR=ON"]
+    options = [f"--config-settings={one}" for one in settings]
+    cached = {"CXX": "c++", "CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(source)}
     pip = [programs / "pip", "install", "--quiet", *options, source]
     subprocess.run(pip, check=True, env=env | cached)
     shutil.rmtree(source)
