@@ -127,6 +127,7 @@ def test_the_prompt(own_meshes):
 
     def enter(keys, answer):
         terminal.expect(r"\n\S+> ")
+        wait_until(lambda: not terminal.echoes())  # The prompt shows before the editor takes keys.
         terminal.type(keys + "\r")
         terminal.expect(answer)
 
@@ -142,6 +143,7 @@ def test_the_prompt(own_meshes):
     enter("respawn []", r"3 +dp=1,tp=1 +\S+ +\d+ +1 +running")
     enter('call probe[dp=0,tp=1].say ["hello", 1]', r"\[1\] hello")
     terminal.expect("> ")
+    wait_until(lambda: not terminal.echoes())
     terminal.type("\x04")
     assert terminal.process.wait(20) == 0 and not holders_of(own_meshes)
 
