@@ -50,6 +50,7 @@ shardwire_add_layer(actors
   tables/device_room.cpp
   tables/migration.cpp
   tables/resharder.cpp
+  tables/round_counter.cpp
   tables/shard_keeper.cpp
   tables/sitting.cpp)
 target_compile_definitions(shardwire_actors PUBLIC SHARDWIRE_FIRST_TYPE_ID=${SHARDWIRE_FIRST_TYPE_ID})

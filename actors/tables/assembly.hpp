@@ -2,7 +2,7 @@
 
 #include "shardwire/actors/sync/mailbox.hpp"
 #include "shardwire/actors/table_set.hpp"
-#include "shardwire/actors/tables/ballot.hpp"
+#include "shardwire/actors/tables/round_counter.hpp"
 
 namespace shardwire::tables {
 
@@ -36,9 +36,9 @@ struct assembly {
   /// From the last round that committed, since nobody can be in doubt about earlier ones.
   std::map<int64_t, ballot> ballots;
   int64_t first_round = 0;
+  round_counter rounds;
   std::map<int64_t, bool> news;
   bool is_busy = false;
-  bool came_late = false; ///< Its last round had failed before it entered.
   std::optional<error> closed;
 };
 

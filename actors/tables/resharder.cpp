@@ -147,13 +147,13 @@ expected<void> resharder::conclude(bool commits) {
 expected<reshard_report> resharder::reshard(sitting& call, const expected<table_plan>& plan,
                                             gpu_stream stream) {
   auto next = check(plan);
-  round_ = call.propose(round_ + 1, proposal_of(next));
+  auto round = call.propose(proposal_of(next));
   if (auto agreed = call.agree(tables_); !agreed) {
     call.cast(agreed);
     has_committed_ = false;
     return unexpected{with_losses(agreed.error())};
   }
-  open_round_ = round_;
+  open_round_ = round;
   migration_.emplace(wire, tables_, keeper_, table_moves::between(layout_, *next, options_.rank));
   changing_.clear();
   for (auto table : migration_->moves.changed_tables)

@@ -39,8 +39,7 @@ private:
   shard_keeper keeper_;
   std::optional<migration> migration_;
   std::vector<std::string> changing_;
-  int64_t round_ = -1;
-  int64_t open_round_ = -1; ///< The last that got as far as moving.
+  int64_t open_round_ = -1; ///< The last round that got as far as moving.
   bool has_committed_ = false;
 
   /// For writing these, and for reading them or lending shards from another thread.

@@ -61,17 +61,10 @@ void sitting::resume(int64_t round) {
   all_->wake();
 }
 
-int64_t sitting::propose(int64_t next_round, proposal own) {
-  resume(next_round);
+int64_t sitting::propose(proposal own) {
+  resume(round_);
   std::lock_guard lock{all_->mutex};
-  // Rounds that the others have left without this rank cannot have committed.
-  if (!all_->ballots.empty())
-    round_ = std::max(round_, all_->ballots.rbegin()->first);
-  // A rank that is late shares the failure, and so stays in step. Twice in a row, it is more likely
-  // that another has made a call too many, and they would never meet.
-  bool has_failed = votes().verdict() == vote::no;
-  round_ += has_failed && all_->came_late ? 1 : 0;
-  all_->came_late = has_failed && !all_->came_late;
+  round_ = all_->rounds.enter(all_->ballots, own, all_->own.rank);
   votes().voters[all_->own.rank].proposed = std::move(own);
   all_->announce(round_, true);
   return round_;
@@ -114,6 +107,16 @@ expected<void> sitting::check() {
 }
 
 expected<void> sitting::agree(const table_list& tables) {
+  auto agreed = compare_proposals(tables);
+  std::lock_guard lock{all_->mutex};
+  if (agreed)
+    all_->rounds.confirm();
+  else if (agreed.error().code == errc::plan)
+    all_->rounds.refute();
+  return agreed;
+}
+
+expected<void> sitting::compare_proposals(const table_list& tables) {
   auto is_missing = [](const voter& one) { return !one.proposed; };
   auto waited = wait("waiting for the plans", [&] {
     return std::none_of(votes().voters.begin(), votes().voters.end(), is_missing);

@@ -13,8 +13,8 @@ public:
   /// From any thread.
   void cancel(const error& reason);
 
-  /// Enters the next round, or a later one that another rank has entered, and gives its number.
-  int64_t propose(int64_t next_round, proposal own);
+  /// Enters a round, and gives its number.
+  int64_t propose(proposal own);
   void resume(int64_t round);
 
   /// Waits for every proposal, and fails unless all are equal.
@@ -58,6 +58,7 @@ public:
 
 private:
   ballot& votes() const { return all_->ballot_of(round_); }
+  expected<void> compare_proposals(const table_list& tables);
   std::optional<error> interruption() const;
   std::optional<error> trouble() const;
   std::string ranks_where(const std::function<bool(const ballot::voter&)>& test) const;

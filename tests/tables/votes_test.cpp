@@ -1,5 +1,6 @@
 // All ranks take the new plan, or none does.
 
+#include <future>
 #include <semaphore>
 
 #include "shardwire/actors/tables/ballot.hpp"
@@ -75,6 +76,46 @@ TEST(votes, ranks_meet_again_after_one_has_tried_alone) {
       return;
   }
   FAIL() << "they stay a round apart";
+}
+
+/// Rank 0 makes its calls alone, but for the last, which waits for rank 1 to make them all.
+bool a_late_rank_catches_up(const std::vector<int64_t>& cuts) {
+  crew all{two, before, {{}, {}}};
+  auto call = [&](size_t rank, size_t step, duration timeout) {
+    auto cut = sharding::row_wise({0, 1}, {cuts[step], 64 - cuts[step]});
+    return all.ranks[rank].reshard({{"a", cut}}, timeout);
+  };
+  size_t last = cuts.size() - 1;
+  for (size_t step = 0; step < last; ++step)
+    EXPECT_TRUE(fails_with(call(0, step, 10ms).get(), errc::deadline));
+  std::this_thread::sleep_for(200ms); // So that rank 1 has heard of each failure.
+  for (size_t step = 0; step < last; ++step)
+    EXPECT_FALSE(call(1, step, 10ms).get());
+  auto first = call(0, last, 10s);
+  return call(1, last, 10s).get() && first.get();
+}
+
+TEST(votes, a_rank_that_is_several_calls_late_stays_in_step) {
+  EXPECT_TRUE(a_late_rank_catches_up({1, 2, 3}));
+  EXPECT_TRUE(a_late_rank_catches_up({1, 2, 3, 4, 5}));
+}
+
+TEST(votes, a_rank_that_took_lateness_for_a_call_too_many_comes_back) {
+  crew all{two, before, {{}, {}}};
+  for (size_t rank : {0, 0, 1, 1}) {
+    EXPECT_FALSE(all.ranks[rank].reshard(swapped, 10ms).get());
+    std::this_thread::sleep_for(100ms);
+  }
+  auto ends_well = [&](size_t rank) {
+    expected<reshard_report> last;
+    for (int64_t cut : {1, 2, 3, 4})
+      last =
+          all.ranks[rank].reshard({{"a", sharding::row_wise({0, 1}, {cut, 64 - cut})}}, 10s).get();
+    return last.has_value();
+  };
+  auto other = std::async(std::launch::async, ends_well, 1);
+  EXPECT_TRUE(ends_well(0));
+  EXPECT_TRUE(other.get());
 }
 
 TEST(votes, a_failed_rebuild_says_which_plan_is_in_force) {
