@@ -27,6 +27,7 @@ private:
         asked_.places.push_back(one);
     // The home gives up first, since only it knows which shelf is silent.
     asked_.timeout = (is_spread_ ? timeout_ - timeout_ / 50 : timeout_).count();
+    home_deadline_ = now() + duration{asked_.timeout};
     if (asked_.writers > 1)
       runner_->owes_goodbye.insert(volume_);
     after({ready_}, [this](const expected<void>& ready) {
@@ -60,6 +61,9 @@ private:
     if (outcome)
       return;
     runner_->lines.tell(home().volume, let_go{id_});
+    // A home that has given up drops the blobs, which looks like a lost volume.
+    if (!is_committing_ && is_loss(outcome.error()) && now() >= home_deadline_)
+      outcome = unexpected{at_volume(home(), detail::timed_out(timeout_))};
     if (auto code = outcome.error().code;
         is_committing_ &&
         (code == errc::deadline || code == errc::cancelled || code == errc::peer_lost))
@@ -71,6 +75,7 @@ private:
   bool is_spread_;
   std::vector<view> buffers_;
   future<void> ready_;
+  moment home_deadline_ = moment::max();
   bool is_committing_ = false;
 };
 

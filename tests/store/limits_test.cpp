@@ -51,6 +51,20 @@ TEST(store, a_lost_volume_is_named_for_its_keys_alone) {
   EXPECT_EQ(must(all.reader.get_state_dict(split).get()).fetched.size(), 2);
 }
 
+TEST(store, a_put_that_runs_out_of_time_does_not_call_its_volume_lost) {
+  using namespace std::chrono_literals;
+  store_setup all{{.transport = "tcp"}, 10'000, 1};
+  weights small{{"a", random_tensor({100}, 1)}};
+  must(all.writer.put_state_dict("s", small).get());
+  // A slow callback delays the write until the home has given up, just before the writer does.
+  auto other = must(all.reading->expose(small[0].memory).get());
+  auto reading = all.writing->read(other.handle(), random_tensor({100}, 2));
+  reading.on_done([](const auto&) { std::this_thread::sleep_for(2980ms); });
+  ASSERT_TRUE(eventually([&] { return reading.done(); }));
+  auto put = all.writer.put_state_dict("s", small, {.timeout = 3s}).get();
+  EXPECT_TRUE(put || fails_with(put, errc::deadline)) << to_string(put.error());
+}
+
 TEST(store, what_a_lost_home_kept_elsewhere_is_freed) {
   store_setup all;
   weights spread{{"a", random_tensor({100}, 1)}, {"b", random_tensor({100}, 2)}};
