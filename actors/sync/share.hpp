@@ -32,7 +32,6 @@ public:
         size_t index, int64_t own_slot_bytes);
 
   const std::shared_ptr<source>& from() const { return from_; }
-  uint64_t lender_id() const { return about_.id; }
   uint64_t catalog_id() const { return about_.catalog_id; }
 
   /// Whether the source is ready, and still the one that this was planned for.

@@ -52,7 +52,6 @@ public:
   bool is_over() const {
     return !record.keepers.empty() && losses_.size() == record.keepers.size();
   }
-  const std::map<size_t, error>& lost_keepers() const { return losses_; }
 
   /// Names the rank in an error. A lost connection waits a moment for the keeper to say why.
   void explain(int64_t rank, const peer_id& address, error failure,
