@@ -16,6 +16,7 @@ shardwire_add_layer(tensor
   layout_file.cpp
   layout_from_file.cpp
   layout_shorthand.cpp
+  limits.cpp
   local_tensors.cpp
   mesh_shape.cpp
   model_config.cpp

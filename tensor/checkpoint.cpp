@@ -6,6 +6,7 @@
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/limits.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
@@ -122,6 +123,7 @@ expected<checkpoint> open_files(const fs::path& path,
     SHARDWIRE_TRY(opened, open(file_path));
     SHARDWIRE_CHECK(check_not_a_shard(opened));
     auto file = std::make_shared<const safetensors_file>(std::move(opened));
+    SHARDWIRE_CHECK(check_tensor_count(found.size() + file->tensors().size()));
     for (const auto& tensor : file->tensors()) {
       if (auto home = list.homes.find(tensor.name);
           home != list.homes.end() && home->second != file_path)

@@ -15,6 +15,8 @@ namespace shardwire {
 namespace {
 
 constexpr size_t max_nesting = 64;
+/// Bounds the memory that a text can take. A safetensors header has about eight for each tensor.
+constexpr size_t max_values = 16'000'000;
 constexpr size_t max_file_size = 256 << 20;
 
 /// Stops at deep nesting, which would overflow the stack when a value is copied or printed, and
@@ -58,6 +60,31 @@ private:
   }
 
   std::vector<std::set<std::string>> keys_;
+};
+
+/// Counts values and builds none, so that too many are refused before they take any memory.
+class value_counter : public nlohmann::detail::json_sax_acceptor<json> {
+public:
+  bool null() { return count(); }
+  bool boolean(bool) { return count(); }
+  bool number_integer(int64_t) { return count(); }
+  bool number_unsigned(uint64_t) { return count(); }
+  bool number_float(double, const std::string&) { return count(); }
+  bool string(std::string&) { return count(); }
+  bool start_object(size_t) { return count(); }
+  bool start_array(size_t) { return count(); }
+
+  static bool finds_too_many(std::string_view text) {
+    value_counter counter;
+    if (text.size() > max_values)
+      json::sax_parse(text, &counter, json::input_format_t::json, true, true);
+    return counter.values_ > max_values;
+  }
+
+private:
+  bool count() { return ++values_ <= max_values; }
+
+  size_t values_ = 0;
 };
 
 const char* utf16_encoding(std::string_view bytes) {
@@ -109,6 +136,8 @@ expected<std::string> read_whole(const std::filesystem::path& path) {
 } // namespace
 
 expected<json> parse_json(std::string_view text) {
+  if (value_counter::finds_too_many(text))
+    return fail(errc::invalid_argument, "it has more than {} values", max_values);
   json result;
   strict_parser parser{result};
   if (!json::sax_parse(text, &parser, json::input_format_t::json, true, true))

@@ -8,6 +8,7 @@
 #include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/limits.hpp"
 #include "shardwire/tensor/safetensors.hpp"
 
 namespace shardwire {
@@ -134,6 +135,9 @@ expected<void> safetensors_file::read_header(int64_t file_size) {
         metadata_[key] = value.is_string() ? value.get<std::string>() : dump(value);
       continue;
     }
+    if (name.size() > max_name_bytes)
+      return fail(errc::invalid_argument, "has a name of {} bytes, and the limit is {}",
+                  name.size(), max_name_bytes);
     auto tensor = parse_entry(name, entry, start);
     if (!tensor)
       return fail(errc::invalid_argument, "is inconsistent at tensor '{}': {}", name,

@@ -6,6 +6,7 @@
 #include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/coverage.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/limits.hpp"
 #include "shardwire/tensor/planner.hpp"
 #include "shardwire/tensor/text.hpp"
 
@@ -17,9 +18,12 @@ public:
   explicit cataloguer(const offer_options& options) : options_(options) {}
 
   expected<weight_catalog> run(const weights& tensors, expected<byte_range> (*check)(const view&)) {
-    for (const auto& one : tensors)
+    SHARDWIRE_CHECK(check_tensor_count(tensors.size()));
+    for (const auto& one : tensors) {
+      SHARDWIRE_CHECK(check_name(one.name));
       if (auto added = check(one.memory).and_then([&](auto) { return add(one); }); !added)
         return fail_tensor(added.error().code, one.name, "{}", added.error().cause);
+    }
     result_.contents = builder_.finish();
     result_.contents.empty_names = std::move(empty_names_);
     return std::move(result_);

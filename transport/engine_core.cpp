@@ -1,6 +1,7 @@
 #include "shardwire/transport/engine_core.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/limits.hpp"
 
 namespace shardwire {
 
@@ -14,6 +15,7 @@ engine_core::engine_core(settings chosen, std::shared_ptr<event_loop> started,
           options.registration_budget, log)) {}
 
 expected<void> engine_core::check_exposure(const view& tensor, const buffer_options& options) {
+  SHARDWIRE_CHECK(check_name(options.name));
   auto hull =
       options.rights == access_rights::read_write ? check_writable(tensor) : check_readable(tensor);
   if (!hull)

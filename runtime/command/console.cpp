@@ -27,11 +27,16 @@ void note_interrupt(int number) {
 
 std::string printable(std::string_view text) {
   std::string result;
-  for (unsigned char letter : text)
-    if (letter < ' ' || letter == 0x7F)
+  for (size_t i = 0; i < text.size(); ++i) {
+    auto letter = static_cast<uint8_t>(text[i]);
+    // Terminals also obey U+0080 to U+009F.
+    if (letter == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80)
+      result += fmt::format("\\u{:04x}", static_cast<uint8_t>(text[++i]));
+    else if (letter < ' ' || letter == 0x7F)
       result += fmt::format("\\x{:02x}", letter);
     else
-      result += static_cast<char>(letter);
+      result += text[i];
+  }
   return result;
 }
 

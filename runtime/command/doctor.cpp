@@ -160,7 +160,7 @@ void print_report(const json& report, const settings& options) {
   for (const auto& one : report["backends"])
     std::cout << fmt::format("  {:<6} {:<12} {}\n", one.value("name", ""),
                              one["available"] == true ? "works" : "unavailable",
-                             one.value("reason", ""));
+                             printable(one.value("reason", "")));
   std::cout << "NICs\n" << (report["nics"].empty() ? "  none\n" : "");
   for (const auto& one : report["nics"])
     std::cout << fmt::format("  {}  {}, {}\n", one.value("name", ""), one.value("link_layer", ""),

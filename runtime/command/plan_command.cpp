@@ -84,7 +84,7 @@ void print_matrix(const std::string& title, const json& matrix,
 
 void print_summary(const json& summary) {
   auto side = [&](const char* key) {
-    return summary.value(key, "").empty() ? "one rank" : summary.value(key, "");
+    return summary.value(key, "").empty() ? "one rank" : printable(summary.value(key, ""));
   };
   std::cout << fmt::format("{} tensors, from {} to {}, over {}: {} in about {} requests\n",
                            summary["tensors"].get<int64_t>(), side("from"), side("to"),

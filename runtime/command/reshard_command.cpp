@@ -10,7 +10,7 @@ namespace {
 
 void print_summary(const reshard_job& job, const json& summary, const std::string& out) {
   auto side = [&](const char* key) {
-    return summary.value(key, "").empty() ? "one rank" : summary.value(key, "");
+    return summary.value(key, "").empty() ? "one rank" : printable(summary.value(key, ""));
   };
   std::cout << fmt::format("{} tensors, from {} to {}\n", job.tensors(), side("from"), side("to"));
   std::vector<std::vector<std::string>> rows{
@@ -32,7 +32,7 @@ void print_summary(const reshard_job& job, const json& summary, const std::strin
   for (const auto& [route, bytes] : repeats.back().gpu_bytes_by_route)
     std::cout << fmt::format("GPU route {}: {}\n", route, format_bytes(bytes));
   if (!out.empty())
-    std::cout << "The shards are in " << out << '\n';
+    std::cout << "The shards are in " << printable(out) << '\n';
 }
 
 } // namespace
