@@ -1,5 +1,6 @@
 #include "shardwire/transport/net/gateway.hpp"
 
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -12,8 +13,13 @@
 namespace shardwire {
 namespace {
 
-/// Beyond this many, the oldest makes room, so that silent strangers cannot lock members out.
-constexpr size_t max_unproved_connections = 512;
+/// Beyond this many, the oldest makes room, so that silent strangers can neither lock members out
+/// nor take the descriptors that they need.
+size_t max_unproved_connections() {
+  rlimit descriptors{RLIM_INFINITY, RLIM_INFINITY};
+  ::getrlimit(RLIMIT_NOFILE, &descriptors);
+  return std::clamp<rlim_t>(descriptors.rlim_cur / 2, 1, 512);
+}
 
 std::string unix_name(uint64_t incarnation) {
   return fmt::format("shardwire-{:016x}", incarnation);
@@ -78,7 +84,7 @@ void gateway::serve(const std::string& purpose, handler accepted) {
 }
 
 void gateway::greet(unique_fd socket) {
-  if (incoming_.size() >= max_unproved_connections)
+  if (incoming_.size() >= max_unproved_connections())
     incoming_.extract(incoming_.begin()).mapped()();
   auto number = ++last_attempt_;
   auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_,
