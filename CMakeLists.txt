@@ -3,6 +3,7 @@ project(shardwire VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDWIRE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDWIRE_INSTALL "Have cmake --install install Shardwire" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(SHARDWIRE_CUDA "Support GPU memory, if the CUDA Toolkit is found" ON)
 option(SHARDWIRE_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
@@ -23,6 +24,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Targets)
+include(Conformance)
+set_property(GLOBAL PROPERTY SHARDWIRE_TEST_SOURCES ${PROJECT_SOURCE_DIR}/tests)
 
 find_package(Boost 1.74 REQUIRED)
 find_package(fmt REQUIRED)
@@ -51,6 +54,10 @@ add_subdirectory(tensor)
 add_subdirectory(transport)
 add_subdirectory(actors)
 add_subdirectory(runtime)
+
+if(SHARDWIRE_INSTALL)
+  include(Install)
+endif()
 
 if(SHARDWIRE_PYTHON)
   add_subdirectory(python)

@@ -23,15 +23,21 @@ target_link_options(shardwire_python PRIVATE LINKER:--exclude-libs,ALL)
 shardwire_compile_options(shardwire_python)
 add_dependencies(shardwire_python shardwire)
 
-# With PYTHONPATH=build/python, the package can be imported as it would be once installed.
-set(package ${CMAKE_CURRENT_BINARY_DIR}/shardwire)
-set_target_properties(shardwire_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/bin)
-file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/shardwire ${package}/bin/shardwire SYMBOLIC)
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardwire shardwire/*.*)
-foreach(module IN LISTS modules)
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardwire/${module} ${package}/${module} SYMBOLIC)
-endforeach()
+# With that folder as PYTHONPATH, the package can be imported as it would be once installed.
+function(shardwire_stage_python_package module folder)
+  set(package ${folder}/shardwire)
+  set(sources ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/shardwire)
+  set_target_properties(${module} PROPERTIES PREFIX "" OUTPUT_NAME _core
+                                             LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package}/bin)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/shardwire ${package}/bin/shardwire SYMBOLIC)
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${sources} ${sources}/*.*)
+  foreach(file IN LISTS files)
+    file(CREATE_LINK ${sources}/${file} ${package}/${file} SYMBOLIC)
+  endforeach()
+endfunction()
+shardwire_stage_python_package(shardwire_python ${CMAKE_CURRENT_BINARY_DIR})
 
-install(TARGETS shardwire_python LIBRARY DESTINATION shardwire COMPONENT python)
-install(TARGETS shardwire RUNTIME DESTINATION shardwire/bin COMPONENT python)
+# For pip, which asks for this component.
+install(TARGETS shardwire_python LIBRARY DESTINATION shardwire COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS shardwire RUNTIME DESTINATION shardwire/bin COMPONENT python EXCLUDE_FROM_ALL)

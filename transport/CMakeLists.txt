@@ -8,6 +8,7 @@ find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 shardwire_add_layer(transport
   atomics.cpp
   backend.cpp
+  backend_registry.cpp
   background_copy.cpp
   batch.cpp
   buffer_table.cpp

@@ -4,6 +4,7 @@
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/atomics.hpp"
+#include "shardwire/transport/backend_registry.hpp"
 #include "shardwire/transport/background_copy.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/locate.hpp"
@@ -18,25 +19,19 @@ namespace {
 /// How long a writer gets to let go of buffers when the engine ends.
 constexpr auto release_grace = std::chrono::seconds{1};
 
-struct backend_maker {
-  std::string_view name;
-  expected<std::shared_ptr<backend>> (*make)(const backend_context&);
-};
-
-constexpr backend_maker makers[] = {{"local", make_local_backend},
-                                    {"shm", make_shm_backend},
-                                    {"verbs", make_verbs_backend},
-                                    {"tcp", make_tcp_backend}};
-
 expected<backend_list> make_backends(engine_core& core) {
   auto context = core.context();
   const auto& wanted = context.options.transport;
   auto allowed = split(wanted, ','); // Only tests name several, to keep shm out on one host.
   backend_list backends;
-  for (const auto& [name, make] : makers) {
+  for (const auto& [name, make] : known_backends()) {
     if (wanted != "auto" && std::count(allowed.begin(), allowed.end(), name) == 0)
       continue;
     auto made = make(context);
+    if (made && (!*made || (*made)->name() != name))
+      return fail(errc::invalid_argument,
+                  "the maker of back end {} gave none of that name; register it under its own",
+                  name);
     if (made)
       backends.push_back(*made);
     else if (made.error().code != errc::unavailable)

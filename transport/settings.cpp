@@ -13,6 +13,7 @@
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
 #include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/backend_registry.hpp"
 
 namespace shardwire {
 namespace {
@@ -38,7 +39,7 @@ const std::vector<option>& options() {
       {"listen", &settings::listen},
       {"advertise", &settings::advertise},
       {"token", &settings::token},
-      {"transport", &settings::transport, 0, 0, {"auto", "shm", "verbs", "tcp"}},
+      {"transport", &settings::transport, 0, 0, {"auto"}},
       {"timeout", &settings::timeout},
       {"connect_timeout", &settings::connect_timeout},
       {"copy_threads", &settings::copy_threads, 0, 1024},
@@ -70,10 +71,20 @@ std::vector<std::string> known_keys() {
   return keys;
 }
 
+std::vector<std::string> choices_of(const option& about) {
+  auto choices = about.choices;
+  if (about.key == "transport")
+    for (const auto& one : known_backends())
+      if (one.name != "local") // Alone, it reaches no peer.
+        choices.push_back(one.name);
+  return choices;
+}
+
 expected<void> parse_value(const option& about, std::string_view text, std::string& value) {
-  auto chosen = about.choices.empty() ? std::string{text} : to_lower(text);
-  if (!about.choices.empty() && std::count(about.choices.begin(), about.choices.end(), chosen) == 0)
-    return fail(errc::invalid_argument, "use one of {}", fmt::join(about.choices, ", "));
+  auto choices = choices_of(about);
+  auto chosen = choices.empty() ? std::string{text} : to_lower(text);
+  if (!choices.empty() && std::count(choices.begin(), choices.end(), chosen) == 0)
+    return fail(errc::invalid_argument, "use one of {}", fmt::join(choices, ", "));
   value = chosen;
   return {};
 }

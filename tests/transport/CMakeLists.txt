@@ -18,9 +18,17 @@ shardwire_add_test_program(conformance_test
   SOURCES conformance_buffers.cpp conformance_bytes.cpp conformance_cases.cpp conformance_faults.cpp
           conformance_segments.cpp conformance_small.cpp
   LIBRARIES fake_verbs test_agent)
+# For lint alone.
+add_library(conformance_outside OBJECT EXCLUDE_FROM_ALL conformance_outside.cpp)
+target_compile_definitions(conformance_outside PRIVATE SHARDWIRE_TEST_TRANSPORT="tcp"
+                                                       SHARDWIRE_TEST_ONE_SIDED=false)
+target_link_libraries(conformance_outside PRIVATE test_agent)
+shardwire_test_options(conformance_outside)
+
+shardwire_add_test_program(registry_test SOURCES registry_test.cpp LIBRARIES shardwire::transport)
 shardwire_add_test_program(transport_test
-  SOURCES engine_test.cpp poll_window_test.cpp segment_map_test.cpp settings_test.cpp
-          tcp_streams_test.cpp verbs_test.cpp
+  SOURCES engine_test.cpp poll_window_test.cpp released_test.cpp segment_map_test.cpp
+          settings_test.cpp tcp_streams_test.cpp verbs_test.cpp
   LIBRARIES fake_verbs test_agent)
 shardwire_add_test_program(isolation_test VM_ONLY SOURCES isolation_test.cpp LIBRARIES test_agent)
 shardwire_add_test_program(rails_test VM_ONLY SOURCES rails_test.cpp LIBRARIES test_agent)
