@@ -13,3 +13,10 @@ class Reader(sw.Actor):
 
 with sw.spawn_procs({"n": 1}) as procs, sw.Buffer(b"abc") as buffer:
     assert procs.spawn("reader", Reader).read.call_one(buffer.handle).get() == b"abc" * 100_000
+
+    weights, pulled = sw.empty(3, "uint8"), sw.empty(3, "uint8")
+    memoryview(weights)[:] = b"xyz"
+    publisher = sw.Publisher({"w": weights}, snapshot=True)
+    publisher.publish(1)
+    assert sw.Subscriber([publisher.handle], {"w": pulled}).pull().get() == 1
+    assert bytes(memoryview(pulled)) == b"xyz"

@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -123,24 +121,3 @@ def test_grpo_on_a_tiny_model(tiny):
 @pytest.mark.real_model
 def test_grpo_on_a_real_model():
     check_grpo(16, 0.03)
-
-
-@pytest.mark.cluster
-def test_pip_installs_the_module_its_stubs_and_the_command(tmp_path):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    programs = tmp_path / "env/bin"
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))
-    # With the compiler, folders and flags of ./dev's build, so that ccache has most of it.
-    settings = ["build-dir=build", "cmake.define.SHARDWIRE_WERROR=ON"]
-    options = [f"--config-settings={one}" for one in settings]
-    cached = {"CXX": "c++", "CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(source)}
-    pip = [programs / "pip", "install", "--quiet", *options, source]
-    subprocess.run(pip, check=True, env=env | cached)
-    shutil.rmtree(source)
-    shutil.copy(ROOT / "tests/python/installed.py", tmp_path)
-    subprocess.run([programs / "python", "installed.py"], check=True, cwd=tmp_path, env=env)
-    subprocess.run([programs / "shardwire", "doctor"], check=True, env=env)
-    (package,) = tmp_path.glob("env/lib/*/site-packages/shardwire")
-    assert (package / "py.typed").exists() and (package / "_core.pyi").exists()

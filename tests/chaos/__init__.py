@@ -1,0 +1,1 @@
+"""Trainers, generators, buffers, tables and a store under random faults: ./dev chaos."""

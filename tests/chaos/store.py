@@ -1,0 +1,67 @@
+"""A launcher that keeps a mesh of volumes running, and clients that each write their own keys."""
+
+import itertools
+import zlib
+
+import numpy as np
+
+import shardwire as sw
+
+from .stamps import Quarantine, places, stamp, stamps_in
+
+WHERE = places((100, 512))
+
+
+def store_launcher(line, _):
+    procs = sw.spawn_procs({"volumes": 2}, torch_env=False)
+    store = sw.Store.create(procs, capacity=16 << 20)
+    while True:
+        with line.operation("supervise", [], 4 * line.patience):
+            for one in procs.states():
+                if one["state"] == "failed":
+                    store = None
+                    procs.slice(volumes=one["rank"]).respawn(timeout=4 * line.patience)
+            store = store or sw.Store.open(procs)
+            pids = [one["pid"] for one in procs.states()]
+            line.post("store", handle=store.to_bytes().hex(), pids=pids)
+        for _ in range(4):
+            line.rest()
+
+
+def put(line, quarantine, store, peers, key, mark, **facts):
+    timeout, halves = line.timeout(), np.stack([WHERE + mark] * 2)
+    with line.operation("put", peers, timeout, key=key, stamp=mark, **facts):
+        if key.endswith("spread"):
+            store.put_state_dict(key, {"a": halves[0], "b": halves[1]}, timeout=timeout).get()
+        else:
+            store.put(key, halves, timeout=timeout).get()
+    quarantine.add(halves, "put")
+
+
+def get(line, quarantine, store, peers, key, **facts):
+    timeout, halves = line.timeout(), np.empty((2, *WHERE.shape), np.int64)
+    with line.operation("get", peers, timeout, key=key, **facts) as findings:
+        if key.endswith("spread"):
+            store.get_state_dict(key, {"a": halves[0], "b": halves[1]}, timeout=timeout).get()
+        else:
+            store.get(key, halves, timeout=timeout).get()
+        findings["seen"] = stamps_in(halves, WHERE)
+    quarantine.add(halves, "get")
+
+
+def store_client(line, rank):
+    quarantine, kinds = Quarantine(line), ["whole", "spread"]
+    for number in itertools.count():
+        line.rest()
+        if posted := line.look("store").get("store"):
+            store = sw.Store(bytes.fromhex(posted["handle"]))
+            edition, peers = zlib.crc32(store.to_bytes()), [posted["life"]]
+            key, mark = f"{rank}/{kinds[number % 2]}", stamp(line.life, number)
+            put(line, quarantine, store, peers, key, mark, edition=edition)
+            line.rest()
+            # After a volume is replaced, a key is whole again only once its writer has put it.
+            writer, life = line.random.choice(
+                list(enumerate(line.ask("lives", role="store_client")))
+            )
+            key = f"{writer}/{line.random.choice(kinds)}"
+            get(line, quarantine, store, [*peers, life], key, edition=edition)
