@@ -13,7 +13,10 @@ from harness import ROOT, llama_tensors, save_model
 pytestmark = pytest.mark.cluster
 
 # With the folders and flags of ./dev's build, so that ccache has most of it.
-AS_DEV_BUILDS = ["-Cbuild-dir=build", "-Ccmake.define.SHARDWIRE_WERROR=ON"]
+AS_DEV_BUILDS = [
+    "--config-settings=build-dir=build",
+    "--config-settings=cmake.define.SHARDWIRE_WERROR=ON",
+]
 
 
 @pytest.fixture
