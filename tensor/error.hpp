@@ -24,7 +24,7 @@ enum class errc : uint8_t {
   protocol = 12,        ///< The peer sent something that this version cannot read.
   not_found = 13,       ///< Nothing goes by that name.
   actor = 14,           ///< An actor failed to handle a request.
-  unknown_outcome = 15, ///< An atomic was sent, and no answer came.
+  unknown_outcome = 15, ///< An atomic, or a vote on a reshard, may or may not have taken effect.
   version_gone = 16,    ///< The sources no longer offer that version.
 };
 

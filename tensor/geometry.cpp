@@ -31,15 +31,18 @@ int64_t element_count(const dims& shape) {
 
 expected<int64_t> byte_count(dtype type, const dims& shape) {
   if (shape.size() > max_dimensions)
-    return fail(errc::invalid_argument, "a tensor has {} dimensions; the limit is {}", shape.size(),
+    return fail(errc::invalid_argument,
+                "a tensor has {} dimensions and the limit is {}; merge some", shape.size(),
                 max_dimensions);
   // Sizes of 0 count as 1 here, so that the strides of an empty tensor cannot overflow either.
   int64_t bound = size_of(type);
   for (auto size : shape) {
     if (size < 0)
-      return fail(errc::invalid_argument, "shape {} has a negative size", to_string(shape));
+      return fail(errc::invalid_argument, "shape {} has a negative size; use sizes from 0 up",
+                  to_string(shape));
     if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound))
-      return fail(errc::invalid_argument, "shape {} is too large to address", to_string(shape));
+      return fail(errc::invalid_argument, "shape {} is too large to address; check its sizes",
+                  to_string(shape));
   }
   return element_count(shape) * size_of(type);
 }
@@ -85,8 +88,9 @@ expected<byte_range> geometry::hull() const {
   overflow |= __builtin_mul_overflow(range.end, size_of(type), &range.end);
   overflow |= __builtin_sub_overflow(range.end, range.begin, &size);
   if (overflow)
-    return fail(errc::invalid_argument, "shape {} with strides {} is too large to address",
-                to_string(shape), to_string(strides));
+    return fail(errc::invalid_argument,
+                "shape {} with strides {} is too large to address; check both", to_string(shape),
+                to_string(strides));
   return range;
 }
 
@@ -115,7 +119,9 @@ expected<geometry> geometry::slice(size_t dimension, int64_t start, int64_t stop
   bool forward = step > 0 && 0 <= start && start <= stop && stop <= size;
   bool backward = step < 0 && -1 <= stop && stop <= start && start < size;
   if (!forward && !backward)
-    return fail(errc::invalid_argument, "slice {}:{}:{} does not fit dimension {} of shape {}",
+    return fail(errc::invalid_argument,
+                "slice {}:{}:{} does not fit dimension {} of shape {}; keep its bounds inside, and "
+                "in the order of its step",
                 start, stop, step, dimension, to_string(shape));
   auto count = start == stop ? 0 : (stop - start + (forward ? -1 : 1)) / step + 1;
   auto result = *this;
@@ -133,8 +139,9 @@ expected<geometry> geometry::block(const dims& first, const dims& size) const {
   for (size_t i = 0; fits && i < shape.size(); ++i)
     fits = first[i] >= 0 && size[i] >= 0 && size[i] <= shape[i] - first[i];
   if (!fits)
-    return fail(errc::invalid_argument, "a block of shape {} at {} does not fit shape {}",
-                to_string(size), to_string(first), to_string(shape));
+    return fail(errc::invalid_argument,
+                "a block of shape {} at {} does not fit shape {}; keep it inside", to_string(size),
+                to_string(first), to_string(shape));
   geometry result{type, size, strides, offset};
   if (result.elements() > 0)
     for (size_t i = 0; i < shape.size(); ++i)

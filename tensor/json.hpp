@@ -30,7 +30,7 @@ const json& member(const json& object, const std::string& key);
 /// Compact JSON text, with bytes that are not UTF-8 replaced.
 std::string dump(const json& value);
 
-/// The start of `dump`, for an error message.
+/// The start of its text, in ASCII, for an error message.
 std::string excerpt(const json& value);
 
 } // namespace shardwire

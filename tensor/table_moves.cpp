@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
 
@@ -29,8 +30,7 @@ expected<void> check_table(const embedding_table& table) {
                   "a state is named '{}'; give each a name of its own, with no / or @, other than "
                   "'weights'",
                   name);
-    if (is_per_row && type != dtype::f16 && type != dtype::bf16 && type != dtype::f32 &&
-        type != dtype::f64)
+    if (is_per_row && !is_castable(type))
       return fail(errc::invalid_argument,
                   "the state '{}' is {}, which has no mean; use F16, BF16, F32 or F64 for rows",
                   name, to_string(type));

@@ -15,7 +15,8 @@ expected<view> view::allocate(dtype type, dims shape) {
   SHARDWIRE_TRY(size, byte_count(type, shape));
   void* data = std::calloc(std::max<size_t>(size, 1), 1);
   if (data == nullptr)
-    return fail(errc::limit, "out of memory for a tensor of {} bytes", size);
+    return fail(errc::limit,
+                "out of memory for a tensor of {} bytes; free some, or make it smaller", size);
   return dense(data, type, std::move(shape), std::shared_ptr<void>{data, std::free});
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-// The classes of `shardwire._core` that several files use. python/shardwire/_core.pyi describes
-// all.
+// The classes of `shardwire._core` that several files use. _core.pyi describes all of them.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

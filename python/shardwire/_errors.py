@@ -19,7 +19,6 @@ class Error(Exception):
     """For a call to many ranks, what each answered; None where it failed."""
     errors: Mapping[int, "Error"] = {}
     """For a call to many ranks, each failure by its place in `results`."""
-    _detail = b""
 
 
 class ArgumentError(Error, ValueError):

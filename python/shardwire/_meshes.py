@@ -1,4 +1,4 @@
-"""Process meshes, actor meshes, and calls to them."""
+"""Process meshes and actor meshes."""
 
 import difflib
 import functools
