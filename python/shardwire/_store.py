@@ -62,7 +62,7 @@ class Store:
         made._native()
         return made
 
-    def home_of(self, key: str) -> int:
+    def _home_of(self, key: str) -> int:
         """The number of the volume that keeps a key."""
         return self._native().home_of(_checked(key))
 
