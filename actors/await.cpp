@@ -84,7 +84,8 @@ void resume_in_actor(caf::event_based_actor* self,
 
 future<caf::message> ask(const caf::actor& receiver, caf::message request) {
   if (!receiver)
-    return future<caf::message>::of(fail(errc::invalid_argument, "the actor handle is empty"));
+    return future<caf::message>::of(
+        fail(errc::invalid_argument, "the actor handle is empty; spawn or find the actor first"));
   promise<caf::message> reply;
   auto asker = make_inline_actor(receiver->home_system(), [reply](caf::mailbox_element_ptr answer) {
     auto content = compat::content_of(*answer);

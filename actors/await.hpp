@@ -47,7 +47,8 @@ future<Reply> ask(const caf::actor& receiver, Ts&&... values) {
         else if (reply.match_elements<Reply>())
           return reply.get_as<Reply>(0);
         else
-          return unexpected{error{errc::protocol, "the actor answered with another type"}};
+          return unexpected{error{
+              errc::protocol, "the actor answered with another type; ask for the one it sends"}};
       });
 }
 

@@ -22,7 +22,7 @@ struct actor_task {
   std::function<void(caf::event_based_actor&)> run;
 };
 
-/// For the actors of publishers, subscribers and meshes alone.
+/// For Shardwire's own actors alone: those of `actor_host` and of meshes.
 using actor_task_ptr = std::shared_ptr<actor_task>;
 
 using held_tensors = std::vector<held_tensor>;

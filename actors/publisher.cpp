@@ -39,7 +39,7 @@ expected<void> check_options(publish_mode mode, const publisher_options& options
         "only snapshots are narrowed; leave the dtype out, and let the subscribers' decide");
   if (options.slots < 1 || options.slots > most_slots)
     return fail(errc::invalid_argument, "slots is {}; use 1 to {}", options.slots, most_slots);
-  if (*options.max_hold <= duration{} || *options.max_hold > std::chrono::years{50})
+  if (*options.max_hold <= duration{} || *options.max_hold > longest_wait)
     return fail(errc::invalid_argument, "max_hold is out of range; give it some seconds");
   return options.type ? check_narrowing(*options.type) : expected<void>{};
 }

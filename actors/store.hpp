@@ -22,8 +22,8 @@ struct volume_handle {
   static void fields(auto& self, auto& visit) { visit(self.owner, self.id); }
 };
 
-/// Names a store. The volumes' order decides each key's home. It is a plain value: send it in a
-/// message or as bytes.
+/// Names a store. The volumes' order decides each key's home. It is a plain value: send it to a
+/// mesh's endpoint, or as bytes.
 struct store_handle {
   std::vector<volume_handle> volumes;
 

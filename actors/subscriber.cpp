@@ -36,8 +36,7 @@ struct subscriber::state {
   ~state() { actor->stop(closed); }
 
   sync::time_limit limit(std::optional<duration> timeout) const {
-    constexpr duration longest = std::chrono::years{50}; // Keeps the clock from overflowing.
-    auto chosen = std::clamp(timeout.value_or(default_timeout), duration{}, longest);
+    auto chosen = bounded_wait(timeout.value_or(default_timeout));
     return {chosen, now() + chosen};
   }
 

@@ -12,13 +12,11 @@
 
 namespace shardwire {
 
-class actor_host;
-
 namespace tables {
 struct services;
 }
 
-/// Names one rank's tables. It is a plain value: send it in a message or as bytes.
+/// Names one rank's tables. It is a plain value: send it to a mesh's endpoint, or as bytes.
 struct tables_handle {
   peer_id owner;
   uint64_t id = 0;

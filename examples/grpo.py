@@ -199,11 +199,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--learning-rate", type=float, default=3e-5)
+    options = parser.parse_args()
     with (
         sw.spawn_procs({"fsdp": TRAINERS}) as training,
         sw.spawn_procs({"generators": GENERATORS}) as generating,
     ):
-        run(parser.parse_args(), training, generating)
+        run(options, training, generating)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ namespace shardwire::storage {
 
 void client::start(const std::shared_ptr<errand>& one, std::optional<duration> timeout) {
   auto& core = box.transfers().core();
-  auto limit =
-      std::clamp<duration>(timeout.value_or(core.options.timeout), {}, std::chrono::years{50});
+  auto limit = bounded_wait(timeout.value_or(core.options.timeout));
   if (stopped_)
     return one->abort(*stopped_);
   errands_.insert(one);

@@ -17,7 +17,7 @@ owned_blob::~owned_blob() {
 void uploads::begin(const switchboard::caller& from, begin_put asked) {
   if (asked.places.empty())
     return lines_.refuse(from, unreadable_message());
-  auto deadline = now() + std::clamp<duration>(duration{asked.timeout}, {}, std::chrono::years{50});
+  auto deadline = now() + bounded_wait(duration{asked.timeout});
   next_deadline_ = std::min(next_deadline_, deadline);
   auto& one = open_[asked.id];
   auto home = asked.places.front().volume;

@@ -54,7 +54,9 @@ expected<void> agreement::check_answers() {
     const auto& lease = *requests_[i].lease;
     if (lease.granted && lease.granted->catalog_id != plan_->shares[i].catalog_id()) {
       lease.to().mark_outdated();
-      return unexpected{lease.to().blame({errc::stale_handle, "its tensors keep changing shape"})};
+      return unexpected{lease.to().blame(
+          {errc::stale_handle,
+           "its tensors keep changing shape; pull again once they stay the same"})};
     }
     if (lease.failure &&
         (lease.failure->code != errc::version_gone || (terms_.exactly && !terms_.is_met_already())))

@@ -29,7 +29,7 @@ attempt::attempt(holdings& own, fetch_state& fetch, landing_area& area,
 
 expected<bool> attempt::advance() {
   if (own_.sources.has_replaced(*plan_))
-    abort({errc::stale_handle, "the sources were replaced during the pull"});
+    abort({errc::stale_handle, "the sources were replaced during the pull; pull again"});
   note_progress();
   auto done = failure_ ? false : proceed();
   if (!done)

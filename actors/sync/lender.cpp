@@ -101,7 +101,10 @@ void lender::advance() {
     revoke(ticket, reason);
   for (auto ticket : packer_.in_the_way())
     if (box_.is_due(leases_.all().at(ticket).renewed + leases_.term())) {
-      revoke(ticket, {errc::version_gone, "the lease lapsed while others waited for its ring"});
+      revoke(
+          ticket,
+          {errc::version_gone,
+           "the lease lapsed while others waited for its ring; raise max_hold or staging_budget"});
       box_.waker()();
     }
 }

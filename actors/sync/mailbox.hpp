@@ -2,6 +2,7 @@
 
 // An actor as its own logic sees it. That logic includes no CAF header, and so compiles quickly.
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -16,6 +17,13 @@ using moment = std::chrono::steady_clock::time_point;
 
 inline moment now() {
   return std::chrono::steady_clock::now();
+}
+
+/// Any more could overflow a `moment`.
+inline constexpr duration longest_wait = std::chrono::years{50};
+
+inline duration bounded_wait(duration timeout) {
+  return std::clamp(timeout, duration{}, longest_wait);
 }
 
 /// An ordered exchange of messages between two actors.

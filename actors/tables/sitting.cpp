@@ -37,9 +37,7 @@ error blame(size_t rank, error reason) {
 } // namespace
 
 sitting::sitting(std::shared_ptr<assembly> all, duration timeout)
-    : all_(std::move(all)),
-      timeout_(std::clamp<duration>(timeout, {}, std::chrono::years{50})),
-      deadline_(now() + timeout_) {}
+    : all_(std::move(all)), timeout_(bounded_wait(timeout)), deadline_(now() + timeout_) {}
 
 void sitting::cancel(const error& reason) {
   std::lock_guard lock{all_->mutex};
