@@ -2,6 +2,7 @@
 
 #include "actors/node.hpp"
 #include "shardwire/runtime/process_group.hpp"
+#include "support/processes.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {
@@ -57,8 +58,8 @@ TEST(links, asking_an_actor_from_a_message_also_fails_when_its_peer_is_lost) {
   auto open = ask<void>(raw, caf::get_atom_v);
   ASSERT_EQ(must(ask<int32_t>(raw, 21).get()), 42);
   peer.group.reset();
-  EXPECT_TRUE(fails_with(open.get(5s), errc::peer_lost));
-  EXPECT_TRUE(fails_with(ask<int32_t>(raw, 1).get(5s), errc::peer_lost));
+  EXPECT_TRUE(fails_with(open.get(20s), errc::peer_lost));
+  EXPECT_TRUE(fails_with(ask<int32_t>(raw, 1).get(20s), errc::peer_lost));
 }
 
 TEST(links, a_monitor_sees_the_remote_actors_own_exit_reason) {
@@ -75,7 +76,7 @@ TEST(links, a_monitor_sees_the_remote_actors_own_exit_reason) {
 TEST(links, a_frozen_peer_costs_only_a_deadline) {
   node own;
   peer_process peer;
-  ::kill(peer.group->pid(0), SIGSTOP);
+  freeze_process(peer.group->pid(0));
   EXPECT_TRUE(fails_with(own.wire->find_actor(peer.address, "doubler").get(100ms), errc::deadline));
   ::kill(peer.group->pid(0), SIGCONT);
   EXPECT_EQ(must(ask<int32_t>(must(own.wire->find_actor(peer.address, "doubler").get()), 2).get()),

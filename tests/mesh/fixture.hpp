@@ -5,6 +5,7 @@
 
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "support/expect.hpp"
+#include "support/processes.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
 #include "sync/start_node.hpp"
@@ -37,14 +38,10 @@ inline rank_state state_of(const proc_mesh& procs, int64_t rank) {
 
 inline void signal_rank(const proc_mesh& procs, int64_t rank, int number) {
   auto pid = static_cast<pid_t>(state_of(procs, rank).pid);
-  if (pid <= 1 || ::kill(pid, number) != 0)
+  if (number == SIGSTOP)
+    freeze_process(pid);
+  else if (pid <= 1 || ::kill(pid, number) != 0)
     throw std::runtime_error{"the rank has no process"};
-}
-
-inline bool is_alive(int64_t pid) {
-  std::string status;
-  std::getline(std::ifstream{"/proc/" + std::to_string(pid) + "/stat"}, status);
-  return !status.empty() && status.find(") Z") == std::string::npos;
 }
 
 /// Launches rank_main.cpp, and keeps what the ranks write.

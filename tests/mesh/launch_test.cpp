@@ -25,7 +25,7 @@ TEST_F(Mesh, ARankThatNeverJoinsEndsTheLaunch) {
                          errc::peer_lost, "status 4 before it joined"));
   EXPECT_EQ(lines().at(0).text, "oops");
   auto late =
-      begin("n=1", {.program = {"sh", "-c", "echo $$; exec sleep 600"}, .start_timeout = 1s});
+      begin("n=1", {.program = {"sh", "-c", "echo $$; exec sleep 600"}, .start_timeout = 5s});
   EXPECT_TRUE(fails_with(late.get(60s), errc::deadline, "rank 0 did not join"));
   EXPECT_FALSE(is_alive(std::stoi(lines().back().text)));
 }

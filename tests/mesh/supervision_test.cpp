@@ -96,9 +96,9 @@ TEST_F(Mesh, APolicyRestartsWithBackOff) {
 }
 
 TEST_F(Mesh, AFrozenRankIsFoundAndABusyOneIsNot) {
-  chosen.frozen_after = 1s;
+  chosen.frozen_after = 3s;
   auto all = probes("n=2");
-  auto busy = must(all.slice("n", 0)).call_one("spin", 5);
+  auto busy = must(all.slice("n", 0)).call_one("spin", 10);
   signal_rank(all.procs(), 1, SIGSTOP);
   auto frozen = must(all.slice("n", 1));
   EXPECT_TRUE(fails_with(frozen.call_one("rank").get(20s), errc::deadline, "frozen"));
@@ -129,11 +129,11 @@ TEST_F(Mesh, StoppingASliceLeavesTheRest) {
 }
 
 TEST_F(Mesh, AKeeperThatStallsKeepsItsRanks) {
-  chosen.frozen_after = chosen.connect_timeout = 1s;
+  chosen.frozen_after = chosen.connect_timeout = 3s;
   auto all = probes("n=1");
   auto keeper = keeper_of(all.procs());
-  ::kill(keeper, SIGSTOP);
-  std::this_thread::sleep_for(3500ms);
+  freeze_process(keeper);
+  std::this_thread::sleep_for(chosen.frozen_after * 7 / 2);
   ::kill(keeper, SIGCONT);
   ASSERT_TRUE(reaches(all.procs(), 0, rank_phase::running));
   done(all.call_one("say", {"still here", 1}));

@@ -5,16 +5,11 @@
 
 #include "shardwire/transport/future.hpp"
 #include "support/expect.hpp"
+#include "support/processes.hpp"
 #include "support/temp_folder.hpp"
 
 namespace shardwire::test {
 namespace {
-
-bool is_running(pid_t pid) {
-  std::string word;
-  std::ifstream status{"/proc/" + std::to_string(pid) + "/stat"};
-  return status >> word >> word >> word && word != "Z";
-}
 
 std::string how_it_ends(const process_spec& spec) {
   promise<std::string> ended;
@@ -39,15 +34,15 @@ TEST(process_group, its_end_takes_stopped_children_and_grandchildren) {
   ASSERT_TRUE(eventually([&] { return static_cast<bool>(std::ifstream{note} >> grandchild); }));
   auto child = group->pid(0);
   group.reset();
-  EXPECT_FALSE(is_running(child));
-  EXPECT_TRUE(eventually([&] { return !is_running(grandchild); }));
+  EXPECT_FALSE(is_alive(child));
+  EXPECT_TRUE(eventually([&] { return !is_alive(grandchild); }));
 }
 
 TEST(process_group, children_outlive_the_thread_that_launched_them) {
   std::unique_ptr<process_group> group;
   std::thread{[&] { group = must(process_group::launch({{{"sleep", "100"}}}, {})); }}.join();
   std::this_thread::sleep_for(std::chrono::milliseconds{50});
-  EXPECT_TRUE(is_running(group->pid(0)));
+  EXPECT_TRUE(is_alive(group->pid(0)));
 }
 
 } // namespace

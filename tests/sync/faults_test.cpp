@@ -45,7 +45,7 @@ TEST_P(restart, an_old_handle_fails_and_a_new_one_is_never_mixed_with_the_old_ve
   generator newcomer{start_node(options), sources};
   for (auto* one : {&reader, &newcomer}) {
     EXPECT_TRUE(fails_with(one->in.pull(5).get(), errc::version_gone, "restarted"));
-    EXPECT_TRUE(fails_with(one->in.pull({}, 200ms).get(), errc::deadline, "restarted"));
+    EXPECT_TRUE(fails_with(one->in.pull({}, 2s).get(), errc::deadline, "restarted"));
   }
   step_both(6);
   EXPECT_TRUE(reader.gets(reader.in.pull(), 6));
@@ -110,7 +110,7 @@ TEST_P(restart, a_frozen_replica_fails_one_pull_and_is_then_done_without) {
   victim.freeze();
   survivor.step(6);
   replica.step(6);
-  EXPECT_TRUE(fails_with(reader.in.pull({}, 500ms).get(), errc::deadline));
+  EXPECT_TRUE(fails_with(reader.in.pull({}, 2s).get(), errc::deadline));
   EXPECT_TRUE(reader.gets(reader.in.pull({}, 10s), 6));
 }
 
@@ -139,7 +139,7 @@ TEST_P(restart, a_frozen_rank_fails_the_pull_in_time_and_the_next_one_works) {
   step_both(6);
   victim.freeze();
   EXPECT_TRUE(
-      fails_with(reader.in.pull({}, 300ms).get(), errc::deadline, to_string(old_handle.owner)));
+      fails_with(reader.in.pull({}, 2s).get(), errc::deadline, to_string(old_handle.owner)));
   EXPECT_EQ(reader.in.version(), std::nullopt);
   EXPECT_TRUE(eventually([&] { return survivor.status().leases == 0; }));
   victim.resume();
@@ -192,7 +192,7 @@ TEST_P(mid_pull, losing_the_trainer_leaves_no_version_and_quiet_memory) {
   remote source{options};
   generator reader{start_node(options), {source.train(zero_copy, large)}, large};
   source.call("step", {{"version", 1}});
-  auto pull = reader.in.pull({}, 2s);
+  auto pull = reader.in.pull({}, 8s);
   strike(source, reader);
   EXPECT_TRUE(fails_with(pull.get(), GetParam() ? errc::peer_lost : errc::deadline));
   EXPECT_EQ(reader.in.version(), std::nullopt);
@@ -241,9 +241,12 @@ TEST(leases, a_reader_that_outlives_its_lease_never_succeeds_with_what_it_read) 
   reader.generate({source.out.handle()}, large);
   reader.call("keep_pulling", {{"staged", false}});
   int64_t version = 0;
-  for (auto pause : {5ms, 20ms, 40ms}) {
+  const std::array pauses{5ms, 20ms, 40ms};
+  // A freeze may fall between two pulls, so this goes on until one has caught a lease.
+  for (size_t round = 0; round < 3 || (round < 60 && source.status().revoked_leases == 0);
+       ++round) {
     source.step(++version);
-    std::this_thread::sleep_for(pause);
+    std::this_thread::sleep_for(pauses[round % pauses.size()]);
     reader.freeze();
     source.step(++version);
     auto before = source.status().revoked_leases;

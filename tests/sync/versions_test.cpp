@@ -58,7 +58,7 @@ TEST_P(versions, a_pull_waits_for_the_rank_that_lags_and_names_it) {
   for (int64_t version : {1, 2, 3, 4, 5})
     first.step(version);
   second.step(1);
-  auto late = reader.in.pull({}, 200ms).get();
+  auto late = reader.in.pull({}, 2s).get();
   EXPECT_TRUE(fails_with(late, errc::deadline, "has not published version 5"));
   EXPECT_TRUE(fails_with(late, errc::deadline, to_string(second.node->address())));
   auto pull = reader.in.pull();

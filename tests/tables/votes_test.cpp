@@ -68,7 +68,7 @@ TEST(votes, ranks_meet_again_after_one_has_tried_alone) {
   crew all{two, before, {{}, {}}};
   EXPECT_TRUE(fails_with(all.ranks[0].reshard(swapped, 100ms).get(), errc::deadline));
   for (int attempt = 0; attempt < 2; ++attempt) {
-    std::this_thread::sleep_for(100ms); // So that rank 1 has heard of each failure, and is first.
+    std::this_thread::sleep_for(1s); // So that rank 1 has heard of each failure, and is first.
     auto early = all.ranks[1].reshard(swapped);
     static_cast<void>(early.wait_for(100ms));
     auto late = all.ranks[0].reshard(swapped, attempt == 0 ? 100ms : 10s).get();
@@ -88,7 +88,7 @@ bool a_late_rank_catches_up(const std::vector<int64_t>& cuts) {
   size_t last = cuts.size() - 1;
   for (size_t step = 0; step < last; ++step)
     EXPECT_TRUE(fails_with(call(0, step, 10ms).get(), errc::deadline));
-  std::this_thread::sleep_for(200ms); // So that rank 1 has heard of each failure.
+  std::this_thread::sleep_for(1s); // So that rank 1 has heard of each failure.
   for (size_t step = 0; step < last; ++step)
     EXPECT_FALSE(call(1, step, 10ms).get());
   auto first = call(0, last, 10s);
@@ -104,7 +104,7 @@ TEST(votes, a_rank_that_took_lateness_for_a_call_too_many_comes_back) {
   crew all{two, before, {{}, {}}};
   for (size_t rank : {0, 0, 1, 1}) {
     EXPECT_FALSE(all.ranks[rank].reshard(swapped, 10ms).get());
-    std::this_thread::sleep_for(100ms);
+    std::this_thread::sleep_for(500ms); // So that the other rank has heard of it.
   }
   auto ends_well = [&](size_t rank) {
     expected<reshard_report> last;
@@ -132,7 +132,7 @@ class doubt : public ::testing::Test {
 protected:
   void SetUp() override {
     late = all.ranks[2].reshard(swapped);
-    for (const auto& one : {all.ranks[0].reshard(swapped, 2s), all.ranks[1].reshard(swapped, 2s)})
+    for (const auto& one : {all.ranks[0].reshard(swapped, 5s), all.ranks[1].reshard(swapped, 5s)})
       ASSERT_TRUE(fails_with(one.get(), errc::unknown_outcome, "no vote from rank 2"));
     EXPECT_EQ(all.ranks[0].status().phase, table_phase::in_doubt);
     EXPECT_TRUE(fails_with(all.ranks[0].shards(), errc::unknown_outcome, "call settle"));

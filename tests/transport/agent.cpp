@@ -75,10 +75,7 @@ json agent_state::run(const json& command) {
     int64_t moved = 0;
     for (const auto& [name, bytes] : now.bytes_by_transport)
       moved += bytes;
-    return {{"registrations", now.registrations},
-            {"registered_bytes", now.registered_bytes},
-            {"quarantined_buffers", now.quarantined_buffers},
-            {"bytes_moved", moved}};
+    return {{"registered_bytes", now.registered_bytes}, {"bytes_moved", moved}};
   }
   if (action == "read") {
     auto source = handle_in(command["handle"]);
