@@ -31,6 +31,14 @@ class Cluster(contextlib.ExitStack):
         result = self.run(host, "sh", "-ec", script)
         assert result.returncode == 0, result.stderr
 
+    def has_process(self, pid):
+        """Whether it runs on one of these hosts, and not in another cluster on the machine."""
+        own = {os.readlink(f"/proc/{holder}/ns/net") for holder in self.holders.values()}
+        try:
+            return os.readlink(f"/proc/{pid}/ns/net") in own
+        except OSError:
+            return False
+
     def serve(self, command, log):
         output = self.enter_context((self.folder / f"{log}.log").open("w"))
         # With the token of the test that starts it, a server would end with that test.

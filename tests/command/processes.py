@@ -24,6 +24,14 @@ def with_text_in(part, text):
     return [pid for pid in found if pid != os.getpid()]
 
 
+def state_of(pid):
+    """The kernel's letter for it. One that has gone counts as a zombie, "Z"."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
 def holders_of(token):
     """Every process that a test started has that test's random token in its environment."""
     return with_text_in("environ", token)

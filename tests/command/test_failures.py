@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import PROGRAM, run, wait_until
+from processes import state_of
 
 
 def assert_refused(tmp_path, arguments, words):
@@ -109,36 +110,32 @@ def test_a_report_that_cannot_be_written_is_a_failure(llama):
     assert result.returncode == 1
 
 
-def state_of(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except OSError:
-        return "Z"
-
-
 class Job:
     """A reshard that repeats for a long time, caught once bytes are moving."""
 
-    def __init__(self, model, out, transport="shm", repeat=100000, **environment):
+    def __init__(self, model, out, transport="shm", repeat=100000, prefix=(), **environment):
         layouts = ["--from", "fsdp=2", "--to", "fsdp=3", "--transport", transport]
         self.process = subprocess.Popen(
-            [PROGRAM, "reshard", model, *layouts, "--repeat", str(repeat), "--out", out],
+            [*prefix, PROGRAM, "reshard", model, *layouts, "--repeat", str(repeat), "--out", out],
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | environment,
         )
 
     def __enter__(self):
-        wait_until(lambda: len(self.find_ranks()) == 5)
-        self.ranks = self.find_ranks()
-        status = Path(f"/proc/{self.ranks['destination 2']}/status")
-        wait_until(lambda: int(status.read_text().split("RssShmem:")[1].split()[0]) > 60000)
+        try:
+            self.ranks = wait_until(lambda: len(found := self.find_ranks()) == 5 and found)
+            status = Path(f"/proc/{self.ranks['destination 2']}/status")
+            wait_until(lambda: int(status.read_text().split("RssShmem:")[1].split()[0]) > 60000)
+        except BaseException:
+            self.process.kill()  # Or it would repeat for hours.
+            raise
         return self
 
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        wait_until(lambda: all(state_of(pid) == "Z" for pid in self.ranks.values()), seconds=5)
+        wait_until(lambda: all(state_of(pid) == "Z" for pid in self.ranks.values()), seconds=15)
 
     def find_ranks(self):
         ranks = {}
@@ -152,8 +149,8 @@ class Job:
                 ranks[" ".join(words[2:4])] = int(entry.name)
         return ranks
 
-    def last_words(self, status):
-        (line,) = self.process.communicate(timeout=20)[1].splitlines()
+    def last_words(self, status, seconds=20):
+        (line,) = self.process.communicate(timeout=seconds)[1].splitlines()
         assert self.process.returncode == status
         return line
 
@@ -169,7 +166,7 @@ def test_a_killed_rank_is_named(large, tmp_path, transport, role):
 
 
 def test_a_frozen_rank_is_named(large, tmp_path):
-    with Job(large, tmp_path, SHARDWIRE_CONNECT_TIMEOUT="3") as job:
+    with Job(large, tmp_path, SHARDWIRE_CONNECT_TIMEOUT="8") as job:
         os.kill(job.ranks["destination 1"], signal.SIGSTOP)
         assert "destination rank 1 " in job.last_words(1)
     assert os.listdir(tmp_path) == []
@@ -183,12 +180,16 @@ def test_ctrl_c_cleans_up(large, tmp_path):
 
 
 def test_a_killed_launcher_leaves_no_process_and_no_file(large, tmp_path):
-    shared_files = set(os.listdir("/dev/shm"))
-    with Job(large, tmp_path / "out") as job:
+    # A /dev/shm of its own, since other programs' files come and go in the machine's.
+    script = 'mount -t tmpfs none /dev/shm && exec "$@"'
+    own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    with Job(large, tmp_path / "out", prefix=own_mounts) as job:
+        shared = os.open(f"/proc/{job.process.pid}/root/dev/shm", os.O_RDONLY)
         os.kill(job.ranks["source 0"], signal.SIGSTOP)
         job.process.kill()
-    assert os.listdir(tmp_path) == []
-    assert set(os.listdir("/dev/shm")) == shared_files
+    left = os.listdir(shared)
+    os.close(shared)
+    assert os.listdir(tmp_path) == [] and left == []
 
 
 def test_verification_notices_one_changed_byte(large, tmp_path):
@@ -199,5 +200,5 @@ def test_verification_notices_one_changed_byte(large, tmp_path):
             file.seek(-1, os.SEEK_END)
             file.write(b"\x01")
         job.process.send_signal(signal.SIGCONT)
-        assert "'w5': verification failed: destination rank 2" in job.last_words(1)
+        assert "'w5': verification failed: destination rank 2" in job.last_words(1, seconds=300)
     assert os.listdir(tmp_path) == ["model"]

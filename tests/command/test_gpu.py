@@ -1,5 +1,6 @@
 """The commands on GPUs: on the driver's double, and on a real driver if there is one."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -66,8 +67,10 @@ def test_the_benchmarks_run(driver):
 
 @pytest.mark.cluster
 def test_the_bundle_needs_only_a_shell_and_a_driver(tmp_path):
-    subprocess.run([ROOT / "dev", "gpu-bundle"], check=True)
-    shutil.copytree(ROOT / "build/gpu-bundle", tmp_path / "bundle")
+    with open(ROOT / "build/gpu-bundle.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run from this checkout makes the same folder.
+        subprocess.run([ROOT / "dev", "gpu-bundle"], check=True)
+        shutil.copytree(ROOT / "build/gpu-bundle", tmp_path / "bundle")
     for folder in ["bin", "dev", "driver", "proc", "tmp"]:
         (tmp_path / folder).mkdir()
     shutil.copy(DOUBLE / "libcuda.so.1", tmp_path / "driver")

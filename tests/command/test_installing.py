@@ -1,5 +1,6 @@
 """Projects of other people, built against this one."""
 
+import json
 import shutil
 import subprocess
 
@@ -30,7 +31,8 @@ def configure(example, folder, *options):
 def test_the_program_and_its_layouts_are_installed(prefix, llama):
     assert sorted(one.name for one in prefix.iterdir()) == ["bin", "include", "lib", "share"]
     assert (prefix / "share/shardwire/config/layouts/vllm-llama.json").exists()
-    assert "true" in succeed(prefix / "bin/shardwire", "reshard", llama, "--to", "tp=3", "--json")
+    report = succeed(prefix / "bin/shardwire", "reshard", llama, "--to", "tp=3", "--json")
+    assert json.loads(report)["verified"] is True
     for file in prefix.rglob("*.cmake"):
         assert str(ROOT) not in file.read_text()
 

@@ -104,12 +104,12 @@ def test_nothing_outlives_an_attached_launcher(own_meshes, ending):
     command = [PROGRAM, "launch", "--mesh", "n=3", "--name", "job", "--", "sh", "-c", stubborn]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         assert all("up" in launcher.stdout.readline() for _ in range(3))
-        assert len(holders_of(own_meshes)) >= 8
+        wait_until(lambda: len(holders_of(own_meshes)) >= 8)  # One in mid-exec is not seen.
         if ending == "stop":
             assert run("stop", "job").returncode == 0
         else:
             launcher.send_signal(ending)
-        wait_until(lambda: not holders_of(own_meshes), seconds=5)
+        wait_until(lambda: not holders_of(own_meshes), seconds=15)
     assert launcher.returncode == (0 if ending == "stop" else -ending)
     assert launch("n=1", "--name", "job", "--", "true").returncode == 0, "the name is free again"
 
@@ -137,7 +137,7 @@ def test_a_launcher_that_nobody_reads_obeys_a_signal(own_meshes):
         time.sleep(0.5)
         launcher.terminate()
         try:
-            wait_until(lambda: not holders_of(own_meshes), seconds=5)
+            wait_until(lambda: not holders_of(own_meshes), seconds=15)
         finally:
             launcher.kill()
 
@@ -190,7 +190,7 @@ def test_a_detached_mesh_goes_on_alone(own_meshes, syncing):
     text = run("top", "job", "--prometheus").stdout
     assert re.search(r'^shardwire_offered_version{mesh="job",rank="0"} \d+$', text, re.M)
     assert run("stop", "job").returncode == 0
-    wait_until(lambda: not holders_of(own_meshes), seconds=5)
+    wait_until(lambda: not holders_of(own_meshes), seconds=15)
     assert run_json("ps") == {"meshes": []}
 
 

@@ -308,7 +308,7 @@ def test_python_calls_a_cpp_actor():
         probes = procs.spawn("probe", "probe")
         assert probes.rank.call().get() == [0, 1]
         assert probes.scale.choose(np.float32(0.25), steps=2).get() == 0.5
-        assert probes.pass_on.choose(probes.slice(n=1), "rank", None).get() in (1, [1])
+        assert probes.pass_on.choose(probes.slice(n=1), "rank", None).get() == 1
         with pytest.raises(sw.ActorError, match="it threw: oh"):
             getattr(probes, "raise").choose("oh").get()
         with pytest.raises(TypeError, match="cannot be sent a set"):

@@ -48,10 +48,20 @@ def test_a_jupyter_kernel(tmp_path, monkeypatch):
 
     monkeypatch.setenv("HOME", str(tmp_path))
     manager, client = start_new_kernel()
-    shown = []
+    shown, heard = [], tmp_path / "heard"
+
+    def show(message):
+        shown.append(message)
+        if "hellohello" in message["content"].get("text", ""):
+            heard.touch()
+
+    # The client drops output that comes after its cell has ended.
+    last = f"""import os
+print(await greeters.greet.call()); greeters.stop()
+while not os.path.exists({str(heard)!r}): time.sleep(0.01)"""
     try:
-        for cell in [*CELLS, "print(await greeters.greet.call()); greeters.stop(); time.sleep(1)"]:
-            reply = client.execute_interactive(cell, timeout=60, output_hook=shown.append)
+        for cell in [*CELLS, last]:
+            reply = client.execute_interactive(cell, timeout=60, output_hook=show)
             assert reply["content"]["status"] == "ok", reply["content"]
     finally:
         client.stop_channels()

@@ -65,6 +65,8 @@ def test_settings():
                 sw.init(**bad)
             except ValueError as failure:
                 assert words in str(failure), failure
+            else:
+                raise AssertionError(f"{bad} was accepted")
         sw.init(listen="127.0.0.2", timeout=1.5, gpu_ipc=False)
         sw.init(listen="127.0.0.2")
         assert "127.0.0.2" in repr(sw.Buffer(b"x").handle)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import wait_until
+from processes import state_of
 from test_dtensors import model, sharded
 
 import shardwire as sw
@@ -35,7 +36,7 @@ def store(procs, name):
 
 
 def key_on(store, volume):
-    return next(key for key in map(str, range(99)) if store.home_of(key) == volume)
+    return next(key for key in map(str, range(99)) if store._home_of(key) == volume)
 
 
 def test_tensors_come_back_whole_in_part_or_into_others(store):
@@ -91,7 +92,7 @@ def test_a_state_dict_is_put_in_one_sharding_and_got_in_another(store, spawn):
 
 
 def test_a_full_volume_says_so(store):
-    with pytest.raises(sw.LimitError, match=rf"volume {store.home_of('large')}.*it is full"):
+    with pytest.raises(sw.LimitError, match=rf"volume {store._home_of('large')}.*it is full"):
         store.put("large", np.zeros(1 << 20)).get()
     assert store.usage().get() == [{"capacity": 1 << 20, "used_bytes": 0, "keys": 0}] * 2
 
@@ -152,7 +153,7 @@ def test_a_frozen_or_dead_volume_is_named_for_its_keys_alone(procs, store, name)
     safe, lost, pid = key_on(store, 0), key_on(store, 1), procs.states()[1]["pid"]
     store.put_batch({safe: 1, lost: 2}).get()
     os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: "\tT (stopped)" in open(f"/proc/{pid}/status").read())  # noqa: SIM115
+    wait_until(lambda: state_of(pid) == "T")
     try:
         with pytest.raises(sw.DeadlineError, match="volume 1"):
             store.get(lost, timeout=0.3).get()
@@ -184,3 +185,8 @@ def test_bad_arguments_name_their_mend(store):
         store.get_state_dict("object").get()
     with pytest.raises(sw.ArgumentError, match="handle"):
         sw.Store.from_bytes(b"nonsense")
+
+
+def test_a_reserved_name_is_refused(store):
+    with pytest.raises(ValueError, match="reserved; "):
+        store.put_state_dict("reserved", {"$rest/x": np.ones(2)})
