@@ -15,6 +15,7 @@ from importlib.metadata import distribution, version
 from typing import Any
 
 import torch
+from comparison.contestants import THREADS
 from comparison.exiting import end_process
 from comparison.jobs import EMBEDDING, LAYER
 
@@ -22,8 +23,6 @@ import shardwire as sw
 
 KEY = "model"
 WARM_UPS = 3
-# Ray's put copies with six threads and has no setting for it, so no system gets more.
-THREADS = min(6, len(os.sched_getaffinity(0)))
 
 Shapes = list[tuple[int, int]]
 Round = Callable[[int], tuple[float, float]]  # Gives the seconds of a round's put and get.
