@@ -141,9 +141,8 @@ public:
 
   /// Only the first result counts.
   void set(expected<T> result) const {
-    std::shared_ptr {
-      holder_->state
-      } -> set(std::move(result));
+    auto kept = holder_->state; // A callback may destroy this promise.
+    kept->set(std::move(result));
   }
 
   /// Takes over cancellation, which otherwise fails the future at once.

@@ -38,7 +38,7 @@ private:
   std::shared_ptr<segment_map> segments_;
   std::vector<std::shared_ptr<page>> pages_;
   std::set<uint32_t> free_;
-  uint32_t end_ = 0; ///< Words from here on have never been taken.
+  uint32_t end_ = 0; ///< Words from here on are free, and not in `free_`.
 };
 
 } // namespace shardwire

@@ -1,6 +1,5 @@
 #include "shardwire/transport/peer.hpp"
 
-#include <algorithm>
 #include <charconv>
 
 #include "shardwire/tensor/fail.hpp"

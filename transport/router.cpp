@@ -127,9 +127,8 @@ void router::call(const peer_id& peer, service_client::call request) {
           state_of(incarnation).service.reset();
           forget_if_unused(incarnation);
         });
-  std::shared_ptr {
-    service
-    } -> request(std::move(request));
+  auto kept = service; // A dial that fails at once resets the entry.
+  kept->request(std::move(request));
 }
 
 expected<std::shared_ptr<staging::borrower>> router::borrower_of(const peer_id& peer) {

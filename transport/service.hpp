@@ -18,7 +18,7 @@ struct buffer_name {
   static void fields(auto& self, auto& visit) { visit(self.id, self.generation); }
 };
 
-/// The answer to a check, a notification or an atomic.
+/// The answer to a fence, a check, a notification or an atomic.
 struct service_reply {
   errc refusal{};
   uint64_t value = 0; ///< The index of the buffer that was refused, or an atomic's old value.

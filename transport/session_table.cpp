@@ -28,9 +28,8 @@ struct service_session final : session, std::enable_shared_from_this<service_ses
 
   void revoke(uint64_t) override {}
   void close() override {
-    std::shared_ptr {
-      control
-      } -> close();
+    auto kept = control; // Its handlers own this session.
+    kept->close();
   }
 
   std::shared_ptr<control_connection> control;

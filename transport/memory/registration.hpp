@@ -51,7 +51,7 @@ struct region {
   memory_range range;
   std::vector<expected<std::unique_ptr<registration>>> registrations;
 
-  /// The first back end's failure, if any failed. That one cannot take GPU memory at all is none.
+  /// The first back end's failure, if any. One that takes no GPU memory has not failed.
   expected<void> complete() const;
 };
 

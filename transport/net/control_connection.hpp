@@ -64,7 +64,6 @@ public:
   void close();
 
   size_t unsent_bytes() const { return unsent_bytes_; }
-  int fd() const { return socket_.get(); }
 
 private:
   struct outgoing {

@@ -24,6 +24,10 @@ constexpr size_t greeting_size = version_size + nonce_size;
 constexpr size_t request_size = handshake::max_purpose_length + 8 + 8 + nonce_size + proof_size;
 constexpr size_t verdict_size = 1 + 8 + proof_size;
 
+unexpected hung_up() {
+  return fail(errc::peer_lost, "it hung up while connecting; check that it is running");
+}
+
 unexpected wrong_token() {
   return fail(errc::auth, "it holds another token; give both processes the same SHARDWIRE_TOKEN");
 }
@@ -116,7 +120,7 @@ void handshake::receive(size_t count, task next) {
     std::array<char, request_size> bytes{};
     auto got = ::recv(socket_.get(), bytes.data(), count, 0);
     if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
-      return finish(fail(errc::peer_lost, "it hung up while connecting; check that it is running"));
+      return finish(hung_up());
     size_t taken = std::max<ssize_t>(got, 0);
     transcript_.append(bytes.data(), taken);
     if (taken < count)
@@ -131,7 +135,7 @@ bool handshake::send(const std::string& bytes) {
   // A new socket always has room for these few bytes.
   if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes))
     return true;
-  finish(fail(errc::peer_lost, "it hung up while connecting; check that it is running"));
+  finish(hung_up());
   return false;
 }
 

@@ -6,7 +6,7 @@
 //   dialler:  purpose, its incarnation, the incarnation it wants, nonce, HMAC of all so far
 //   acceptor: verdict, its incarnation, HMAC of all so far
 //
-// The dialler proves first, so a stranger never sees an HMAC to guess the token from.
+// The dialler proves first, so a stranger who dials sees no HMAC to guess the token from.
 
 #include <memory>
 #include <string>

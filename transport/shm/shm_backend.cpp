@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include <set>
+#include <unordered_map>
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"

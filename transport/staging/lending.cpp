@@ -1,6 +1,5 @@
 #include "shardwire/transport/staging/lending.hpp"
 
-#include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/engine_core.hpp"
 #include "shardwire/transport/staging/chunks.hpp"

@@ -1,6 +1,5 @@
 #include "shardwire/transport/staging/staged_transfer.hpp"
 
-#include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/operation.hpp"
 #include "shardwire/transport/staging/borrower.hpp"

@@ -17,7 +17,7 @@ namespace shardwire::staging {
 future<transfer_report> stage_here(engine_core& core, direction way,
                                    std::vector<transfer_piece*> pieces);
 
-/// For pieces of one peer whose remote side is on a GPU. Worth another try after `errc::peer_lost`.
+/// For pieces of one peer whose remote side is on a GPU. Worth another try after `connection_lost`.
 future<transfer_report> stage_at_owner(engine_core& core, direction way,
                                        std::vector<transfer_piece*> pieces);
 

@@ -24,9 +24,9 @@ expected<std::shared_ptr<gpu_registrar::window>> gpu_registrar::window_of(int in
   if (!windows_.contains(index)) {
     SHARDWIRE_TRY(facts, cuda::describe(index));
     // The driver and other libraries need some of it too.
-    auto size = options_.gpu_window > 0 ? options_.gpu_window
-                : facts.bar1_bytes > 0  ? facts.bar1_bytes / 8 * 7
-                                        : INT64_MAX;
+    auto size = context_.options.gpu_window > 0 ? context_.options.gpu_window
+                : facts.bar1_bytes > 0          ? facts.bar1_bytes / 8 * 7
+                                                : INT64_MAX;
     windows_[index].reset(new window{facts, size});
   }
   return windows_[index];
@@ -52,8 +52,8 @@ void gpu_registrar::close() {
 }
 
 expected<std::shared_ptr<const void>> gpu_registrar::reserve(const memory_range& range) {
-  if (options_.gpu_direct == "off") {
-    ledger_.note_refusal("rdma", "gpu_direct is off");
+  if (context_.options.gpu_direct == "off") {
+    context_.gpu.note_refusal("rdma", "gpu_direct is off");
     return fail(errc::unavailable, "gpu_direct is off");
   }
   SHARDWIRE_TRY(own, window_of(range.device.index));
@@ -69,7 +69,7 @@ expected<std::shared_ptr<const void>> gpu_registrar::reserve(const memory_range&
            "{} more would not fit the {} of GPU {} that a NIC may see; drop some buffers, or "
            "enable resizable BAR",
            format_bytes(bytes), format_bytes(own->size), range.device.index);
-  ledger_.note_refusal("rdma", full.value().cause);
+  context_.gpu.note_refusal("rdma", full.value().cause);
   return full;
 }
 
@@ -104,22 +104,22 @@ expected<verbs_ptr<ibv_mr>> gpu_registrar::register_on(const rail& port,
   auto memory = cuda::allocation_at(range.begin);
   if (!memory || memory->is_managed) {
     auto cause = memory ? "managed memory may move" : memory.error().cause;
-    ledger_.note_refusal("rdma", cause);
+    context_.gpu.note_refusal("rdma", cause);
     return fail(errc::unavailable, "{}", cause);
   }
   cuda::prepare_for_nic(*memory);
   std::optional<error> worst;
   for (const std::string route : {"dma-buf", "peermem"}) {
-    auto made = options_.gpu_direct != "auto" && options_.gpu_direct != route
-                    ? fail(errc::unavailable, "gpu_direct is {}", options_.gpu_direct)
+    auto made = context_.options.gpu_direct != "auto" && context_.options.gpu_direct != route
+                    ? fail(errc::unavailable, "gpu_direct is {}", context_.options.gpu_direct)
                 : route == "dma-buf" ? by_dma_buf(port, range, memory->home)
                                      : by_peermem(port, range);
     if (made) {
-      ledger_.count_registration(route);
+      context_.gpu.count_registration(route);
       context_.loop.post([this] { watch_for_frees(); });
       return made;
     }
-    ledger_.note_refusal(route, made.error().cause);
+    context_.gpu.note_refusal(route, made.error().cause);
     if (!worst || worst->code != errc::limit)
       worst = made.error();
   }

@@ -12,8 +12,7 @@ namespace shardwire {
 /// `errc::unavailable` means that the memory has to be staged.
 class gpu_registrar {
 public:
-  explicit gpu_registrar(const backend_context& context)
-      : context_(context), options_(context.options), ledger_(context.gpu) {}
+  explicit gpu_registrar(const backend_context& context) : context_(context) {}
 
   /// On the loop.
   void close();
@@ -39,8 +38,6 @@ private:
   void watch_for_frees();
 
   backend_context context_;
-  const settings& options_;
-  gpu_ledger& ledger_;
   std::mutex mutex_;
   std::map<int, std::shared_ptr<window>> windows_;
   std::optional<timer> next_look_; ///< These two belong to the loop.

@@ -7,7 +7,7 @@ namespace shardwire {
 struct rail_choice {
   rail_list all;
   rail_list chosen;
-  std::vector<std::string> problems; ///< With devices that could not be opened.
+  std::vector<std::string> problems; ///< With devices that would not open, or unusable ports.
 
   /// Why none was chosen.
   error explain_none() const;

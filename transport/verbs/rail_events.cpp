@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include <cstring>
+#include <tuple>
 
 #include "shardwire/tensor/fail.hpp"
 
