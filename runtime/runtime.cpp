@@ -229,7 +229,8 @@ expected<store> runtime_ref::open_store(store_handle volumes) const {
 expected<void> runtime_ref::name_actor(const std::string& name, const caf::actor& actor) const {
   return state_->while_running([&]() -> expected<void> {
     if (!actor || actor.node() != state_->system->node())
-      return fail(errc::invalid_argument, "only an actor of this process can be named '{}'", name);
+      return fail(errc::invalid_argument,
+                  "only an actor of this process can be named '{}'; name it where it runs", name);
     state_->peers->name_actor(name, actor);
     return {};
   });

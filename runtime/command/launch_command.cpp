@@ -84,8 +84,7 @@ launch_options with_default_program(launch_options options) {
 }
 
 std::string rank_news(const mesh_shape& shape, const rank_state& state) {
-  return fmt::format("rank {}{}{} {}", state.rank,
-                     shape.sizes.size() > 1 ? " (" + coordinates_text(shape, state.rank) + ")" : "",
+  return fmt::format("{}{} {}", rank_name(shape, state.rank),
                      state.host.empty() ? "" : " on " + state.host, state.describe());
 }
 

@@ -14,7 +14,8 @@ template <class T>
 expected<T> argument(const std::string& bytes) {
   T value{};
   if (!decode(bytes, value))
-    return fail(errc::protocol, "the launcher sent an unreadable step");
+    return fail(errc::protocol,
+                "the launcher sent an unreadable step; do not rebuild during a run");
   return value;
 }
 

@@ -76,8 +76,6 @@ public:
     return wait([this] { return adopt_new_ranks(); }, {});
   }
 
-  peer_id address(size_t index) const override { return ranks_[index].address; }
-
   expected<std::vector<std::string>> run(rank_step step, const std::vector<call>& calls,
                                          const std::function<void(int64_t)>& progress) override {
     std::vector<future<std::string>> answers;

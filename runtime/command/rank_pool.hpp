@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "shardwire/runtime/command/rank_protocol.hpp"
-#include "shardwire/transport/peer.hpp"
 #include "shardwire/transport/settings.hpp"
 
 namespace shardwire {
@@ -31,7 +30,6 @@ public:
   virtual ~rank_pool() = default;
 
   virtual expected<void> launch(std::vector<member> members) = 0;
-  virtual peer_id address(size_t member) const = 0;
 
   /// Runs a step on several ranks at once. `progress`, if set, hears how many bytes they have
   /// loaded or moved since they started.

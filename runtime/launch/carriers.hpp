@@ -17,7 +17,7 @@ public:
 
   expected<void> start(const carrier_spec& spec, bool is_detached);
 
-  /// Waits up to 20 ms for output or an end, or with `wake` for as long as that stays unreadable.
+  /// Waits up to 20 ms for output or an end, or up to a second while `wake` stays unreadable.
   void pump(int wake = -1);
 
   std::vector<keeper_greeting> take_greetings() { return std::exchange(greetings_, {}); }

@@ -51,7 +51,8 @@ expected<void> check_options(const launch_options& options) {
     return fail(errc::invalid_argument, "bind is '{}'; use auto, cores or none", options.bind);
   if (options.restarts < 0 || options.backoff < duration{} || options.start_timeout <= duration{})
     return fail(errc::invalid_argument,
-                "restarts, back-off and the start timeout cannot be negative; raise them");
+                "restarts and back-off cannot be negative, and the start timeout must be above 0; "
+                "raise them");
   if (options.program.empty() && !read_variable("SHARDWIRE_KEEPER").empty())
     return fail(errc::invalid_argument,
                 "a rank would launch its own program without end; test was_spawned() first, or "

@@ -39,6 +39,20 @@ expected<int64_t> read_count(const variable_reader& read, const std::string& nam
   return *number;
 }
 
+/// The first of a Slurm list, such as "gpu07" of "gpu[07-09,12],cpu1".
+std::string first_slurm_node(std::string_view list) {
+  std::string name;
+  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      name += list[i];
+      continue;
+    }
+    name += list.substr(i + 1, list.find_first_of(",-]", i) - i - 1);
+    i = std::min(list.find(']', i), list.size());
+  }
+  return name;
+}
+
 /// Open MPI's own is such as "123.0;tcp://10.0.0.1,10.1.0.1:4242".
 std::string mpirun_host(const std::string& uri) {
   auto start = uri.find("tcp://");
@@ -120,19 +134,6 @@ expected<rank_placement> find_placement(const variable_reader& read) {
         !(is_shell && one.launcher == std::string_view{"srun"}))
       return under(one, read);
   return rank_placement{};
-}
-
-std::string first_slurm_node(std::string_view list) {
-  std::string name;
-  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
-    if (list[i] != '[') {
-      name += list[i];
-      continue;
-    }
-    name += list.substr(i + 1, list.find_first_of(",-]", i) - i - 1);
-    i = std::min(list.find(']', i), list.size());
-  }
-  return name;
 }
 
 } // namespace shardwire

@@ -31,7 +31,4 @@ struct rank_placement {
 
 expected<rank_placement> find_placement(const variable_reader& read = read_variable);
 
-/// The first of a Slurm list, such as "gpu07" of "gpu[07-09,12],cpu1".
-std::string first_slurm_node(std::string_view list);
-
 } // namespace shardwire

@@ -1,7 +1,5 @@
 #include "shardwire/runtime/member/process_agent.hpp"
 
-#include <fmt/format.h>
-
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"

@@ -47,7 +47,7 @@ private:
                "rank 0 there is of job '{}' with mesh {}; give every rank one mesh, and "
                "each job its own SHARDWIRE_RENDEZVOUS",
                job_, to_string(record_.shape)));
-    if (outcome_)
+    if (is_concluded_)
       return asked.reply(
           fail(errc::invalid_argument, "this job's ranks have met already; restart all of them"));
     record_.processes.at(guest.at("rank")) = guest.at("address");
@@ -69,7 +69,7 @@ private:
 
   void conclude(const expected<void>& outcome) {
     deadline_ = {};
-    outcome_ = outcome;
+    is_concluded_ = true;
     auto said = outcome.map([&] { return json(record_); });
     // Rank 0 last, since it may leave as soon as it has its answer.
     for (auto guest = guests_.rbegin(); guest != guests_.rend(); ++guest)
@@ -81,7 +81,7 @@ private:
   mesh_record record_;
   std::string job_;
   std::map<int64_t, courier::call> guests_;
-  std::optional<expected<void>> outcome_;
+  bool is_concluded_ = false;
   timer deadline_;
 };
 

@@ -56,8 +56,6 @@ struct actor_type {
 template <class T>
 class actor_class {
 public:
-  explicit actor_class(actor_type& type) : type_(&type) {}
-
   /// Takes a name for each parameter. Parameters and results are whatever nlohmann::json converts,
   /// handles and meshes; a `std::optional` parameter may be left out. A method may also return
   /// nothing, an `expected` or a `future`. An exception fails that call alone.
@@ -78,6 +76,10 @@ public:
   }
 
 private:
+  friend class actor_types;
+
+  explicit actor_class(actor_type& type) : type_(&type) {}
+
   actor_type* type_;
 };
 

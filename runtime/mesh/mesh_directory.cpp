@@ -9,14 +9,11 @@
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire {
-namespace {
 
-std::string name_of(const mesh_shape& shape, int64_t rank) {
+std::string rank_name(const mesh_shape& shape, int64_t rank) {
   return shape.sizes.size() < 2 ? fmt::format("rank {}", rank)
                                 : fmt::format("rank {} ({})", rank, coordinates_text(shape, rank));
 }
-
-} // namespace
 
 mesh_directory::mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs,
                                mesh_record about)
@@ -237,7 +234,7 @@ error mesh_directory::absence(const rank_state& known) const {
     cause += record.keepers.empty() ? "; see its launcher's output"
                                     : "; respawn it, or use a slice without it";
   return {known.phase == rank_phase::frozen ? errc::deadline : errc::peer_lost, cause,
-          name_of(record.shape, known.rank)};
+          rank_name(record.shape, known.rank)};
 }
 
 void mesh_directory::explain(int64_t rank, const peer_id& address, error failure,
@@ -245,7 +242,7 @@ void mesh_directory::explain(int64_t rank, const peer_id& address, error failure
   bool is_about_it = failure.peer == to_string(address);
   if (!failure.peer.empty() && !is_about_it)
     failure.cause = fmt::format("peer {}: {}", failure.peer, failure.cause);
-  failure.peer = name_of(record.shape, rank);
+  failure.peer = rank_name(record.shape, rank);
   if (!is_about_it || record.keepers.empty() ||
       (failure.code != errc::peer_lost && failure.code != errc::stale_handle))
     return done(std::move(failure));

@@ -8,6 +8,9 @@
 
 namespace shardwire {
 
+/// Such as "rank 3 (dp=1,tp=1)", or "rank 3" in a mesh of one dimension.
+std::string rank_name(const mesh_shape& shape, int64_t rank);
+
 /// One process's view of one mesh, which it keeps current by watching the keepers. Thread-safe,
 /// except where it says otherwise.
 class mesh_directory : public std::enable_shared_from_this<mesh_directory> {
@@ -24,9 +27,6 @@ public:
   const mesh_record record;
   /// Set in the launcher, once the mesh has ended and its last line has been handed over.
   const promise<void> output_ended;
-
-  /// Watching begins with the first use, so that a large mesh has no idle connections.
-  void watch_keepers();
 
   /// Asks the keepers of those ranks what is true now. It never fails for a keeper that is lost.
   future<void> refresh(const dims& ranks);
@@ -90,6 +90,8 @@ private:
     timer patience;
   };
 
+  /// Watching begins with the first use, so that a large mesh has no idle connections.
+  void watch_keepers();
   future<json> ask_states(size_t keeper, int64_t version);
   void take_turns();
   void poll(size_t keeper, int64_t version);

@@ -21,7 +21,7 @@ struct mesh_record {
 
 SHARDWIRE_DECLARE_JSON(mesh_record);
 
-/// Letters, digits, and "-_." after the first. `what` is such as "a mesh".
+/// Letters, digits and "_", and also "-." after the first. `what` is such as "a mesh".
 expected<void> check_name(const std::string& name, std::string_view what);
 
 /// `~/.local/state/shardwire`, or its like under XDG_STATE_HOME.

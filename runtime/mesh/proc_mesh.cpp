@@ -1,6 +1,5 @@
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/net/token.hpp"
 
 namespace shardwire {

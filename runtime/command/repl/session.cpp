@@ -4,7 +4,6 @@
 
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
 
 namespace shardwire::repl {
 

@@ -39,6 +39,37 @@ expected<geometry> apply_index(const geometry& whole, size_t dimension, std::str
   return part;
 }
 
+/// Removes `$name` from the start of `text`, and as many `[index]` as it has lists.
+expected<json> take_variable(std::string_view& text, const variables& known) {
+  auto end = std::find_if(text.begin() + 1, text.end(),
+                          [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; });
+  std::string name{text.begin() + 1, end};
+  text.remove_prefix(name.size() + 1);
+  if (!known.contains(name)) {
+    std::vector<std::string> names;
+    for (const auto& [other, value] : known)
+      names.push_back("$" + other);
+    return fail(errc::invalid_argument, "there is no ${}; {}", name,
+                suggest(name, names, "set it with " + name + " = COMMAND"));
+  }
+  const auto* value = &known.at(name);
+  while (value->is_array() && text.starts_with('[')) {
+    auto close = std::min(text.find(']'), text.size() - 1);
+    auto index = parse_integer(trim(text.substr(1, close - 1)));
+    if (!index || *index < 0 || *index >= std::ssize(*value))
+      return fail(errc::invalid_argument, "${} is a list of {}; pick one, as in ${}[0]", name,
+                  value->size(), name);
+    value = &(*value)[*index];
+    text.remove_prefix(close + 1);
+  }
+  if (!value->contains("$handle") || !text.starts_with('['))
+    return *value;
+  auto indices = text.substr(0, std::min(text.find(']'), text.size() - 1) + 1);
+  text.remove_prefix(indices.size());
+  SHARDWIRE_TRY(whole, value_as<handle>(*value));
+  return slice_handle(whole, indices).map([](const handle& part) { return json(part); });
+}
+
 } // namespace
 
 std::string take_word(std::string_view& text) {
@@ -94,36 +125,6 @@ expected<target> parse_target(std::string_view word, bool has_endpoint) {
     return fail(errc::invalid_argument,
                 "'{}' names no endpoint; write ACTOR.ENDPOINT or ACTOR[SLICE].ENDPOINT", word);
   return found;
-}
-
-expected<json> take_variable(std::string_view& text, const variables& known) {
-  auto end = std::find_if(text.begin() + 1, text.end(),
-                          [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; });
-  std::string name{text.begin() + 1, end};
-  text.remove_prefix(name.size() + 1);
-  if (!known.contains(name)) {
-    std::vector<std::string> names;
-    for (const auto& [other, value] : known)
-      names.push_back("$" + other);
-    return fail(errc::invalid_argument, "there is no ${}; {}", name,
-                suggest(name, names, "set it with " + name + " = COMMAND"));
-  }
-  const auto* value = &known.at(name);
-  while (value->is_array() && text.starts_with('[')) {
-    auto close = std::min(text.find(']'), text.size() - 1);
-    auto index = parse_integer(trim(text.substr(1, close - 1)));
-    if (!index || *index < 0 || *index >= std::ssize(*value))
-      return fail(errc::invalid_argument, "${} is a list of {}; pick one, as in ${}[0]", name,
-                  value->size(), name);
-    value = &(*value)[*index];
-    text.remove_prefix(close + 1);
-  }
-  if (!value->contains("$handle") || !text.starts_with('['))
-    return *value;
-  auto indices = text.substr(0, std::min(text.find(']'), text.size() - 1) + 1);
-  text.remove_prefix(indices.size());
-  SHARDWIRE_TRY(whole, value_as<handle>(*value));
-  return slice_handle(whole, indices).map([](const handle& part) { return json(part); });
 }
 
 expected<json> parse_value(std::string_view text, const variables& known) {

@@ -23,9 +23,6 @@ struct target {
 
 expected<target> parse_target(std::string_view word, bool has_endpoint);
 
-/// Removes `$name` from the start of `text`, and as many `[index]` as it has lists.
-expected<json> take_variable(std::string_view& text, const variables& known);
-
 /// JSON in which variables stand for values. The empty text is null.
 expected<json> parse_value(std::string_view text, const variables& known);
 
