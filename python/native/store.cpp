@@ -4,6 +4,7 @@
 
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
+#include "shardwire/tensor/text.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -72,6 +73,7 @@ void bind_store(nb::module_& core) {
   core.def("spawn_store", [](const own<proc_mesh>& procs, const std::string& name, int64_t bytes) {
     return handle_bytes(spawn_store(*procs, name, bytes));
   });
+  core.def("parse_bytes", [](const std::string& text) { return parse_bytes(text).value_or(-1); });
   core.def("find_store", [](const own<proc_mesh>& procs, const std::string& name) {
     return handle_bytes(find_store(*procs, name));
   });

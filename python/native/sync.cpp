@@ -3,6 +3,7 @@
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/limits.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -49,6 +50,7 @@ expected<weight> placed(std::string name, const view& memory, const dims& shape,
 void bind_weights(nb::module_& core) {
   nb::class_<weight_list>(core, "Weights")
       .def_static("empty", [] { return weight_list{{}}; })
+      .def_static("check_count", [](size_t count) { or_raise(check_tensor_count(count)); })
       .def("add_whole",
            [](const weight_list& self, std::string name, const tensor_object& tensor) {
              self->push_back({std::move(name), tensor->memory});

@@ -44,9 +44,12 @@ class Store:
         self._data = data
 
     @classmethod
-    def create(cls, procs: ProcMesh, capacity: int, name: str = "store") -> Self:
-        """Makes a volume of `capacity` bytes in each process, as actors of that name."""
-        return cls(Future[bytes](_core.spawn_store(procs._native, name, int(capacity))).get())
+    def create(cls, procs: ProcMesh, capacity: int | str, name: str = "store") -> Self:
+        """Makes a volume of `capacity`, such as "1 GiB", in each process: actors of that name."""
+        size = _core.parse_bytes(capacity) if isinstance(capacity, str) else int(capacity)
+        if size < 0:
+            raise ArgumentError(f"{capacity!r} is no capacity; give bytes, or such as '1 GiB'")
+        return cls(Future[bytes](_core.spawn_store(procs._native, name, size)).get())
 
     @classmethod
     def open(cls, procs: ProcMesh, name: str = "store") -> Self:

@@ -102,6 +102,8 @@ def flatten(state: Mapping[Any, Any]) -> dict[str, Any]:
         if is_tensor(value):
             if (name := _name_of(path)) in tensors:
                 raise ArgumentError(f"two tensors go by '{name}'; rename one")
+            if name.startswith(REST[:-1]):
+                raise ArgumentError(f"names that begin with {REST[:-1]} are reserved; rename it")
             tensors[name] = value
     return tensors
 

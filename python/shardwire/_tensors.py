@@ -66,9 +66,17 @@ def why_not_plain(tensor: Any) -> str | None:
         return "it is conjugated or negated lazily; call resolve_conj() and resolve_neg()"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"it is on {tensor.device}; move it to the CPU or an NVIDIA GPU"
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        return "its storage has been freed; allocate it first"
+    if tensor.numel() and _end_in_storage(tensor) > tensor.untyped_storage().nbytes():
+        return "its storage has been freed or shrunk; allocate it first"
     return None
+
+
+def _end_in_storage(tensor: Any) -> int:
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+    return int((tensor.storage_offset() + span) * tensor.element_size())
 
 
 def _borrow_torch(tensor: Any) -> Borrowed:

@@ -144,8 +144,13 @@ class _Guard(TorchFunctionMode):  # type: ignore[misc]
         raise self._trace.refusals[-1]
 
 
-def _distinct(tensors: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
-    return {(one.data_ptr(), one.shape, one.stride()): one for one in tensors}.values()
+def _loaded_bytes(trace: _Recorder) -> dict[int, int]:
+    """By storage. Destinations that overlap are refused later, unless they are tied."""
+    parts = (shard.tensor for shards in trace.shards.values() for shard in shards)
+    counts: dict[int, int] = defaultdict(int)
+    for part in {one.data_ptr(): one for one in parts}.values():
+        counts[_storage(part)] += part.nbytes
+    return counts
 
 
 def _bytes_in(marks: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -159,12 +164,12 @@ def _unfilled(needed: Mapping[str, torch.Tensor], trace: _Recorder) -> Iterator[
     for name, tensor in needed.items():
         if tensor.numel():
             by_storage[_storage(tensor)][name] = tensor
+    loaded_bytes = _loaded_bytes(trace)
     for storage, tensors in by_storage.items():
-        loaded = [target for _, target in trace.loaded[storage]]
         size = next(iter(tensors.values())).untyped_storage().nbytes()
-        # Destinations that overlap are refused later, so the usual case needs only a count.
-        if sum(one.nbytes for one in _distinct(loaded)) == size:
+        if loaded_bytes[storage] == size:
             continue
+        loaded = [target for _, target in trace.loaded[storage]]
         marks = torch.zeros(size, dtype=torch.bool, device="cpu")
         for one in loaded + trace.filled[storage]:
             _bytes_in(marks, one).fill_(True)

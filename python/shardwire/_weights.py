@@ -48,15 +48,25 @@ def _plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for name, value in pairs:
+        if name in found:
+            raise ArgumentError(f"tensor '{name}': it comes twice; give its shards as one list")
+        found[name] = value
+    return found
+
+
 def _called(weights: Any) -> Mapping[str, Any]:
     given = weights() if callable(weights) else weights
     if isinstance(given, Iterator):
-        return dict(given)
+        return _each_once(given)
     if not isinstance(given, Mapping):
         raise TypeError(
             f"weights cannot be a {type(given).__name__}; pass a dict from names to tensors, a "
             "module, or a function that gives such a dict"
         )
+    _core.Weights.check_count(len(given))
     return given
 
 

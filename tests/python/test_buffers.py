@@ -138,9 +138,9 @@ def test_memory_that_is_refused_as_a_destination(make, words):
         sw.Subscriber([publisher.handle], {"w": make()})
 
 
-def freed():
+def shrunk(size):
     tensor = torch.zeros(8)[2:]
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(size)
     return tensor
 
 
@@ -154,7 +154,8 @@ def freed():
         (lambda: torch.empty(2, device="meta"), "on meta"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),
-        (freed, "freed"),
+        (lambda: shrunk(0), "freed"),
+        (lambda: shrunk(28), "shrunk"),
     ],
 )
 def test_what_is_no_plain_tensor(make, words):

@@ -190,3 +190,11 @@ def test_bad_arguments_name_their_mend(store):
 def test_a_reserved_name_is_refused(store):
     with pytest.raises(ValueError, match="reserved; "):
         store.put_state_dict("reserved", {"$rest/x": np.ones(2)})
+
+
+def test_a_capacity_may_have_a_unit(procs, name):
+    with pytest.raises(ValueError, match="'1 GiBB' is no capacity; "):
+        sw.Store.create(procs, "1 GiBB", name)
+    usage = sw.Store.create(procs, "1 MiB", name).usage().get()
+    procs.actors(name).stop()
+    assert [one["capacity"] for one in usage] == [1 << 20] * 4

@@ -228,3 +228,16 @@ def test_a_restarted_publisher():
 def test_bad_arguments(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+def test_a_name_that_is_listed_twice_is_refused():
+    def halves():
+        return (("w", sw.LocalShard(np.zeros(2), [4], [start])) for start in (0, 2))
+
+    with sw.Publisher({"w": np.ones(4)}, snapshot=True) as publisher:
+        for make in [
+            lambda: sw.Subscriber([publisher.handle], halves),
+            lambda: sw.Publisher(halves, snapshot=True),
+        ]:
+            with pytest.raises(ValueError, match="'w'.*twice; .*list"):
+                make()

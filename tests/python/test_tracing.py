@@ -161,6 +161,18 @@ def test_what_cannot_be_traced_is_named(load, words):
         pulled({"weight": torch.ones(2, 2)}, layer, lambda given: load(layer, next(given)[1]))
 
 
+def test_tied_sources_in_one_place_fill_it_only_once():
+    tied, live = torch.ones(2), torch.zeros(4)
+
+    def load(weights):
+        given = dict(weights)
+        live[:2].copy_(given["w"])
+        live[:2].view(1, 2).copy_(given["v"].view(1, 2))
+
+    with pytest.raises(sw.PlanError, match="'live'.*unfilled"):
+        pulled({"w": tied, "v": tied}, {"live": live}, load)
+
+
 def test_skipped_sources_and_parameters_must_be_listed():
     layer = nn.Linear(2, 2)
     sources = {"w": torch.ones(2, 2), "rotary": torch.ones(1)}
