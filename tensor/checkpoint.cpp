@@ -26,6 +26,7 @@ expected<file_list> read_index(const fs::path& index_file) {
   if (!weight_map.is_object())
     return fail(errc::invalid_argument, "index {} has no \"weight_map\"; download it again",
                 index_file.string());
+  SHARDWIRE_CHECK(check_tensor_count(weight_map.size()));
   file_list result;
   for (const auto& [name, entry] : weight_map.items()) {
     // Only the name is checked: Hugging Face's cache is made of links that leave the folder.

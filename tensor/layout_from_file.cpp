@@ -221,15 +221,31 @@ private:
         number %= each;
       }
       if (size > 1 && (rule.heads || !rule.head_keys.empty())) {
-        SHARDWIRE_TRY(whole, with_whole_heads(tensor, rule, file_.mesh.names[i], size));
+        SHARDWIRE_TRY(whole, with_whole_heads(tensor, rule, file_.mesh.names[i], size,
+                                              earlier_shards(tensor, how, i)));
         how[i] = whole;
       }
     }
     return how;
   }
 
+  /// Into how many shards the mesh's earlier dimensions cut what `how[last]` cuts. A strided shard
+  /// does not count, since it divides what the later ones leave.
+  int64_t earlier_shards(const stored_tensor& tensor, const placements& how, size_t last) const {
+    auto axis = [&](const placement& one) {
+      return one.dimension < 0 ? one.dimension + std::ssize(tensor.shape) : one.dimension;
+    };
+    int64_t count = 1;
+    for (size_t i = 0; i < last; ++i)
+      if (how[i].what == placement::kind::shard && how[i].split_factor == 1 &&
+          axis(how[i]) == axis(how[last]))
+        count *= std::max<int64_t>(file_.mesh.sizes[i] / std::max<int64_t>(how[i].copies, 1), 1);
+    return count;
+  }
+
   expected<placement> with_whole_heads(const stored_tensor& tensor, const placement_rule& rule,
-                                       const std::string& dimension, int64_t ranks) {
+                                       const std::string& dimension, int64_t ranks,
+                                       int64_t earlier) {
     SHARDWIRE_CHECK(rule.heads ? expected<void>{} : read_config());
     SHARDWIRE_TRY(heads, rule.heads ? rule.heads : config_->count(rule.head_keys));
     if (!heads)
@@ -237,12 +253,20 @@ private:
           errc::invalid_argument, tensor.name,
           "no config.json beside the model gives {}; add it, or make \"heads\" a number",
           rule.head_keys.front());
+    auto each = *heads / earlier;
+    bool divides = each % ranks == 0 || (rule.copies_as_needed && ranks % each == 0);
+    if (earlier > 1 && (*heads % earlier != 0 || !divides))
+      return fail_tensor(errc::invalid_argument, tensor.name,
+                         "{}={} would split one of its {} heads, which are in {} shards already; "
+                         "shard it less",
+                         dimension, ranks, *heads, earlier);
     if (!rule.copies_as_needed && *heads % ranks != 0)
       return fail_tensor(errc::invalid_argument, tensor.name,
                          "{}={} would split one of its {} heads; use a divisor of {}", dimension,
                          ranks, *heads, *heads);
     return keep_heads_whole(rule.fixed, tensor, *heads,
-                            rule.copies_as_needed ? "key/value" : "attention", dimension, ranks);
+                            rule.copies_as_needed ? "key/value" : "attention", dimension,
+                            earlier * ranks);
   }
 
   const layout_file& file_;

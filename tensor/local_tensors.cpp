@@ -121,7 +121,9 @@ public:
         first[*how.concat] = others[*how.concat] = layer[*how.concat];
       if (others != layer)
         return misfit(tensor, shape, layer);
-      layer[*how.concat] += shape[*how.concat];
+      auto& joined = layer[*how.concat];
+      if (__builtin_add_overflow(joined, shape[*how.concat], &joined))
+        return too_large();
     }
     number_ = how.stack_number;
     places_.push_back({layers_.size() - 1, std::move(first), std::move(shape)});
@@ -130,6 +132,11 @@ public:
   }
 
   expected<local_tensor> finish() {
+    auto whole = layers_.front();
+    if (number_)
+      whole.insert(whole.begin(), std::ssize(layers_));
+    if (!byte_count(result_.memory.type, whole))
+      return too_large();
     auto layer = geometry::dense(result_.memory.type, layers_.front());
     for (size_t i = 0; i < places_.size(); ++i) {
       auto& [tensor, part, within] = result_.members[i];
@@ -141,9 +148,7 @@ public:
       if (const auto& turn = where_.mapping_of(tensor).transpose; !turn.empty())
         within = *within.transpose(turn[0], turn[1]);
     }
-    if (number_)
-      layer.shape.insert(layer.shape.begin(), std::ssize(layers_));
-    result_.memory = geometry::dense(layer.type, layer.shape);
+    result_.memory = geometry::dense(layer.type, whole);
     return std::move(result_);
   }
 
@@ -155,6 +160,13 @@ private:
                        "a shard of shape {} does not fit beside {} in '{}'; check the placements "
                        "and \"concat\"",
                        to_string(shape), to_string(others), result_.name);
+  }
+
+  unexpected too_large() const {
+    return fail_tensor(
+        errc::invalid_argument, result_.name,
+        "it is too large, or has over {} dimensions, once joined; join fewer tensors",
+        max_dimensions);
   }
 
   struct place {

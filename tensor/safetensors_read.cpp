@@ -95,7 +95,8 @@ expected<safetensors_file> safetensors_file::open_header(const std::filesystem::
   result.file_.reset(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
   if (!result.file_ || ::fstat(result.file_.get(), &status) != 0)
-    return fail(errc::invalid_argument, "cannot open {}: {}; check the path, or download it again",
+    return fail(errc::invalid_argument,
+                "cannot open {}: {}; name a file or folder on this host, downloaded whole",
                 path.string(), errno_text(errno));
   if (!S_ISREG(status.st_mode))
     return fail(errc::invalid_argument, "{} is not a regular file; name a .safetensors file",

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 import torch
-from harness import PROGRAM, load, run, run_json, save_model
+from harness import PROGRAM, load, run, run_json, save_model, write_layout
 
 
 def safetensors(header):
@@ -49,6 +49,12 @@ def test_a_model_past_a_limit(tmp_path, content, words):
     assert_refused_cheaply(words, model, "--to", "dp=2")
 
 
+def test_an_index_of_too_many_tensors(tmp_path):
+    homes = ",".join(f'"{number}":"a"' for number in range(4_000_001))
+    (tmp_path / "model.safetensors.index.json").write_text(f'{{"weight_map":{{{homes}}}}}')
+    assert_refused_cheaply("more than 4000000 tensors", tmp_path, "--to", "dp=2")
+
+
 def test_a_model_at_the_limits(tmp_path):
     (model := tmp_path / "model.safetensors").write_bytes(one_tensor("n" * 65_536, [0] * 32))
     assert run_json("reshard", model, "--to", "fsdp=2")["verified"]
@@ -65,6 +71,17 @@ def test_a_model_at_the_limits(tmp_path):
 def test_a_layout_past_a_limit(llama, tmp_path, content, words):
     (layout := tmp_path / "layout.json").write_text(content())
     assert_refused_cheaply(words, llama, "--to", layout)
+
+
+@pytest.mark.parametrize("how", [{"concat": 1}, {"stack": True}])
+def test_tensors_that_are_too_large_once_joined(tmp_path, how):
+    entry = {"dtype": "F32", "shape": [0, 1 << 60], "data_offsets": [0, 0]}
+    header = {f"w.{number}": entry for number in range(8)}
+    (model := tmp_path / "model.safetensors").write_bytes(safetensors(json.dumps(header).encode()))
+    matches = header if "concat" in how else ["w.*"]
+    rules = [{"match": one, "into": "x", "placements": ["replicate"], **how} for one in matches]
+    layout = write_layout(tmp_path / "layout.json", "a=1", rules)
+    assert_refused_cheaply("too large", model, "--to", layout)
 
 
 def test_a_file_with_no_end(llama):

@@ -84,6 +84,23 @@ TEST_F(layouts, tp_keeps_heads_whole_or_refuses) {
   EXPECT_TRUE(refused("tp=2", "model's own config.json"));
 }
 
+TEST_F(layouts, heads_stay_whole_when_an_earlier_mesh_dimension_cuts_them_too) {
+  use_model({{"w", {12, 4}}});
+  auto cut = [&](const std::string& first, const std::string& second) {
+    return folder.write("layout.json", R"({"mesh": "a=2,b=2", "tensors": [
+      {"match": "*", "placements": [)" + first +
+                                           "," + second + "]}]}");
+  };
+  const std::string two = R"({"shard": 0, "heads": 2})";
+  const std::string four = R"({"shard": -2, "heads": 4})";
+  EXPECT_TRUE(refused(cut(two, two), "2 heads"));
+  EXPECT_TRUE(refused(cut(R"({"shard": -2})", two), "2 heads"));
+  EXPECT_EQ(held(cut(four, four), "w", 1), "[3:6, 0:4]");
+  EXPECT_EQ(held(cut(R"({"shard": 1})", two), "w", 1), "[6:12, 0:2]");
+  EXPECT_EQ(held(cut(two, R"({"shard": 0, "heads": 2, "copies": "as_needed"})"), "w", 1),
+            "[0:6, 0:4]");
+}
+
 TEST_F(layouts, gpt2_gives_each_rank_its_heads_of_q_k_and_v) {
   use_model({{"h.0.attn.c_attn.weight", {4, 12}}, {"h.0.attn.c_proj.weight", {4, 4}}},
             R"({"n_head": 2})");
