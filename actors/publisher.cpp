@@ -28,6 +28,8 @@ expected<catalog_ptr> catalog_now(const weight_source& tensors, const offer_opti
     return std::make_shared<weight_catalog>(std::move(made));
   } catch (const std::exception& problem) {
     return fail(errc::invalid_argument, "reading the weights threw: {}", problem.what());
+  } catch (...) {
+    return fail(errc::invalid_argument, "reading the weights threw");
   }
 }
 

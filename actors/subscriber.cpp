@@ -155,6 +155,10 @@ expected<void> subscriber::set_sources(std::vector<publisher_handle> sources) co
   return {};
 }
 
+void subscriber::rule_out_restarts() const {
+  state_->actor->post([](resident& self) { as_subscriber(self).rule_out_restarts(); });
+}
+
 future<void> subscriber::invalidate() const {
   return state_->add({.start = sync::make_invalidation}).then([](int64_t) {
     return expected<void>{};

@@ -13,6 +13,10 @@ namespace shardwire {
 
 class actor_host;
 
+namespace tables {
+class migration;
+} // namespace tables
+
 struct subscriber_options {
   /// Globs of tensors that the sources offer and this subscriber does not read.
   std::vector<std::string> ignore;
@@ -86,6 +90,7 @@ public:
 
 private:
   friend class runtime_ref;
+  friend class tables::migration;
   struct state;
 
   explicit subscriber(std::shared_ptr<state> made) : state_(std::move(made)) {}
@@ -94,6 +99,9 @@ private:
                                    const weights& live, subscriber_options options);
 
   future<std::vector<offered_tensor>> list_offered(std::optional<duration> timeout) const;
+
+  /// For sources that belong to one round of a reshard, of which a young one is only late.
+  void rule_out_restarts() const;
 
   std::shared_ptr<state> state_;
 };

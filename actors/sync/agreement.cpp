@@ -131,7 +131,7 @@ expected<bool> agreement::check_restarts(combination& last) {
     chase();
     return false;
   }
-  last = {{}, *target_};
+  last = {{}, *target_, last.can_restart};
   for (const auto& one : sources)
     last.ids.push_back(one.id);
   std::sort(last.ids.begin(), last.ids.end());

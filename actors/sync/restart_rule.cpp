@@ -6,6 +6,8 @@ namespace shardwire::sync {
 
 std::optional<size_t> find_outdated(std::span<const testimony> sources, int64_t version,
                                     const combination& last) {
+  if (!last.can_restart)
+    return std::nullopt;
   auto was_there = [&](const testimony& one) {
     return std::binary_search(last.ids.begin(), last.ids.end(), one.id);
   };

@@ -21,6 +21,7 @@ struct testimony {
 struct combination {
   std::vector<uint64_t> ids; ///< Sorted.
   int64_t version = 0;
+  bool can_restart = true; ///< False for sources that are made for one pull.
 };
 
 /// A restarted rank publishes numbers again, with other weights. This gives the index of a source

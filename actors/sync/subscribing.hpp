@@ -23,6 +23,7 @@ public:
   void add(call next);
   void cancel(uint64_t number, const error& reason);
   void set_sources(const std::vector<publisher_handle>& handles) { own_.sources.assign(handles); }
+  void rule_out_restarts() { own_.last_combined.can_restart = false; }
 
   line_listener& door() override { return own_.relay; }
   void advance() override;

@@ -99,6 +99,7 @@ expected<void> migration::pull(sitting& call) {
   SHARDWIRE_TRY(reader,
                 wire_.make_subscriber(sources, std::exchange(wanted_, {}),
                                       {.ignore = {"*"}, .relay = false, .stages_on_host = true}));
+  reader.rule_out_restarts();
   auto pulled = call.finish(reader.pull(0, call.time_left(), gpu_stream::none()));
   report.moved = reader.last_pull().moved;
   static_cast<void>(reader.close().get());

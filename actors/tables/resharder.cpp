@@ -92,6 +92,8 @@ expected<void> resharder::run_hook(const table_hook& hook, std::string_view name
     outcome = hook(changing_);
   } catch (const std::exception& problem) {
     outcome = fail(errc::actor, "it threw: {}", problem.what());
+  } catch (...) {
+    outcome = fail(errc::actor, "it threw");
   }
   if (!outcome)
     outcome.error().cause = fmt::format("the {} hook failed: {}", name, outcome.error().cause);

@@ -127,6 +127,30 @@ TEST(votes, a_failed_rebuild_says_which_plan_is_in_force) {
   EXPECT_TRUE(all.is_whole());
 }
 
+TEST(votes, a_hook_may_throw_anything) {
+  table_options failing{.drain = [](const auto&) -> expected<void> { throw 1; }};
+  crew all{two, before, {{}, failing}};
+  EXPECT_TRUE(fails_with(all.reshard(swapped)[1], errc::actor, "the drain hook failed"));
+  EXPECT_TRUE(all.is_whole());
+}
+
+TEST(votes, a_rank_that_drains_slowly_is_not_taken_for_a_restarted_one) {
+  std::optional<crew> all;
+  auto has_moved_bytes = [](const counters& now) {
+    return std::ranges::any_of(now.bytes_by_transport, [](auto& one) { return one.second > 0; });
+  };
+  auto until_rank_1_has_read = [&](const auto&) {
+    EXPECT_TRUE(eventually([&] { return has_moved_bytes(all->nodes[1]->statistics()); }));
+    return expected<void>{};
+  };
+  all.emplace(two, table_plan{{"a", sharding::table_wise(0)}, {"b", sharding::row_wise({0, 2})}},
+              std::vector<table_options>{{}, {}, {.drain = until_rank_1_has_read}, {}});
+  for (const auto& one :
+       all->reshard({{"a", sharding::table_wise(1)}, {"b", sharding::table_wise(3)}}))
+    must(one);
+  EXPECT_TRUE(all->is_whole());
+}
+
 /// Two full ranks have swapped and voted yes, while a third is still in its drain hook.
 class doubt : public ::testing::Test {
 protected:

@@ -64,6 +64,8 @@ std::shared_ptr<const survey> surveyor::look_at(std::span<const view> tensors) {
     result = ask(*scanner, number, tensors);
   } catch (const std::exception& problem) {
     result = fail(errc::io, "{}", problem.what());
+  } catch (...) {
+    result = fail(errc::io, "it threw");
   }
   if (!result)
     log_->warn_once(
