@@ -10,6 +10,7 @@
 
 #include "shardwire/actors/await.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/forks.hpp"
 
 namespace shardwire {
 namespace {
@@ -185,7 +186,7 @@ void links::hand_to_caf(connection proved) {
   auto id = proved.id;
   auto& made = links_[peer];
   made.id = id;
-  made.socket.reset(::fcntl(proved.socket.get(), F_DUPFD_CLOEXEC, 0));
+  made.socket = closed_in_forks(unique_fd{::fcntl(proved.socket.get(), F_DUPFD_CLOEXEC, 0)});
   made.handshake_deadline =
       timer{*loop_, timeout_, [this, peer, id] { drop(peer, id, detail::timed_out(timeout_)); }};
   auto scribe = system_.middleman().backend().new_scribe(proved.socket.release());

@@ -25,7 +25,7 @@ struct pending_atomic {
   void give_up(const error& reason) const {
     report(sent ? make_failure(
                       errc::unknown_outcome,
-                      "the atomic may or may not have been applied ({}); read the word to find out",
+                      "the atomic may or may not have been applied ({}); fetch_add 0 to find out",
                       reason.cause)
                 : reason);
   }

@@ -18,7 +18,8 @@ struct write_notice {
   static void fields(auto& self, auto& visit) { visit(self.name, self.tag, self.writer); }
 };
 
-/// Runs on one of Shardwire's threads, and must not block or throw.
+/// Runs on one of Shardwire's threads, and must not block or throw. For a write that landed before
+/// a drop, it may run just after that drop.
 using write_listener = std::function<void(const write_notice&)>;
 
 struct buffer_options {

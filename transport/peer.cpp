@@ -61,7 +61,8 @@ bool has_surely_gone(const error& failure) {
   auto says = [&](const char* words) { return failure.cause.find(words) != std::string::npos; };
   return failure.code == errc::stale_handle ||
          (failure.code == errc::peer_lost && !says("no answer") && !says("route") &&
-          !says("unreachable") && !says("timed out") && !says("another host"));
+          !says("unreachable") && !says("timed out") && !says("another host") &&
+          !says("cannot dial"));
 }
 
 } // namespace shardwire

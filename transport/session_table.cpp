@@ -127,20 +127,23 @@ reply_future session_table::apply(const atomic_request& request) {
   auto* address = (*record)->base() + request.offset;
   if (reinterpret_cast<uintptr_t>(address) % size != 0)
     return now({errc::invalid_argument});
+  // The owner may have read the word between its drop and this change.
+  auto answer = [record](uint64_t old) {
+    return expected<service_reply>{
+        service_reply{(*record)->dropped ? errc::unknown_outcome : errc{}, old}};
+  };
   if (auto* home = (*record)->home)
     return cuda::run_atomic(home, address,
                             request.swap ? std::optional{request.compare} : std::nullopt,
                             request.operand)
-        .then([record](uint64_t old) {
-          return expected<service_reply>{
-              service_reply{(*record)->dropped ? errc::unknown_outcome : errc{}, old}};
-        });
+        .then(answer);
   std::atomic_ref word{*reinterpret_cast<uint64_t*>(address)};
-  if (!request.swap)
-    return now({{}, word.fetch_add(request.operand)});
   auto old = request.compare;
-  word.compare_exchange_strong(old, request.operand);
-  return now({{}, old});
+  if (request.swap)
+    word.compare_exchange_strong(old, request.operand);
+  else
+    old = word.fetch_add(request.operand);
+  return reply_future::of(answer(old));
 }
 
 void session_table::revoke(uint64_t generation) {

@@ -1,12 +1,15 @@
 """The package as a guest in a process: imports, signals, the GIL, forks and exit."""
 
+import pickle
 import re
 import subprocess
 import sys
 import textwrap
+import weakref
 
+import numpy as np
 import pytest
-from harness import BIN
+from harness import BIN, wait_until
 from scripts import run_script
 
 import shardwire as sw
@@ -242,6 +245,47 @@ os._exit(0) if os.fork() else input()
         with pytest.raises((sw.PeerLostError, sw.StaleHandleError)):
             handle.read_into(bytearray(1)).get(10)
         print(file=owner.stdin, flush=True)
+
+
+def test_a_forked_child_does_not_keep_a_dead_writers_hold():
+    writer = """
+import os, pickle, sys, shardwire as sw
+pickle.load(sys.stdin.buffer).write_from(bytes(8)).get()
+os._exit(0) if os.fork() else sys.stdin.read()
+"""
+    tensor = np.ones(8, np.uint8)
+    buffer, alive = sw.Buffer(tensor, writable=True), weakref.ref(tensor)
+    del tensor
+    with subprocess.Popen([sys.executable, "-c", writer], stdin=subprocess.PIPE) as process:
+        pickle.dump(buffer.handle, process.stdin)
+        process.stdin.flush()
+        assert process.wait() == 0 and not alive().any()
+        buffer.drop()
+        wait_until(lambda: alive() is None)
+
+
+def test_having_no_descriptor_left_is_not_blamed_on_the_peer():
+    run_script("""
+        import resource
+        class Owner(sw.Actor):
+            @sw.endpoint
+            def open(self):
+                self.buffer = sw.Buffer(b"x")
+                return self.buffer.handle
+        with sw.spawn_procs({"n": 1}) as procs:
+            handle, out = procs.spawn("owner", Owner).open.call_one().get(), bytearray(1)
+            usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+            failure = None
+            try:
+                handle.read_into(out).get()
+            except sw.Error as error:
+                failure = str(error)
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+            assert "ulimit -n" in failure, failure
+            handle.read_into(out).get()
+            assert out == b"x"
+    """)
 
 
 def test_data_loader_workers():

@@ -74,7 +74,7 @@ TEST_P(remote_conformance, an_atomic_is_applied_at_most_once_and_says_when_it_ca
   auto start = must(own->fetch_add(word, 0).get());
   EXPECT_EQ(start, *on_host(dtype::u64, {}, 1).data<uint64_t>());
   owner->freeze();
-  EXPECT_TRUE(fails_with(own->fetch_add(word, 1, 1s).get(), errc::unknown_outcome));
+  EXPECT_TRUE(fails_with(own->fetch_add(word, 1, 1s).get(), errc::unknown_outcome, "fetch_add 0"));
   owner->resume();
   EXPECT_EQ(must(own->fetch_add(word, 0).get()), start + 1);
 }

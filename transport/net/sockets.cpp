@@ -138,7 +138,7 @@ private:
                                 error_code problem, const tcp::resolver::results_type& found) {
                               --resolving_;
                               if (problem)
-                                last_problem_ = problem.message();
+                                own_problem_ = problem.message();
                               for (const auto& one : found)
                                 untried_.emplace_back(one.endpoint(), index);
                               try_next();
@@ -153,10 +153,16 @@ private:
       if (socket &&
           (::connect(socket.get(), address.data(), address.size()) == 0 || errno == EINPROGRESS))
         return await_connection(std::move(socket), index);
-      last_problem_ = errno_text(errno);
+      bool is_verdict = errno == ECONNREFUSED || errno == ENETUNREACH || errno == EHOSTUNREACH;
+      (is_verdict ? last_problem_ : own_problem_) = errno_text(errno);
     }
-    if (attempts_.empty() && resolving_ == 0)
-      finish(fail(errc::peer_lost, "cannot connect: {}; check that it is running", last_problem_));
+    if (!attempts_.empty() || resolving_ > 0)
+      return;
+    if (last_problem_.empty())
+      return finish(fail(errc::peer_lost,
+                         "cannot dial it: {}; check its host's name, and `ulimit -n` here",
+                         own_problem_));
+    finish(fail(errc::peer_lost, "cannot connect: {}; check that it is running", last_problem_));
   }
 
   void await_connection(unique_fd socket, size_t index) {
@@ -183,7 +189,8 @@ private:
   std::deque<std::pair<tcp::endpoint, size_t>> untried_;
   std::list<watched_fd> attempts_;
   int resolving_ = 0;
-  std::string last_problem_ = "it has no address";
+  std::string last_problem_;
+  std::string own_problem_ = "it has no address"; ///< Says nothing of whether the peer lives.
   timer deadline_;
   timer stagger_;
 };

@@ -9,6 +9,7 @@
 #include <array>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/forks.hpp"
 #include "shardwire/transport/iovec_list.hpp"
 #include "shardwire/transport/net/control_connection.hpp"
 #include "shardwire/transport/shm/life_sign.hpp"
@@ -33,7 +34,7 @@ expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {
   if (!is_same_user(socket))
     return fail(errc::unavailable, "it belongs to another user");
   auto result = std::make_shared<peer_process>();
-  result->socket_.reset(::fcntl(socket, F_DUPFD_CLOEXEC, 0));
+  result->socket_ = closed_in_forks(unique_fd{::fcntl(socket, F_DUPFD_CLOEXEC, 0)});
   if (!result->socket_)
     return fail(errc::limit, "cannot connect: {}; raise `ulimit -n`", errno_text(errno));
   result->pid_ = credentials_of(socket).pid; // 0 in a pid namespace that this one cannot see.
