@@ -8,8 +8,7 @@
 namespace shardwire {
 
 line_reader::outcome line_reader::read(int file, const line_handler& each) {
-  constexpr size_t longest = 64 << 10;
-  std::array<char, longest> chunk;
+  std::array<char, 64 << 10> chunk;
   auto count = ::read(file, chunk.data(), chunk.size());
   if (count < 0 && (errno == EAGAIN || errno == EINTR))
     return outcome::empty;
@@ -17,12 +16,14 @@ line_reader::outcome line_reader::read(int file, const line_handler& each) {
     finish(each);
     return outcome::ended;
   }
+  auto searched = rest_.size();
   rest_.append(chunk.data(), count);
   size_t first = 0;
-  for (size_t end = 0; (end = rest_.find('\n', first)) != std::string::npos; first = end + 1)
+  for (auto end = rest_.find('\n', searched); end != std::string::npos;
+       first = end + 1, end = rest_.find('\n', first))
     each(rest_.substr(first, end - first - (end > first && rest_[end - 1] == '\r' ? 1 : 0)));
   rest_.erase(0, first);
-  if (rest_.size() > longest)
+  if (rest_.size() > longest_)
     finish(each);
   return outcome::more;
 }

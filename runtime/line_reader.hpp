@@ -12,13 +12,19 @@ public:
 
   using line_handler = std::function<void(std::string)>;
 
-  /// One read. A line of over 64 KiB comes in pieces.
+  line_reader() = default;
+
+  /// A longer line comes in pieces.
+  explicit line_reader(size_t longest) : longest_(longest) {}
+
+  /// One read.
   outcome read(int file, const line_handler& each);
 
   /// Hands over a last line that has no end.
   void finish(const line_handler& each);
 
 private:
+  size_t longest_ = 64 << 10;
   std::string rest_;
 };
 

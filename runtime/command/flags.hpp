@@ -3,6 +3,8 @@
 // The command line's parts that several commands share. CLI11 compiles slowly: include this
 // sparingly.
 
+#include <cmath>
+
 #include <CLI/CLI.hpp>
 
 #include "shardwire/runtime/command/commands.hpp"
@@ -40,12 +42,22 @@ using action = std::function<expected<void>()>;
 inline const CLI::Validator not_empty{
     [](const std::string& value) { return value.empty() ? "it is empty" : ""; }, ""};
 
+/// NaN would pass a plain range.
+inline CLI::Validator number_in(double least, double most) {
+  CLI::Validator is_number{
+      [](const std::string& value) {
+        return std::isnan(std::strtod(value.c_str(), nullptr)) ? "it is not a number" : "";
+      },
+      ""};
+  return is_number & CLI::Range(least, most);
+}
+
 /// Adds the common flags, and makes `chosen` run the command if it is the one named.
 inline void finish_command(CLI::App& command, action& chosen,
                            std::function<expected<void>(const settings&, bool as_json)> run) {
   auto flags = std::make_shared<common_flags>();
   command.add_option("--transport", flags->transport,
-                     "auto (the fastest that works), shm, verbs or tcp");
+                     "auto, shm, verbs or tcp; `plan` takes auto for verbs");
   command.add_option("--config", flags->config, "A JSON file of settings")
       ->type_name("FILE")
       ->check(not_empty);

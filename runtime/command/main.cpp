@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <iostream>
@@ -14,7 +16,7 @@ void add_plan(CLI::App& app, action& chosen) {
   auto& command = *app.add_subcommand("plan", "Show what a reshard would move, from headers alone");
   add_request(command, arguments->request);
   command.add_option("--link-gbps", arguments->link_gbps, "Each rank's link, in Gbit/s")
-      ->check(CLI::Range(0.001, 1e6))
+      ->check(number_in(0.001, 1e6))
       ->capture_default_str();
   finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
     return run_plan(*arguments, options, as_json);
@@ -87,6 +89,10 @@ void add_rank(CLI::App& app) {
 }
 
 void prepare_process() {
+  // A closed one's number would go to a socket. Read-only, so that output to it still fails.
+  for (int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    if (::fcntl(standard, F_GETFD) < 0)
+      ::open("/dev/null", O_RDONLY);
   std::signal(SIGXFSZ, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -116,7 +122,10 @@ expected<void> run(int argc, char** argv) {
     app.exit(request);
     return {};
   } catch (const CLI::ParseError& problem) {
-    return fail(errc::invalid_argument, "{}; see --help", problem.what());
+    bool has_bare_program =
+        app.got_subcommand("launch") && dynamic_cast<const CLI::ExtrasError*>(&problem) != nullptr;
+    return fail(errc::invalid_argument, "{}; {}see --help", problem.what(),
+                has_bare_program ? "put the program after --, or " : "");
   }
   if (!chosen)
     return fail(errc::invalid_argument, "name a command, such as reshard; see --help");
@@ -137,7 +146,7 @@ int main(int argc, char** argv) {
   } catch (const std::exception& problem) {
     outcome = fail(errc::limit, "{}; check free memory and `ulimit -a`", problem.what());
   }
-  if (outcome && !std::cout.flush())
+  if (outcome && (!std::cout.flush() || std::ferror(stdout) != 0))
     outcome = fail(errc::io, "cannot write to standard output; check where it goes");
   if (outcome)
     return 0;

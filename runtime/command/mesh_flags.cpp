@@ -13,7 +13,7 @@ void add_seconds(CLI::App& command, const std::string& flag, duration& target,
   };
   command.add_option_function<double>(flag, store, help)
       ->type_name("SECONDS")
-      ->check(CLI::Range(0.0, 1e9));
+      ->check(number_in(0, 1e9));
 }
 
 /// Each use of the flag adds its value as it is, which CLI11's own lists would not do with "[a,b]".
@@ -119,7 +119,7 @@ void add_top(CLI::App& app, action& chosen) {
   auto& command = *app.add_subcommand("top", "Show a mesh's traffic, memory and versions, live");
   command.add_option("NAME", arguments->name, "The mesh")->required();
   command.add_option("--interval", arguments->interval, "Seconds between two looks")
-      ->check(CLI::Range(0.05, 3600.0));
+      ->check(number_in(0.05, 3600));
   command.add_flag("--once", arguments->once, "Print one table, as it does when not on a terminal");
   command.add_flag("--prometheus", arguments->prometheus, "Print Prometheus's text format once");
   finish_command(command, chosen, [arguments](const settings& options, bool as_json) {

@@ -119,8 +119,6 @@ void print_summary(const json& summary) {
 } // namespace
 
 expected<void> run_plan(const plan_arguments& arguments, const settings& options, bool as_json) {
-  if (std::isnan(arguments.link_gbps))
-    return fail(errc::invalid_argument, "--link-gbps is not a number; give one such as 400");
   SHARDWIRE_TRY(model, checkpoint::open_headers(arguments.request.model));
   SHARDWIRE_TRY(layouts, arguments.request.resolve(model));
   auto transport = options.transport == "auto" ? "verbs" : options.transport;

@@ -99,6 +99,8 @@ expected<future<membership>> begin_joining(const runtime_ref& runtime, actor_typ
   // Another rank may have the record, and call, a moment before this one has.
   host->calls->loop().post([calls = host->calls] { calls->hold_calls(true); });
   auto introduced = introduce(*host, own, options);
+  if (!introduced)
+    host->release_membership();
   promise<membership> result;
   (introduced ? *introduced : failed_future<welcome>(introduced.error()))
       .on_done([=, types = std::move(types)](const expected<welcome>& told) {

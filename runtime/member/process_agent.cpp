@@ -100,6 +100,9 @@ expected<json> process_agent::find_actor(const std::string& name) const {
 expected<hosted_actor> process_agent::make_actor(const json& order) {
   std::string name = order.at("name");
   std::string type = order.at("type");
+  if (type == "python" && !types_.by_name.contains(type))
+    return fail(errc::not_found,
+                "its program hosts no Python actors; launch `python -m shardwire.rank`");
   if (!types_.by_name.contains(type)) {
     std::vector<std::string> names;
     names.reserve(types_.by_name.size());

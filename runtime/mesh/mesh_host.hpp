@@ -42,6 +42,7 @@ public:
 
   /// False if this process has joined a mesh before.
   bool claim_membership() { return !is_member_.exchange(true); }
+  void release_membership() { is_member_ = false; }
 
   void close();
 

@@ -22,7 +22,11 @@ expected<ptrdiff_t> position_of(const mesh_shape& shape, const std::string& dime
 }
 
 expected<mesh_view> checked(mesh_view view) {
-  return mesh_shape::parse(to_string(view.shape)).map([&](const auto&) { return std::move(view); });
+  SHARDWIRE_TRY(parsed, mesh_shape::parse(to_string(view.shape)));
+  if (parsed.names != view.shape.names)
+    return fail(errc::invalid_argument, "{} has a dimension with no name of one word; rename it",
+                to_string(view.shape));
+  return view;
 }
 
 expected<mesh_view> apply(const mesh_view& view, std::string_view entry) {

@@ -86,6 +86,9 @@ def test_restarts_and_json():
         (["launch", "--mesh", "n=2", "--detach"], "--name"),
         (["launch", "--mesh", "n=2", "--env", "NOT_SET_HERE"], "has no value"),
         (["launch", "--mesh", "n=1000000000", "--", "true"], "1000000000"),
+        (["launch", "--mesh", "n=2", "echo", "hi"], "after --"),
+        (["launch", "--mesh", "n=2", "--start-timeout", "nan"], "not a number"),
+        (["top", "nobody", "--interval", "nan"], "not a number"),
         (["top", "nobody"], "no mesh is named"),
         (["stop", "nobody"], "no mesh is named"),
         (["repl", "nobody"], "no mesh is named"),
@@ -109,7 +112,7 @@ def test_nothing_outlives_an_attached_launcher(own_meshes, ending):
             assert run("stop", "job").returncode == 0
         else:
             launcher.send_signal(ending)
-        wait_until(lambda: not holders_of(own_meshes), seconds=15)
+        wait_until(lambda: not holders_of(own_meshes), seconds=5)
     assert launcher.returncode == (0 if ending == "stop" else -ending)
     assert launch("n=1", "--name", "job", "--", "true").returncode == 0, "the name is free again"
 
@@ -137,7 +140,7 @@ def test_a_launcher_that_nobody_reads_obeys_a_signal(own_meshes):
         time.sleep(0.5)
         launcher.terminate()
         try:
-            wait_until(lambda: not holders_of(own_meshes), seconds=15)
+            wait_until(lambda: not holders_of(own_meshes), seconds=5)
         finally:
             launcher.kill()
 
@@ -190,7 +193,7 @@ def test_a_detached_mesh_goes_on_alone(own_meshes, syncing):
     text = run("top", "job", "--prometheus").stdout
     assert re.search(r'^shardwire_offered_version{mesh="job",rank="0"} \d+$', text, re.M)
     assert run("stop", "job").returncode == 0
-    wait_until(lambda: not holders_of(own_meshes), seconds=15)
+    wait_until(lambda: not holders_of(own_meshes), seconds=5)
     assert run_json("ps") == {"meshes": []}
 
 
@@ -262,3 +265,10 @@ def test_the_example(own_meshes, monkeypatch, in_slurms_shell):
     assert "SIGABRT" in result.stdout
     assert re.findall(r"loss (\S+)", result.stdout)[-4:] == ["0.125", "0.25", "1.5", "1.0"]
     assert not holders_of(own_meshes)
+
+
+def test_output_that_is_lost_is_a_failure():
+    with open("/dev/full", "w") as full:
+        command = [PROGRAM, "launch", "--mesh", "n=1", "--", "echo", "hi"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert result.returncode == 1 and "standard output" in result.stderr

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 from harness import PROGRAM, RANK, run, wait_until
@@ -98,6 +99,23 @@ def test_a_script_as_windows_saves_it():
     assert output_of("\ufeffx = [1, 2]\r\n$x[1]\r\nquit\r\nnonsense").endswith("\n2\n")
 
 
+def test_a_long_line_stays_one_line():
+    assert output_of(f'x = "{"a" * 200_000}"\n# {"b" * 200_000} nonsense\n$x').count("a") == 400_000
+
+
+def test_values_stay_text():
+    assert not re.search("[\x7f-\x9f]", output_of(r'{"\u009b2J": ["\u009b31m\u007f"]}'))
+
+
+def test_a_closed_input_is_an_empty_script():
+    subprocess.run(["sh", "-c", 'exec "$0" repl <&-', PROGRAM], check=True, timeout=20)
+
+
+def test_an_index_must_be_closed():
+    result = run("repl", input=f"x = {list(range(20))}\n$x[12")
+    assert result.returncode == 2 and "line 2" in result.stderr
+
+
 @pytest.mark.parametrize(
     "line, words",
     [
@@ -110,6 +128,7 @@ def test_a_script_as_windows_saves_it():
         ('call probe.scale {"lr": $nothing}', "no $nothing"),
         ('call probe.raise "bad batch"', "bad batch"),
         ("print 0:w", "no buffer 'w'"),
+        ("store s", "capacity"),
         ("tensor w f33 2x2", "f33"),
         ("call probe[dp=1,tp=1].exit 3", "status 3"),
     ],

@@ -1,8 +1,18 @@
 #include "mesh/fixture.hpp"
 #include "shardwire/runtime/keeper/binding.hpp"
+#include "shardwire/runtime/mesh/join.hpp"
 
 namespace shardwire::test {
 namespace {
+
+TEST_F(Mesh, AJoinThatWasRefusedCanBeTriedAgain) {
+  scoped_variable rank{"RANK", "0"};
+  scoped_variable size{"WORLD_SIZE", "1"};
+  wire = start_node(chosen);
+  for (int attempt = 0; attempt < 2; ++attempt)
+    EXPECT_TRUE(fails_with(join_mesh(*wire, {}, {.mesh = "n=2"}).get(), errc::invalid_argument,
+                           "make them equal"));
+}
 
 TEST_F(Mesh, BadLaunchesAreRefused) {
   for (const auto& [mesh, options, words] :

@@ -13,8 +13,8 @@ json nothing() {
 
 json adopt(session& own, const proc_mesh& mesh) {
   own.use(mesh);
-  std::cout << fmt::format("{}{}: {} ranks\n", mesh.name().empty() ? "" : mesh.name() + ", ",
-                           to_string(mesh.shape()), mesh.size());
+  std::cout << fmt::format("{}{}: {} rank{}\n", mesh.name().empty() ? "" : mesh.name() + ", ",
+                           to_string(mesh.shape()), mesh.size(), mesh.size() == 1 ? "" : "s");
   return mesh;
 }
 

@@ -141,12 +141,15 @@ std::vector<std::string> complete(const session& own, std::string_view line) {
 }
 
 expected<void> run_script(session& own) {
-  line_reader reader;
+  constexpr size_t longest_line = 64 << 20;
+  line_reader reader{longest_line};
   expected<void> outcome;
   int number = 0;
   auto each = [&](std::string line) {
     if (number++ == 0 && line.starts_with("\xEF\xBB\xBF"))
       line.erase(0, 3);
+    if (outcome && !own.is_over && line.size() > longest_line)
+      outcome = fail(errc::invalid_argument, "line {} is over 64 MiB long; divide it", number);
     if (outcome && !own.is_over && !(outcome = execute(own, line)))
       outcome = fail(outcome.error().code, "line {}: {}", number, to_string(outcome.error()));
   };

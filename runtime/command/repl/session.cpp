@@ -48,7 +48,7 @@ void session::use(const proc_mesh& mesh) {
   used.push_back(mesh);
   mesh.on_change([say = output, shape = mesh.shape()](const rank_state& news) {
     if (news.phase != rank_phase::running && news.phase != rank_phase::stopped)
-      say({{}, true, rank_news(shape, news)});
+      say({{}, true, printable(rank_news(shape, news))});
   });
 }
 

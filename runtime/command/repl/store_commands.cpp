@@ -21,9 +21,14 @@ expected<void> choose_store(session& own, std::string_view rest) {
   auto capacity = parse_bytes(trim(rest));
   if (!capacity && !trim(rest).empty())
     return fail(errc::invalid_argument, "'{}' is no capacity; write one such as 1GiB", trim(rest));
-  SHARDWIRE_TRY(volumes, finish(capacity ? spawn_store(part, named.name, *capacity)
-                                         : find_store(part, named.name)));
-  return own.wire.open_store(volumes).map([&](const store& opened) { own.current_store = opened; });
+  auto volumes =
+      finish(capacity ? spawn_store(part, named.name, *capacity) : find_store(part, named.name));
+  if (!volumes && volumes.error().code == errc::not_found)
+    return fail(errc::not_found, "there is no store '{}'; to make one, add a capacity such as 1GiB",
+                named.name);
+  SHARDWIRE_CHECK(volumes);
+  return own.wire.open_store(*volumes).map(
+      [&](const store& opened) { own.current_store = opened; });
 }
 
 expected<json> use_store(session& own, std::string_view rest) {

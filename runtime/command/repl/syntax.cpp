@@ -54,9 +54,9 @@ expected<json> take_variable(std::string_view& text, const variables& known) {
   }
   const auto* value = &known.at(name);
   while (value->is_array() && text.starts_with('[')) {
-    auto close = std::min(text.find(']'), text.size() - 1);
+    auto close = text.find(']');
     auto index = parse_integer(trim(text.substr(1, close - 1)));
-    if (!index || *index < 0 || *index >= std::ssize(*value))
+    if (close == std::string_view::npos || !index || *index < 0 || *index >= std::ssize(*value))
       return fail(errc::invalid_argument, "${} is a list of {}; pick one, as in ${}[0]", name,
                   value->size(), name);
     value = &(*value)[*index];
@@ -174,10 +174,10 @@ std::string show(const json& value) {
     if (value.contains("$" + kind))
       return "<" + kind + ">";
   if (!value.is_structured())
-    return dump(value);
+    return printable(dump(value));
   std::string text;
   for (const auto& entry : value.items())
-    text += (text.empty() ? "" : ", ") + (value.is_object() ? dump(entry.key()) + ": " : "") +
+    text += (text.empty() ? "" : ", ") + (value.is_object() ? show(entry.key()) + ": " : "") +
             show(entry.value());
   return value.is_object() ? "{" + text + "}" : "[" + text + "]";
 }
