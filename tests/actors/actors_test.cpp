@@ -58,8 +58,8 @@ TEST(links, asking_an_actor_from_a_message_also_fails_when_its_peer_is_lost) {
   auto open = ask<void>(raw, caf::get_atom_v);
   ASSERT_EQ(must(ask<int32_t>(raw, 21).get()), 42);
   peer.group.reset();
-  EXPECT_TRUE(fails_with(open.get(20s), errc::peer_lost));
-  EXPECT_TRUE(fails_with(ask<int32_t>(raw, 1).get(20s), errc::peer_lost));
+  EXPECT_TRUE(fails_with(open.get(5s), errc::peer_lost));
+  EXPECT_TRUE(fails_with(ask<int32_t>(raw, 1).get(5s), errc::peer_lost));
 }
 
 TEST(links, a_monitor_sees_the_remote_actors_own_exit_reason) {

@@ -95,7 +95,7 @@ def test_a_detached_mesh(cluster, launch, own_meshes):
         assert re.findall("(.*) within direct", text) == ["wholly", "wholly", "not wholly"]
         assert text.count("0-3: 4950.0") == 2
     succeed(cluster, PROGRAM, "stop", "job")
-    wait_until(lambda: not holders_of(own_meshes) and not has_keepers(cluster), seconds=15)
+    wait_until(lambda: not holders_of(own_meshes) and not has_keepers(cluster), seconds=5)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -106,7 +106,7 @@ def test_nothing_outlives_the_launcher(cluster, launch, own_meshes, ending):
         assert all("up" in launcher.stdout.readline() for _ in range(4))
         assert has_keepers(cluster)
         launcher.send_signal(ending)
-        wait_until(lambda: not holders_of(own_meshes) and not has_keepers(cluster), seconds=15)
+        wait_until(lambda: not holders_of(own_meshes) and not has_keepers(cluster), seconds=5)
 
 
 def test_a_host_that_refuses_ends_the_launch(cluster, ssh_config):
@@ -114,7 +114,7 @@ def test_a_host_that_refuses_ends_the_launch(cluster, ssh_config):
     result = cluster.run("head", PROGRAM, "launch", "--mesh", "n=2", *flags)
     assert result.returncode == 1
     assert re.search("ssh to head.*refused", result.stderr.splitlines()[-1])
-    wait_until(lambda: not has_keepers(cluster), seconds=15)
+    wait_until(lambda: not has_keepers(cluster), seconds=5)
 
 
 def test_a_host_that_is_cut_off_fails_only_its_ranks(cluster, launch):

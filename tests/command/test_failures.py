@@ -135,7 +135,7 @@ class Job:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        wait_until(lambda: all(state_of(pid) == "Z" for pid in self.ranks.values()), seconds=15)
+        wait_until(lambda: all(state_of(pid) == "Z" for pid in self.ranks.values()), seconds=5)
 
     def find_ranks(self):
         ranks = {}
