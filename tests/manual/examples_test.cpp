@@ -1,0 +1,103 @@
+// The manual's C++ blocks, each with what it leaves to the reader.
+
+#include "shardwire/runtime/shardwire.hpp"
+#include "support/scoped_variable.hpp"
+#include "support/temp_folder.hpp"
+#include "support/tensors.hpp"
+
+namespace sw = shardwire;
+
+namespace shardwire::test {
+namespace {
+
+view random_tensor(uint64_t seed) {
+  return filled(must(view::allocate(dtype::u8, {4, 8})), seed);
+}
+
+TEST(manual, a_buffer_is_read) {
+  auto weights = random_tensor(1);
+  auto destination = random_tensor(2);
+#include "cpp-1.inc"
+#include "cpp-2.inc"
+  EXPECT_EQ(must(report).useful_bytes, 32);
+  EXPECT_EQ(elements_of(destination), elements_of(weights));
+}
+
+TEST(manual, a_write_notifies) {
+  auto inbox = random_tensor(1);
+  auto tensor = random_tensor(2);
+#include "cpp-1.inc"
+  promise<uint64_t> tag;
+  auto self = system.spawn([tag]() -> caf::behavior {
+    return {[tag](const write_notice& notice) { tag.set(notice.tag); }};
+  });
+#include "cpp-3.inc"
+  EXPECT_EQ(must(tag.get_future().get(std::chrono::seconds{20})), 7);
+  EXPECT_EQ(elements_of(inbox), elements_of(tensor));
+  stop_actor(self);
+}
+
+TEST(manual, an_actor_is_found_by_name) {
+#include "cpp-1.inc"
+  auto actor = system.spawn([]() -> caf::behavior { return {[](int32_t x) { return x + 1; }}; });
+  auto address = runtime.address();
+#include "cpp-4.inc"
+  EXPECT_EQ(must(ask<int32_t>(must(trainer), 1).get()), 2);
+  stop_actor(actor);
+}
+
+TEST(manual, weights_are_published_and_pulled) {
+  const weights shards{{"w", random_tensor(1)}};
+  const weights live_weights{{"w", random_tensor(2)}};
+  const int64_t step = 3;
+  std::vector<publisher_handle> handles;
+  auto send_somehow = [&](const publisher_handle& one) { handles.push_back(one); };
+#include "cpp-1.inc"
+#include "sync-1.inc"
+  EXPECT_EQ(must(version), step);
+  EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(shards[0].memory));
+}
+
+/// Only compiled: tests/cuda has the same calls, with a driver.
+[[maybe_unused]] void use_a_gpu(const runtime_ref& runtime, const publisher& publisher,
+                                const handle& peers_handle, void* device_pointer,
+                                const std::shared_ptr<void>& owner, void* stream) {
+#include "gpu-1.inc"
+}
+
+struct trainer {
+  double step(double lr) { return loss *= 1 - lr; }
+
+  double loss = 1;
+};
+
+/// As the block has it, this is also the whole of a rank's `main`.
+int use_a_mesh(std::vector<double>& found) {
+#include "cpp-1.inc"
+#include "meshes-1.inc"
+  found = must(losses);
+  must(procs.stop().get());
+  return 0;
+}
+
+TEST(manual, a_mesh_is_called) {
+  temp_folder folder;
+  scoped_variable state{"XDG_STATE_HOME", folder.path()};
+  scoped_variable program{"SHARDWIRE_PROGRAM", SHARDWIRE_TEST_PROGRAM};
+  std::vector<double> losses;
+  use_a_mesh(losses);
+  EXPECT_EQ(losses, std::vector(4, 0.9));
+}
+
+} // namespace
+} // namespace shardwire::test
+
+int main(int argc, char** argv) try {
+  if (std::vector<double> none; sw::was_spawned())
+    return sw::test::use_a_mesh(none);
+  ::testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+} catch (const std::exception& problem) {
+  std::cerr << problem.what() << '\n';
+  return 1;
+}
