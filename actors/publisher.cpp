@@ -80,6 +80,7 @@ expected<publisher> publisher::make(actor_host& host, weight_source tensors, pub
   setup.sizes = sizes;
   setup.sizes.is_on_host = options.stages_on_host;
   setup.tensors = first;
+  setup.born = now();
 
   publisher_handle own{host.transfers().self(), setup.id, options.name};
   std::vector names{sync::actor_name(own)};

@@ -18,7 +18,7 @@ holdings::holdings(mailbox& own, setup given)
       live(wanted.buffers),
       landing(own, given.sizes),
       sources(own, wanted.contents, options.ignore, given.sizes.slot_bytes),
-      relay(own, lender::role::relay, given.id, own.transfers().core().options.max_hold,
+      relay(own, lender::role::relay, given.id, now(), own.transfers().core().options.max_hold,
             given.sizes) {
   relay.set_catalog(wanted.contents, is_all_shareable(wanted.buffers));
 }

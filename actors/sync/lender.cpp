@@ -20,10 +20,11 @@ buffer_mask left_out_of(const offer& made, int64_t held) {
 
 } // namespace
 
-lender::lender(mailbox& box, role kind, uint64_t id, duration max_hold, staging_plan sizes)
+lender::lender(mailbox& box, role kind, uint64_t id, moment born, duration max_hold,
+               staging_plan sizes)
     : box_(box),
       role_(kind),
-      about_{id, box.transfers().self(), {.born = on_wire(now())}},
+      about_{id, box.transfers().self(), {.born = on_wire(born)}},
       leases_(max_hold),
       packer_(box, sizes) {
   about_.lease_term = leases_.term().count();

@@ -26,7 +26,7 @@ class lender final : public line_listener {
 public:
   enum class role : uint8_t { publisher, relay };
 
-  lender(mailbox& box, role kind, uint64_t id, duration max_hold, staging_plan sizes);
+  lender(mailbox& box, role kind, uint64_t id, moment born, duration max_hold, staging_plan sizes);
 
   /// Withdraws every offer.
   void set_catalog(const catalog& contents, bool mappable);

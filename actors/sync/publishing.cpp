@@ -25,7 +25,8 @@ publishing::publishing(mailbox& box, const setup& given)
     : box_(box),
       mode_(given.mode),
       options_(given.options),
-      lender_(box, lender::role::publisher, given.id, *given.options.max_hold, given.sizes) {
+      lender_(box, lender::role::publisher, given.id, given.born, *given.options.max_hold,
+              given.sizes) {
   adopt_catalog(*given.tensors);
 }
 

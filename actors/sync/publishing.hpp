@@ -15,6 +15,7 @@ public:
     publisher_options options;
     staging_plan sizes;
     std::shared_ptr<const weight_catalog> tensors;
+    moment born; ///< The caller's time. The actor's thread may start after others have published.
   };
 
   struct step {

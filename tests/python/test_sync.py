@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from scripts import run_script
 from torch import nn
 
 import shardwire as sw
@@ -241,3 +242,21 @@ def test_a_name_that_is_listed_twice_is_refused():
         ]:
             with pytest.raises(ValueError, match="'w'.*twice; .*list"):
                 make()
+
+
+def test_a_publisher_whose_thread_starts_late_is_not_taken_for_a_restarted_one():
+    run_script("""
+        from concurrent.futures import ThreadPoolExecutor
+        def publisher(start):
+            return sw.Publisher({"w": sw.LocalShard(np.ones(1), [2], [start])}, snapshot=False)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        # Threads inherit their maker's priority.
+        with ThreadPoolExecutor(1, initializer=os.nice, initargs=[19]) as slowly:
+            for _ in range(500):
+                older = publisher(0)
+                older.publish(1)
+                older.retract()
+                younger, _ = slowly.submit(lambda: (publisher(1), older.publish(2))).result()
+                younger.publish(2)
+                sw.Subscriber([older.handle, younger.handle], {"w": np.zeros(2)}).pull(2).get()
+    """)
