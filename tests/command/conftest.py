@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 import torch
-from harness import llama_tensors, save_model
+from models import llama_tensors, save_model
 from processes import holders_of
 
 

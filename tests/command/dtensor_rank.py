@@ -1,4 +1,4 @@
-"""One rank of `harness.dtensor_shards`. Rules are [glob, placements] in layout-file notation."""
+"""One rank of `models.dtensor_shards`. Rules are [glob, placements] in layout-file notation."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 import torch.distributed as dist
-from harness import as_integers, load_model
+from models import as_integers, load_model
 from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor

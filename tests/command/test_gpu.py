@@ -6,7 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-from harness import BIN, ROOT, assert_same_shards, reshard, run, run_json
+from harness import BIN, ROOT, reshard, run, run_json
+from models import assert_same_shards
 
 DOUBLE = BIN.parent / "tests" / "fake_cuda"
 

@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 import torch
-from harness import PROGRAM, load, run, run_json, save_model, write_layout
+from harness import PROGRAM, run, run_json
+from models import load, save_model, write_layout
 
 
 def safetensors(header):

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BIN, ROOT, moe_tensors, run_json, save_model, wait_until, write_layout
+from harness import BIN, ROOT, run_json, wait_until
+from models import moe_tensors, save_model, write_layout
 from processes import holders_of
 
 pytestmark = pytest.mark.usefixtures("own_meshes")

@@ -4,19 +4,17 @@ import json
 
 import pytest
 import torch
-from harness import (
-    ROOT,
+from harness import ROOT, reshard, run
+from huggingface_hub import snapshot_download
+from models import (
     as_integers,
     llama_tensors,
     load,
     load_model,
     moe_tensors,
-    reshard,
-    run,
     save_model,
     write_layout,
 )
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 LLAMA = ROOT / "config/layouts/vllm-llama.json"

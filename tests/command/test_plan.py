@@ -6,7 +6,8 @@ import struct
 
 import pytest
 import torch
-from harness import ROOT, llama_tensors, reshard, run, run_json, save_model, write_layout
+from harness import ROOT, reshard, run, run_json
+from models import llama_tensors, save_model, write_layout
 
 MOE = ROOT / "config/layouts/vllm-qwen-moe.json"
 MIB = 1 << 20

@@ -1,7 +1,8 @@
 """The layout file that users have stored with earlier releases."""
 
 import torch
-from harness import ROOT, load, reshard, save_model
+from harness import ROOT, reshard
+from models import load, save_model
 
 
 def test_layout_1(tmp_path):

@@ -7,21 +7,17 @@ import subprocess
 
 import pytest
 import torch
-from harness import (
-    BIN,
-    PROGRAM,
-    ROOT,
+from harness import BIN, PROGRAM, ROOT, reshard, run_json
+from huggingface_hub import snapshot_download
+from models import (
     as_integers,
     assert_same_shards,
     dtensor_shards,
     llama_tensors,
     load,
     load_model,
-    reshard,
-    run_json,
     save_model,
 )
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 TRANSPORTS = ["shm", "tcp", "verbs"]

@@ -8,7 +8,8 @@ import sys
 import zipfile
 
 import pytest
-from harness import ROOT, llama_tensors, save_model
+from harness import ROOT
+from models import llama_tensors, save_model
 
 pytestmark = pytest.mark.cluster
 
