@@ -2,9 +2,12 @@
 
 #include <numeric>
 
+#include "shardwire/runtime/calls/courier.hpp"
 #include "shardwire/runtime/keeper/binding.hpp"
 #include "shardwire/runtime/launch/line_folder.hpp"
 #include "shardwire/runtime/member/placement.hpp"
+#include "shardwire/transport/engine.hpp"
+#include "shardwire/transport/engine_core.hpp"
 #include "support/expect.hpp"
 #include "support/temp_folder.hpp"
 
@@ -35,6 +38,18 @@ TEST(MeshView, SlicesSplitsFlattensAndRenames) {
     EXPECT_TRUE(fails_with(whole.flatten(bad), errc::invalid_argument, "no name"));
     EXPECT_TRUE(fails_with(whole.rename("gpus", bad), errc::invalid_argument, "no name"));
   }
+}
+
+TEST(Courier, OneThatHasClosedHasGoneThoughItsPortIsStillOpen) {
+  const settings options{.token = "courier"};
+  auto own = must(engine::start(options));
+  auto ending = must(engine::start(options));
+  courier::open(ending->core().loop, ending->core().door, options)->close();
+  auto calls = courier::open(own->core().loop, own->core().door, options);
+  auto answer = calls->ask(ending->self(), "process", "ping").get();
+  calls->close();
+  ASSERT_TRUE(fails_with(answer, errc::peer_lost));
+  EXPECT_TRUE(has_surely_gone(answer.error()));
 }
 
 TEST(Folding, MakesOneLineOfEqualOnes) {

@@ -77,10 +77,8 @@ void gateway::close() {
 }
 
 void gateway::serve(const std::string& purpose, handler accepted) {
-  if (accepted)
-    handlers_[purpose] = std::move(accepted);
-  else
-    handlers_.erase(purpose);
+  // A service ends with its runtime. Hanging up says so, where a refusal would blame the dialler.
+  handlers_[purpose] = accepted ? std::move(accepted) : [](const connection&) {};
 }
 
 void gateway::greet(unique_fd socket) {
