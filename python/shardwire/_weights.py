@@ -49,11 +49,10 @@ def _plain_name(name: str) -> str:
 
 
 def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in pairs:
-        if name in found:
+        if found.setdefault(name, value) is not value:
             raise ArgumentError(f"tensor '{name}': it comes twice; give its shards as one list")
-        found[name] = value
     return found
 
 

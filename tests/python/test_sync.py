@@ -260,3 +260,11 @@ def test_a_publisher_whose_thread_starts_late_is_not_taken_for_a_restarted_one()
                 younger.publish(2)
                 sw.Subscriber([older.handle, younger.handle], {"w": np.zeros(2)}).pull(2).get()
     """)
+
+
+def test_one_tensor_may_be_listed_twice():
+    live = np.zeros(2)
+    with sw.Publisher({"w": np.ones(2)}, snapshot=True) as publisher:
+        publisher.publish(1)
+        sw.Subscriber([publisher.handle], lambda: iter([("w", live)] * 2)).pull().get()
+    assert live.tolist() == [1, 1]
