@@ -99,6 +99,7 @@ void operation::begin_when_ready() {
 
 void operation::begin() {
   auto self = shared_from_this();
+  has_begun_ = true;
   for (const auto& piece : batch_->pieces)
     if (overlaps_itself(piece))
       return abort({errc::invalid_argument,
@@ -307,15 +308,21 @@ void operation::fail_leg(const leg& failed, error reason) {
   abort(std::move(reason));
 }
 
+void operation::fail_overdue(error reason) {
+  if (!has_begun_)
+    reason.cause = "the transfer still waited for its stream or `ready`: " + reason.cause;
+  fail_leg(!running_.empty()   ? running_.front().origin
+           : !staged_.empty()  ? staged_.front().origin
+           : !waiting_.empty() ? waiting_.front()
+                               : leg{batch_->by_peer.front()},
+           std::move(reason));
+}
+
 void operation::abort(error reason) {
   if (failure_ || !batch_)
     return;
-  const auto* slowest = !running_.empty()   ? &running_.front().origin
-                        : !staged_.empty()  ? &staged_.front().origin
-                        : !waiting_.empty() ? &waiting_.front()
-                                            : nullptr;
-  if (reason.code == errc::deadline && reason.peer.empty() && slowest != nullptr)
-    return fail_leg(*slowest, std::move(reason));
+  if (reason.code == errc::deadline && reason.peer.empty() && !batch_->by_peer.empty())
+    return fail_overdue(std::move(reason));
   auto self = shared_from_this();
   failure_ = std::move(reason);
   for (const auto& one : running_)

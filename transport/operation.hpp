@@ -77,6 +77,8 @@ private:
                  const Ts&... more);
   void notify_owners(uint64_t tag);
   void fail_leg(const leg& failed, error reason);
+  /// Names the leg that is behind, or else the first.
+  void fail_overdue(error reason);
   void finish_if_quiet();
 
   engine_core& core_;
@@ -84,6 +86,7 @@ private:
   bool is_part_;
   promise<transfer_report> result_;
   std::vector<future<void>> awaited_; ///< Before it begins.
+  bool has_begun_ = false;
   timer deadline_;
   std::list<running> running_;
   std::list<staged> staged_;

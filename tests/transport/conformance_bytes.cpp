@@ -154,8 +154,10 @@ TEST_P(conformance, nothing_moves_before_the_readiness_event) {
   EXPECT_EQ(bytes_of(target), bytes_of(make_like(remote, 8)));
 
   promise<void> never;
-  EXPECT_TRUE(
-      fails_with(own->read(remote, target, {20ms, never.get_future()}).get(), errc::deadline));
+  auto expired = own->read(remote, target, {20ms, never.get_future()}).get();
+  ASSERT_TRUE(fails_with(expired, errc::deadline, "waited for its stream or `ready`"));
+  EXPECT_EQ(expired.error().peer, to_string(remote.owner()));
+  EXPECT_EQ(expired.error().tensor, "weights");
 }
 
 TEST_P(remote_conformance, a_warm_transfer_needs_no_running_owner) {
