@@ -20,8 +20,19 @@ as_root() {
   fi
 }
 
+# A new machine is often busy upgrading itself. apt's own timeout covers only some of its locks.
+apt_get() {
+  local output tries=0
+  until output=$(as_root env LC_ALL=C DEBIAN_FRONTEND=noninteractive apt-get -qq "$@" 2>&1 </dev/null); do
+    [[ $output == *"Could not get lock"* ]] && ((tries < 300)) || die "apt-get $1 failed: $output"
+    ((tries++)) || say "waiting for another apt to end, for at most 10 minutes"
+    sleep 2
+  done
+  grep '^W: ' <<<"$output" >&2 || true
+}
+
 update_package_lists() {
-  [[ -n ${package_lists_updated:-} ]] || as_root apt-get update -qq >&2
+  [[ -n ${package_lists_updated:-} ]] || apt_get update
   package_lists_updated=1
 }
 
@@ -38,8 +49,7 @@ need_packages() {
   ((${#missing[@]})) || return 0
   say "installing ${missing[*]}"
   update_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
+  apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
 # Makes the environment $CACHE/python-NAME from scripts/requirements-NAME.txt, and links it as
