@@ -5,6 +5,9 @@
 
 VM_MODULES=(virtio_pci virtio_net virtio_console 9pnet_virtio 9p crc32_generic dummy ib_uverbs
   rdma_ucm rdma_rxe veth)
+# How long each try at booting may take. On a busy host an emulated CPU can lose its timer while
+# the kernel starts, and the guest then hangs.
+VM_BOOT_SECONDS=(90 180 300)
 
 # Unpacks the kernel into the cache, without installing it, and makes its initramfs.
 need_vm_image() {
@@ -66,6 +69,8 @@ set -e
 ip link set lo up
 $1
 ulimit -l unlimited -n 65536
+: >/run/job/booted
+until [[ -e /run/job/go ]]; do sleep 0.05; done
 set +e
 $(export -p)
 cd $(printf %q "$PWD")
@@ -74,7 +79,7 @@ cd $(printf %q "$PWD")
 EOF
 }
 
-# start_guest JOB_FOLDER [QEMU OPTION...]: boots in the background, and sets GUEST to QEMU's pid.
+# start_guest JOB_FOLDER [QEMU OPTION...]: boots in the background, and adds QEMU's pid to GUESTS.
 start_guest() {
   local job=$1 options=("${@:2}") folder count=0
   share() {
@@ -97,37 +102,17 @@ start_guest() {
     -chardev "file,id=out,path=$job/stdout" -device virtserialport,chardev=out,name=stdout \
     -chardev "file,id=err,path=$job/stderr" -device virtserialport,chardev=err,name=stderr \
     </dev/null >"$job/qemu" 2>&1 &
-  GUEST=$!
+  GUESTS+=($!)
 }
 
-# finish_guest JOB_FOLDER PID: waits for it, and fails unless its command ran to the end.
-finish_guest() {
-  wait "$2" || die "QEMU failed: $(<"$1/qemu")"
-  [[ -s $1/status ]] && return
-  tail -n 30 "$1/console" >&2
-  die "the VM ended before the command did"
+start_lone_guest() {
+  mkdir "$JOB/0"
+  write_guest_script "$(lone_network)" "$@" >"$JOB/0/run"
+  start_guest "$JOB/0"
 }
 
-make_job_folder() {
-  (($#)) || die "name a command to run in the VM" 2
-  need_vm_image
-  JOB=$(mktemp -d)
-  trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$JOB"' EXIT
-}
-
-run_in_vm() {
-  make_job_folder "$@"
-  write_guest_script "$(lone_network)" "$@" >"$JOB/run"
-  start_guest "$JOB"
-  finish_guest "$JOB" "$GUEST"
-  wait
-  exit "$(<"$JOB/status")"
-}
-
-# Runs one command in two guests that are wired only to each other. The worse status counts.
-run_in_vm_pair() {
-  make_job_folder "$@"
-  local host link wires pids=() server=on
+start_guest_pair() {
+  local host link wires server=on
   for host in 0 1; do
     mkdir "$JOB/$host"
     write_guest_script "$(pair_network $host)" "$@" >"$JOB/$host/run"
@@ -140,12 +125,63 @@ run_in_vm_pair() {
         -device "virtio-net-pci,netdev=n$link,mac=52:54:00:00:0$link:0$((host + 1))")
     done
     start_guest "$JOB/$host" "${wires[@]}"
-    pids+=("$GUEST")
-    until [[ -S $JOB/wire2 ]] || ! kill -0 "$GUEST" 2>/dev/null; do sleep 0.1; done
+    until [[ -S $JOB/wire2 ]] || ! kill -0 "${GUESTS[0]}" 2>/dev/null; do sleep 0.1; done
     server=off
   done
-  finish_guest "$JOB/0" "${pids[0]}"
-  finish_guest "$JOB/1" "${pids[1]}"
+}
+
+# guests_boot_within SECONDS
+guests_boot_within() {
+  local host deadline=$((SECONDS + $1))
+  for host in "${!GUESTS[@]}"; do
+    until [[ -e $JOB/$host/booted ]]; do
+      if ((SECONDS > deadline)) || ! kill -0 "${GUESTS[host]}" 2>/dev/null; then
+        tail -qn 10 "$JOB/$host"/{qemu,console} >&2 2>/dev/null
+        return 1
+      fi
+      sleep 0.1
+    done
+  done
+}
+
+# boot_guests STARTER COMMAND...: no guest begins the command until all are up, so it runs once.
+boot_guests() {
+  local seconds
+  for seconds in "${VM_BOOT_SECONDS[@]}"; do
+    GUESTS=()
+    "$@"
+    guests_boot_within "$seconds" && return
+    say "the VM did not boot within $seconds s"
+    kill $(jobs -p) 2>/dev/null || true
+    wait
+    rm -rf "${JOB:?}"/*
+  done
+  die "the VM does not boot; see what QEMU or the kernel said above, and that 6 GiB a guest are free"
+}
+
+# finish_guest JOB_FOLDER PID: waits for it, and fails unless its command ran to the end.
+finish_guest() {
+  wait "$2" || die "QEMU failed: $(<"$1/qemu")"
+  [[ -s $1/status ]] && return
+  tail -n 30 "$1/console" >&2
+  die "the VM ended before the command did"
+}
+
+# run_in_guests STARTER COMMAND...: exits with the worst status.
+run_in_guests() {
+  (($# > 1)) || die "name a command to run in the VM" 2
+  need_vm_image
+  JOB=$(mktemp -d)
+  trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$JOB"' EXIT
+  boot_guests "$@"
+  local host
+  for host in "${!GUESTS[@]}"; do : >"$JOB/$host/go"; done
+  for host in "${!GUESTS[@]}"; do finish_guest "$JOB/$host" "${GUESTS[host]}"; done
   wait
   exit "$(sort -n "$JOB"/?/status | tail -n 1)"
 }
+
+run_in_vm() { run_in_guests start_lone_guest "$@"; }
+
+# Runs one command in two guests that are wired only to each other.
+run_in_vm_pair() { run_in_guests start_guest_pair "$@"; }
