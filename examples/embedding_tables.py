@@ -157,6 +157,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--every", type=int, default=3)
     options = parser.parse_args()
+    if options.steps < 1 or options.every < 1:
+        parser.error("--steps and --every must be at least 1")
     with sw.spawn_procs({"ranks": RANKS}) as procs:
         runs = []
         for name in ["resharded", "fixed"]:

@@ -200,6 +200,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--learning-rate", type=float, default=3e-5)
     options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
     with (
         sw.spawn_procs({"fsdp": TRAINERS}) as training,
         sw.spawn_procs({"generators": GENERATORS}) as generating,

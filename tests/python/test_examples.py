@@ -80,6 +80,21 @@ def test_resharding_tables_does_not_change_the_losses():
     assert len(re.findall(r"resharded: [1-9]", text)) == 10
 
 
+@pytest.mark.parametrize(
+    "example, flag",
+    [
+        ("embedding_tables.py", "--steps"),
+        ("embedding_tables.py", "--every"),
+        ("grpo.py", "--steps"),
+    ],
+)
+def test_an_example_refuses_a_count_of_zero(example, flag):
+    command = [sys.executable, ROOT / "examples" / example, flag, "0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 2
+    assert re.search(f"error: .*{flag}.* must be at least 1", result.stderr)
+
+
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
