@@ -146,8 +146,9 @@ void add_mesh_commands(CLI::App& app, action& chosen, std::vector<std::string>& 
   add_launch(app, chosen,
              !words.empty() && words.front() == "launch" ? take_program(words)
                                                          : std::vector<std::string>{});
-  add_by_name(*app.add_subcommand("repl", "Spawn meshes and send messages from a prompt"), chosen,
-              run_repl);
+  auto& repl = *app.add_subcommand("repl", "Spawn meshes and send messages from a prompt");
+  add_by_name(repl, chosen, run_repl);
+  repl.get_option("--json")->group(""); // Hidden, and parsed only to be refused with a reason.
   add_by_name(*app.add_subcommand("ps", "List the named meshes, or the ranks of one"), chosen,
               run_ps);
   add_top(app, chosen);

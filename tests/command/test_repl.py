@@ -111,6 +111,12 @@ def test_a_closed_input_is_an_empty_script():
     subprocess.run(["sh", "-c", 'exec "$0" repl <&-', PROGRAM], check=True, timeout=20)
 
 
+def test_help_does_not_offer_the_json_that_it_refuses():
+    assert "leave out --json" in run("repl", "--json", input="").stderr
+    offered = run("repl", "--help").stdout
+    assert "--transport" in offered and "--json" not in offered
+
+
 def test_an_index_must_be_closed():
     result = run("repl", input=f"x = {list(range(20))}\n$x[12")
     assert result.returncode == 2 and "line 2" in result.stderr
