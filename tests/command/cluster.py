@@ -125,6 +125,7 @@ SlurmdPidFile={folder}/slurmd-%n.pid
 NodeName=alpha NodeAddr={ADDRESSES["alpha"]} CPUs=2
 NodeName=beta NodeAddr={ADDRESSES["beta"]} CPUs=2
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=gpu Nodes=ALL
 """)
         env = ["env", f"SLURM_CONF={settings}"]
         self.serve(self.on("head", *env, "slurmctld", "-D"), "slurmctld")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from cluster import Cluster
 from harness import BIN, PROGRAM, RANK, ROOT, wait_until
+from manual import block
 from processes import AWKWARD_WORDS, SHOW_WORDS, Terminal, holders_of, with_text_in
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("own_meshes")]
@@ -74,6 +76,24 @@ def test_arguments_reach_remote_ranks_unchanged(cluster, launch):
     program = [sys.executable, "-c", SHOW_WORDS, *AWKWARD_WORDS]
     lines = succeed(cluster, *launch, "--no-fold", "--", *program).splitlines()
     assert [json.loads(line[4:]) for line in lines] == [AWKWARD_WORDS] * 4
+
+
+def test_the_manuals_three_ways_to_launch(cluster, ssh_config, slurm):
+    aliases = "Host a\nHostName alpha\nHost b\nHostName beta\n"
+    Path("ssh_config").write_text(ssh_config.read_text() + aliases)
+    scripts = {
+        "ssh": f'exec {shutil.which("ssh")} -F {Path.cwd()}/ssh_config "$@"',
+        "trainer": 'echo "ran on $(hostname)" $SLURM_JOB_PARTITION "$@" >>ranks',
+    }
+    for name, script in scripts.items():
+        Path(name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(name).chmod(0o755)
+    env = os.environ | {"PATH": f"{Path.cwd()}:{BIN}:{os.environ['PATH']}"}
+    succeed(cluster, "sh", "-ec", block("docs/launching.md", "--on ssh"), env=env)
+    places = ["head --lr 0.1", "alpha", "beta", "alpha gpu", "beta gpu"]
+    ran = Path("ranks").read_text().splitlines()
+    assert sorted(ran) == sorted(f"ran on {place}" for place in places * 8)
+    wait_until(lambda: not succeed(cluster, "squeue", "-h"))
 
 
 def test_a_detached_mesh(cluster, launch, own_meshes):

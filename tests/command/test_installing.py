@@ -1,15 +1,17 @@
 """Projects of other people, built against this one."""
 
 import json
+import os
 import shutil
 import subprocess
 
 import pytest
 from harness import BIN, ROOT
+from manual import block
 
 
-def succeed(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=1500)
+def succeed(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1500, **options)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
 
@@ -55,6 +57,33 @@ def test_a_caf_application_builds_with_add_subdirectory(tmp_path):
 def test_a_back_end_from_outside_passes_the_conformance_suite(prefix, tmp_path):
     build = configure("own_backend", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     succeed("ninja", "-C", build, "-j2")
+    report = succeed("ctest", "--test-dir", build, "--verbose")
+    assert "OK ] outside/remote_conformance.a_dead_owner_fails_only_its_own_transfers" in report
+
+
+def build_project(folder, lines, prefix):
+    start = "cmake_minimum_required(VERSION 3.25)\nproject(mine LANGUAGES CXX)\n"
+    (folder / "CMakeLists.txt").write_text(start + lines)
+    succeed("cmake", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=folder)
+    succeed("ninja", "-C", folder / "build", "-j2")
+    return folder / "build"
+
+
+@pytest.mark.cluster
+def test_the_manual_installs_and_links_a_program(tmp_path):
+    install = block("docs/installing.md", "cmake --install")
+    succeed("sh", "-ec", install, cwd=ROOT, env=os.environ | {"HOME": str(tmp_path)})
+    program = f'add_executable(my_program "{ROOT}/examples/pass_a_handle.cpp")\n'
+    lines = program + block("docs/installing.md", "find_package")
+    build = build_project(tmp_path, lines, tmp_path / ".local")
+    assert succeed(build / "my_program") == "read 2 3 6 7 over shm\n"
+
+
+@pytest.mark.cluster
+def test_the_manual_runs_the_conformance_suite_on_a_back_end(prefix, tmp_path):
+    source = (ROOT / "examples/own_backend/messages_backend.cpp").read_text()
+    (tmp_path / "my_backend.cpp").write_text(source.replace('"messages"', '"my_name"'))
+    build = build_project(tmp_path, block("docs/back-ends.md", "find_package"), prefix)
     report = succeed("ctest", "--test-dir", build, "--verbose")
     assert "OK ] outside/remote_conformance.a_dead_owner_fails_only_its_own_transfers" in report
 

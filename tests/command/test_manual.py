@@ -2,23 +2,17 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import BIN, ROOT, run_json, wait_until
+from harness import BIN, run_json, wait_until
+from manual import block
 from models import moe_tensors, save_model, write_layout
 from processes import holders_of
 
 pytestmark = pytest.mark.usefixtures("own_meshes")
-
-
-def block(page, words):
-    blocks = re.findall(r"```\w*\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (found,) = [one for one in blocks if words in one]
-    return found
 
 
 def shell(script):
