@@ -5,7 +5,10 @@ import re
 from harness import ROOT
 
 
+def blocks(page, language=r"\w*"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def block(page, words):
-    blocks = re.findall(r"```\w*\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (found,) = [one for one in blocks if words in one]
+    (found,) = [one for one in blocks(page) if words in one]
     return found

@@ -8,16 +8,13 @@ import pytest
 import torch
 from fused_llama import FusedLlama
 from harness import BIN, ROOT
+from manual import blocks
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 
-def code_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 def test_the_quick_start(tmp_path):
-    (code,) = code_in("README.md")
+    (code,) = blocks("README.md", "python")
     assert len(code.splitlines()) < 25
     (tmp_path / "start.py").write_text(code)
     assert subprocess.check_output([sys.executable, tmp_path / "start.py"], text=True) == "True\n"
@@ -25,7 +22,7 @@ def test_the_quick_start(tmp_path):
 
 @pytest.mark.parametrize("page, count", [("python", 3), ("tables", 1), ("store", 1)])
 def test_the_manual(page, count):
-    examples = code_in(f"docs/{page}.md")
+    examples = blocks(f"docs/{page}.md", "python")
     assert len(examples) == count
     for code in examples:
         subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
