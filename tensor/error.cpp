@@ -24,6 +24,7 @@ std::string_view to_string(errc code) {
     case errc::actor: return "actor";
     case errc::unknown_outcome: return "unknown_outcome";
     case errc::version_gone: return "version_gone";
+    case errc::mismatch: return "mismatch";
   }
   return "unknown";
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <tl/expected.hpp>
 
@@ -26,13 +27,16 @@ enum class errc : uint8_t {
   actor = 14,           ///< An actor failed to handle a request.
   unknown_outcome = 15, ///< An atomic, or a vote on a reshard, may or may not have taken effect.
   version_gone = 16,    ///< The sources no longer offer that version.
+  mismatch = 17,        ///< Tensors that should be equal are not.
 };
 
 struct error {
   errc code = errc::invalid_argument;
-  std::string cause;  ///< What went wrong and, where known, how to mend it.
-  std::string peer;   ///< The address of the other process, if one was involved.
-  std::string tensor; ///< The tensor's name, if one was involved.
+  std::string cause;                ///< What went wrong and, where known, how to mend it.
+  std::string peer;                 ///< The address of the other process, if one was involved.
+  std::string tensor;               ///< The tensor's name, if one was involved.
+  std::vector<std::string> tensors; ///< For `errc::mismatch`, every tensor that differs.
+  bool is_peer_gone = false;        ///< Whether it proves that the peer's process has ended.
 };
 
 template <class T>

@@ -17,6 +17,9 @@ struct weight {
   dims global_shape;         ///< Only with `part`.
   std::optional<shard> part; ///< Empty for a whole tensor.
   bool partial = false;      ///< It still has to be reduced, so reading it is a plan error.
+  /// A number that the framework raises at each write to the memory, if it keeps one. A publisher
+  /// of the memory itself reads it to notice writes that no `retract` came before.
+  std::shared_ptr<const uint32_t> write_counter;
 
   /// The box of the tensor that has the memory's shape and begins at the index `offset`.
   static weight shard_at(std::string name, view memory, dims global_shape, dims offset);

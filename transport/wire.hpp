@@ -17,7 +17,7 @@
 namespace shardwire {
 
 /// Raised whenever two builds could no longer talk to each other.
-inline constexpr uint32_t wire_version = 2;
+inline constexpr uint32_t wire_version = 3;
 
 /// A struct is encoded as the members that its `fields(self, visit)` passes to `visit`.
 template <class T>
@@ -35,7 +35,7 @@ struct wire_fields<geometry> {
 template <>
 struct wire_fields<error> {
   static void apply(auto& self, auto& visit) {
-    visit(self.code, self.cause, self.peer, self.tensor);
+    visit(self.code, self.cause, self.peer, self.tensor, self.tensors, self.is_peer_gone);
   }
 };
 

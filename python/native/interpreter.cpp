@@ -36,6 +36,14 @@ nb::object to_exception(const error& failure) {
     made.attr("peer") = to_text(failure.peer);
   if (!failure.tensor.empty())
     made.attr("tensor") = to_text(failure.tensor);
+  if (failure.code == errc::mismatch) {
+    nb::list names;
+    for (const auto& name : failure.tensors)
+      names.append(to_text(name));
+    if (failure.tensors.empty() && !failure.tensor.empty())
+      names.append(to_text(failure.tensor));
+    made.attr("tensors") = names;
+  }
   if (!detail.empty())
     made.attr("_detail") = to_bytes(detail);
   return made;

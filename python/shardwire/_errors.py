@@ -57,6 +57,13 @@ class PlanError(Error):
     """The sources cannot fill the destinations."""
 
 
+class MismatchError(Error):
+    """Tensors that should be equal are not."""
+
+    tensors: Sequence[str] = ()
+    """The names of those that differ."""
+
+
 class NotFoundError(Error, LookupError):
     """Nothing goes by that name."""
 
@@ -93,6 +100,7 @@ _core.use_errors(
         "deadline": DeadlineError,
         "invalid_argument": ArgumentError,
         "limit": LimitError,
+        "mismatch": MismatchError,
         "not_found": NotFoundError,
         "peer_lost": PeerLostError,
         "plan": PlanError,
