@@ -14,7 +14,7 @@ namespace {
 using catalog_ptr = std::shared_ptr<const weight_catalog>;
 using weight_reader = std::function<expected<weights>()>;
 
-const error closed{errc::cancelled, "the publisher was closed"};
+const error publisher_closed{errc::cancelled, "the publisher was closed"};
 
 expected<catalog_ptr> catalog_now(const weight_source& tensors, const offer_options& options) {
   auto make = [&](const weights& found) { return catalog_offered(found, options); };
@@ -49,7 +49,7 @@ expected<void> check_options(publish_mode mode, const publisher_options& options
 } // namespace
 
 struct publisher::state {
-  ~state() { actor->stop(closed); }
+  ~state() { actor->stop(publisher_closed); }
 
   future<void> add(sync::publishing::step next) const {
     // Each step ends in bounded time, and only then may the tensors change.
@@ -127,7 +127,7 @@ future<publisher_status> publisher::status() const {
 }
 
 future<void> publisher::close() const {
-  return state_->actor->stop(closed);
+  return state_->actor->stop(publisher_closed);
 }
 
 } // namespace shardwire

@@ -6,7 +6,7 @@
 namespace shardwire {
 namespace {
 
-constexpr sealed_format format{"SWP", 1, "publisher's handle"};
+constexpr sealed_format publisher_format{"SWP", 1, "publisher's handle"};
 
 } // namespace
 
@@ -16,11 +16,11 @@ publisher_handle publisher_handle::named(peer_id address, std::string name) {
 }
 
 expected<publisher_handle> publisher_handle::from_bytes(std::string_view bytes) {
-  return format.unpack<publisher_handle>(bytes);
+  return publisher_format.unpack<publisher_handle>(bytes);
 }
 
 std::string publisher_handle::to_bytes() const {
-  return format.seal(encode(*this));
+  return publisher_format.seal(encode(*this));
 }
 
 } // namespace shardwire

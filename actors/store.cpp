@@ -11,7 +11,7 @@ namespace {
 using namespace storage;
 using errand_list = std::vector<std::shared_ptr<errand>>;
 
-constexpr sealed_format format{"SWS", 1, "store's handle"};
+constexpr sealed_format store_format{"SWS", 1, "store's handle"};
 
 /// One request, whose answer or error it keeps.
 template <class Request>
@@ -53,11 +53,11 @@ future<T> failed(const error& reason) {
 } // namespace
 
 expected<store_handle> store_handle::from_bytes(std::string_view bytes) {
-  return format.unpack<store_handle>(bytes);
+  return store_format.unpack<store_handle>(bytes);
 }
 
 std::string store_handle::to_bytes() const {
-  return format.seal(encode(*this));
+  return store_format.seal(encode(*this));
 }
 
 struct store::state : std::enable_shared_from_this<state> {

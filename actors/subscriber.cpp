@@ -10,7 +10,7 @@
 namespace shardwire {
 namespace {
 
-const error closed{errc::cancelled, "the subscriber was closed"};
+const error subscriber_closed{errc::cancelled, "the subscriber was closed"};
 
 sync::subscribing& as_subscriber(resident& self) {
   return static_cast<sync::subscribing&>(self);
@@ -33,7 +33,7 @@ expected<void> check_sources(const std::vector<publisher_handle>& sources) {
 } // namespace
 
 struct subscriber::state {
-  ~state() { actor->stop(closed); }
+  ~state() { actor->stop(subscriber_closed); }
 
   sync::time_limit limit(std::optional<duration> timeout) const {
     auto chosen = bounded_wait(timeout.value_or(default_timeout));
@@ -166,7 +166,7 @@ future<void> subscriber::invalidate() const {
 }
 
 future<void> subscriber::close() const {
-  return state_->actor->stop(closed);
+  return state_->actor->stop(subscriber_closed);
 }
 
 } // namespace shardwire

@@ -9,24 +9,24 @@
 namespace shardwire {
 namespace {
 
-constexpr sealed_format format{"SWT", 1, "handle of tables"};
+constexpr sealed_format tables_format{"SWT", 1, "handle of tables"};
 
-const error closed{errc::cancelled, "the tables were closed"};
+const error tables_closed{errc::cancelled, "the tables were closed"};
 
 } // namespace
 
 expected<tables_handle> tables_handle::from_bytes(std::string_view bytes) {
-  return format.unpack<tables_handle>(bytes);
+  return tables_format.unpack<tables_handle>(bytes);
 }
 
 std::string tables_handle::to_bytes() const {
-  return format.seal(encode(*this));
+  return tables_format.seal(encode(*this));
 }
 
 struct table_set::state : std::enable_shared_from_this<state> {
   ~state() {
     if (actor)
-      actor->stop(closed);
+      actor->stop(tables_closed);
   }
 
   expected<void> claim() const {
@@ -129,7 +129,7 @@ table_status table_set::status() const {
 }
 
 future<void> table_set::close() const {
-  return state_->actor->stop(closed);
+  return state_->actor->stop(tables_closed);
 }
 
 } // namespace shardwire

@@ -1,7 +1,49 @@
-# Applies the project's warnings and sanitizers to a target.
+# Sets `result` to the C++ sources in those subfolders of the current one.
+function(shardwire_find_sources result)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+# Compiles a target's sources in groups, as a unity build. Most of the time that one source takes
+# goes into headers and templates that its neighbours use too, and a group pays for those once.
+# A group stays within one folder and is small, so that an edit recompiles little else.
+function(shardwire_group_sources target)
+  set(largest_group 16)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDWIRE_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  list(REMOVE_DUPLICATES sources)
+  set(folders "")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "in_${folder}" folder)
+    list(APPEND folders ${folder})
+    list(APPEND ${folder} ${source})
+  endforeach()
+  list(REMOVE_DUPLICATES folders)
+  foreach(folder IN LISTS folders)
+    list(LENGTH ${folder} count)
+    math(EXPR groups "(${count} + ${largest_group} - 1) / ${largest_group}")
+    set(index 0)
+    foreach(source IN LISTS ${folder})
+      math(EXPR group "${index} * ${groups} / ${count}")
+      math(EXPR index "${index} + 1")
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${group})
+    endforeach()
+  endforeach()
+endfunction()
+
+# Applies the project's warnings, sanitizers and grouping to a target.
 function(shardwire_compile_options target)
+  # The target may gain more sources before its folder's end.
+  cmake_language(EVAL CODE "cmake_language(DEFER CALL shardwire_group_sources ${target})")
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wno-missing-field-initializers
                                            $<$<BOOL:${SHARDWIRE_WERROR}>:-Werror>)
+  # GCC takes a source in a group for a header, where types in unnamed namespaces would be a fault.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  # GCC spends a tenth of its time collecting garbage, unless it may first grow to 768 MiB.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
   if(SHARDWIRE_SANITIZE)
     # CAF 0.17 binds a null reference when it spawns an actor, and Asio has fences that TSan ignores.
     target_compile_options(${target} PRIVATE -fsanitize=${SHARDWIRE_SANITIZE} -fno-sanitize=null
@@ -9,6 +51,12 @@ function(shardwire_compile_options target)
                                              $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
     target_link_options(${target} PUBLIC -fsanitize=${SHARDWIRE_SANITIZE})
   endif()
+endfunction()
+
+# For a target that passes messages and leaves the loops over bytes to the layers below. Its time
+# goes into system calls and allocations, so -O2 would lengthen the build and gain little.
+function(shardwire_optimise_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
 
 # Makes the current folder the library shardwire::<layer>, included as "shardwire/<layer>/...".

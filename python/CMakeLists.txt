@@ -3,19 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(shardwire_python NB_SUPPRESS_WARNINGS
-  native/hosting.cpp
-  native/interpreter.cpp
-  native/mailbox.cpp
-  native/meshes.cpp
-  native/module.cpp
-  native/store.cpp
-  native/sync.cpp
-  native/tables.cpp
-  native/tensors.cpp
-  native/transfers.cpp
-  native/values.cpp
-  native/waiting.cpp)
+shardwire_find_sources(sources native)
+nanobind_add_module(shardwire_python NB_SUPPRESS_WARNINGS ${sources})
 target_compile_definitions(shardwire_python PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardwire_python PRIVATE shardwire::runtime)
 # Keeps this copy of Asio and the others apart from those of other extensions.

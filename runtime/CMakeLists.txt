@@ -1,51 +1,6 @@
-shardwire_add_layer(runtime
-  calls/courier.cpp
-  calls/gather.cpp
-  calls/inbox.cpp
-  calls/liveness.cpp
-  calls/outbox.cpp
-  calls/parcels.cpp
-  keeper/binding.cpp
-  keeper/keeper.cpp
-  keeper/keeper_main.cpp
-  keeper/kept_rank.cpp
-  keeper/output_log.cpp
-  keeper/protocol.cpp
-  keeper/rank_output.cpp
-  keeper/rank_specs.cpp
-  launch/attach.cpp
-  launch/carriers.cpp
-  launch/launch.cpp
-  launch/launch_plan.cpp
-  launch/line_folder.cpp
-  launch/output_follower.cpp
-  line_reader.cpp
-  member/hosted_actor.cpp
-  member/join.cpp
-  member/numbers.cpp
-  member/placement.cpp
-  member/process_agent.cpp
-  member/rendezvous.cpp
-  member/serve.cpp
-  member/tables_actor.cpp
-  member/tensor_actor.cpp
-  member/volume_actor.cpp
-  mesh/actor_mesh.cpp
-  mesh/endpoint_values.cpp
-  mesh/json_values.cpp
-  mesh/mesh_directory.cpp
-  mesh/mesh_host.cpp
-  mesh/mesh_names.cpp
-  mesh/mesh_record.cpp
-  mesh/mesh_reference.cpp
-  mesh/mesh_view.cpp
-  mesh/proc_mesh.cpp
-  mesh/rank_state.cpp
-  mesh/stores.cpp
-  metrics.cpp
-  process_group.cpp
-  runtime.cpp
-  start_process.cpp)
+shardwire_find_sources(sources . calls keeper launch member mesh)
+shardwire_add_layer(runtime ${sources})
+shardwire_optimise_lightly(shardwire_runtime)
 target_link_libraries(shardwire_runtime PUBLIC shardwire::actors)
 add_library(shardwire::shardwire ALIAS shardwire_runtime)
 

@@ -1,40 +1,12 @@
-shardwire_add_layer(tensor
-  aliasing.cpp
-  box.cpp
-  cast.cpp
-  catalog.cpp
-  checkpoint.cpp
-  convert.cpp
-  copy.cpp
-  copy_pattern.cpp
-  coverage.cpp
-  dtype.cpp
-  error.cpp
-  geometry.cpp
-  json.cpp
-  layout.cpp
-  layout_file.cpp
-  layout_from_file.cpp
-  layout_shorthand.cpp
-  limits.cpp
-  local_tensors.cpp
-  mesh_shape.cpp
-  model_config.cpp
-  model_family.cpp
-  name_matching.cpp
-  name_table.cpp
-  offer_index.cpp
-  placement.cpp
-  planner.cpp
-  read_plan.cpp
-  safetensors_read.cpp
-  safetensors_write.cpp
-  table_json.cpp
-  table_moves.cpp
-  table_plan.cpp
-  text.cpp
-  view.cpp
-  weight_catalog.cpp)
+shardwire_find_sources(sources .)
+shardwire_add_layer(tensor ${sources})
+# Highway compiles a kernel's file once for each instruction set, by including it again.
+foreach(source IN LISTS sources)
+  file(STRINGS ${source} is_kernel REGEX "hwy/foreach_target.h")
+  if(is_kernel)
+    set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  endif()
+endforeach()
 target_link_libraries(shardwire_tensor
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json tl::expected
   PRIVATE hwy::hwy)

@@ -46,7 +46,7 @@ private:
   std::vector<buffer> held_;
 };
 
-struct trial {
+struct gpu_trial {
   std::string key;
   std::string label;
   handle source;
@@ -65,7 +65,7 @@ expected<void> check_words(const runtime_ref& wire, const view& target, const vi
   return {};
 }
 
-expected<json> measure(const runtime_ref& wire, cuda::context home, const trial& one,
+expected<json> measure(const runtime_ref& wire, cuda::context home, const gpu_trial& one,
                        const view& scratch) {
   auto bytes = scratch.geometry.bytes();
   std::vector<double> ours;
@@ -122,9 +122,9 @@ expected<void> run_bench_gpu(const settings& options, bool as_json) {
   json figures{{"gpu", facts.name}, {"bytes", 8 * words}};
   std::vector<std::vector<std::string>> rows{{"", "route", "GB/s", "cudaMemcpy", "ratio"}};
   for (const auto& one :
-       {trial{"gpu_to_gpu", "GPU to GPU", sources[1], gpu, second.base, first.base},
-        trial{"gpu_to_host", "GPU to host", sources[1], host, pinned.on_device, first.base},
-        trial{"host_to_gpu", "host to GPU", sources[0], gpu, first.base, pinned.on_device}}) {
+       {gpu_trial{"gpu_to_gpu", "GPU to GPU", sources[1], gpu, second.base, first.base},
+        gpu_trial{"gpu_to_host", "GPU to host", sources[1], host, pinned.on_device, first.base},
+        gpu_trial{"host_to_gpu", "host to GPU", sources[0], gpu, first.base, pinned.on_device}}) {
     SHARDWIRE_TRY(found, measure(*wire, home, one, host));
     rows.push_back({one.label, found["route"],
                     fmt::format("{:.1f}", found.value("gb_per_second", 0.0)),

@@ -57,7 +57,7 @@ catalog make_wanted(int64_t tensors) {
   return builder.finish();
 }
 
-struct trial {
+struct plan_trial {
   std::vector<catalog> sources;
   catalog wanted;
   std::vector<double> seconds;
@@ -84,7 +84,7 @@ struct trial {
 };
 
 expected<void> measure(spread how, int64_t most_tensors, json& results) {
-  std::vector<trial> trials;
+  std::vector<plan_trial> trials;
   for (int64_t tensors = 4'000; tensors <= most_tensors; tensors *= 10)
     trials.push_back({make_sources(how, tensors), make_wanted(tensors)});
   for (int i = 0; i < runs; ++i)

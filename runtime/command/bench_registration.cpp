@@ -17,7 +17,7 @@ constexpr int64_t segment_bytes = 2 << 20;
 constexpr int64_t tensor_bytes = 128;
 constexpr int64_t tensor_count = 10'000;
 constexpr int64_t timed_exposures = 2'000;
-constexpr int rounds = 9;
+constexpr int registration_rounds = 9;
 
 /// A caching allocator that never gives a segment back.
 class sample_allocator final : public segment_scanner {
@@ -120,7 +120,7 @@ expected<json> time_lookups(const settings& options) {
     owners.emplace(buffers, std::move(one));
   }
   std::mt19937_64 random{1};
-  for (int round = 0; round < rounds; ++round)
+  for (int round = 0; round < registration_rounds; ++round)
     for (const auto& [buffers, one] : owners) {
       SHARDWIRE_TRY(nanoseconds, one.time_lookups(random));
       times[buffers].push_back(nanoseconds);

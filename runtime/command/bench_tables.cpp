@@ -86,7 +86,7 @@ json sum_up(const json& steps) {
   return all;
 }
 
-void print_summary(const json& summary) {
+void print_tables_summary(const json& summary) {
   auto steps = std::ssize(summary["shardwire"]["steps"]);
   std::cout << fmt::format(
       "{} of tables and state on {} ranks, {} reshards in turns after one to warm up\n",
@@ -148,7 +148,7 @@ expected<void> run_bench_tables(const bench_tables_arguments& arguments, const s
   if (as_json)
     std::cout << dump(summary) << '\n';
   else
-    print_summary(summary);
+    print_tables_summary(summary);
   return {};
 }
 

@@ -101,8 +101,8 @@ digest_map local_shards::digests() const {
   digest_map result;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const auto& [name, tied_names, layout, members] = tensors_[i];
-    result[name] =
-        digest(layout.type, layout.shape, {memory_[i].data(), static_cast<size_t>(layout.bytes())});
+    result[name] = content_hash(layout.type, layout.shape,
+                                {memory_[i].data(), static_cast<size_t>(layout.bytes())});
     for (const auto& other : tied_names)
       result[other] = result[name];
   }

@@ -46,8 +46,8 @@ expected<dense_tensor> read_whole(const safetensors_file& file, const stored_ten
   return whole;
 }
 
-std::string digest_of(const dense_tensor& tensor) {
-  return digest(tensor.type, tensor.shape, tensor.bytes);
+std::string content_hash_of(const dense_tensor& tensor) {
+  return content_hash(tensor.type, tensor.shape, tensor.bytes);
 }
 
 /// `held` has one rank's shard of each member. Empty if it has none.
@@ -56,7 +56,7 @@ std::string digest_of_joined(const layout& target, const tensor_group& group,
   if (held.size() == 1 && held.front() &&
       target.mapping_of(group.members.front()).transpose.empty() &&
       !target.mapping_of(group.members.front()).stack_number)
-    return digest_of(*held.front());
+    return content_hash_of(*held.front());
   std::map<int64_t, dense_tensor> layers;
   for (size_t i = 0; i < held.size(); ++i) {
     if (!held[i])
@@ -69,17 +69,17 @@ std::string digest_of_joined(const layout& target, const tensor_group& group,
         layers.contains(number) ? layers[number].cat(part, *how.concat) : std::move(part);
   }
   if (layers.empty() || layers.contains(-1))
-    return layers.empty() ? "" : digest_of(layers[-1]);
+    return layers.empty() ? "" : content_hash_of(layers[-1]);
   dense_tensor stack{group.type, layers.begin()->second.shape};
   stack.shape.insert(stack.shape.begin(), std::ssize(layers));
   for (const auto& [number, layer] : layers)
     stack.bytes.insert(stack.bytes.end(), layer.bytes.begin(), layer.bytes.end());
-  return digest_of(stack);
+  return content_hash_of(stack);
 }
 
 } // namespace
 
-std::string digest(dtype type, const dims& shape, std::span<const std::byte> bytes) {
+std::string content_hash(dtype type, const dims& shape, std::span<const std::byte> bytes) {
   auto hash = XXH3_128bits(bytes.data(), bytes.size());
   return fmt::format("{} {} {:016x}{:016x}", to_string(type), to_string(shape), hash.high64,
                      hash.low64);
@@ -126,8 +126,8 @@ expected<void> check_ties(const checkpoint& model, const layout& where) {
                                 [&](const auto& one) { return one.name == name; });
       if (other == model.tensors.end())
         continue;
-      SHARDWIRE_TRY(wanted, read_whole(*first.file, first).map(digest_of));
-      SHARDWIRE_TRY(found, read_whole(*other->file, *other).map(digest_of));
+      SHARDWIRE_TRY(wanted, read_whole(*first.file, first).map(content_hash_of));
+      SHARDWIRE_TRY(found, read_whole(*other->file, *other).map(content_hash_of));
       if (wanted != found)
         return fail_tensor(errc::plan, name,
                            "the layout ties it to '{}', but the model has other values for it; "
@@ -143,7 +143,7 @@ expected<digest_map> digests_of_file(const std::filesystem::path& file,
   digest_map digests;
   for (const auto& stored : opened.tensors()) {
     SHARDWIRE_TRY(whole, read_whole(opened, stored));
-    digests[stored.name] = digest_of(whole);
+    digests[stored.name] = content_hash_of(whole);
     SHARDWIRE_CHECK(progress(stored.position.size()));
   }
   return digests;

@@ -17,7 +17,7 @@ namespace shardwire {
 using digest_map = std::map<std::string, std::string>;
 
 /// Covers the dtype, the shape and the bytes.
-std::string digest(dtype type, const dims& shape, std::span<const std::byte> bytes);
+std::string content_hash(dtype type, const dims& shape, std::span<const std::byte> bytes);
 
 /// Is told how many more bytes are done, and may stop the work.
 using progress_check = std::function<expected<void>(int64_t bytes)>;

@@ -11,6 +11,9 @@ namespace shardwire::test {
 
 using namespace std::chrono_literals;
 
+inline constexpr auto zero_copy = publish_mode::zero_copy;
+inline constexpr auto snapshot = publish_mode::snapshot;
+
 /// Three square F32 matrices and an I64 counter. Trainers shard the matrices by rows. Generators
 /// shard "rows" by rows, "columns" by columns, and "cast" by rows as F64.
 struct part {

@@ -9,9 +9,6 @@
 namespace shardwire::test {
 namespace {
 
-constexpr auto zero_copy = publish_mode::zero_copy;
-constexpr auto snapshot = publish_mode::snapshot;
-
 TEST(economy, the_second_pull_plans_registers_and_connects_nothing) {
   for (const char* transport : {"shm", "tcp"})
     for (auto mode : {zero_copy, snapshot}) {

@@ -3,8 +3,6 @@
 namespace shardwire::test {
 namespace {
 
-constexpr auto zero_copy = publish_mode::zero_copy;
-
 class restart : public ::testing::TestWithParam<const char*> {
 protected:
   void SetUp() override {

@@ -3,9 +3,6 @@
 namespace shardwire::test {
 namespace {
 
-constexpr auto zero_copy = publish_mode::zero_copy;
-constexpr auto snapshot = publish_mode::snapshot;
-
 class versions : public ::testing::TestWithParam<publish_mode> {
 protected:
   void step(int64_t version) {

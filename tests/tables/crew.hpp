@@ -8,6 +8,9 @@
 
 namespace shardwire::test {
 
+inline const table_list two{{"a", 64, 16}, {"b", 64, 16}};
+inline constexpr int64_t table_bytes = 64 * 16 * 4; ///< Of each of the two.
+
 using outcome_list = std::vector<expected<reshard_report>>;
 
 class crew {

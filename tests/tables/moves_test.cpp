@@ -14,13 +14,9 @@ TEST_P(tables_on, random_plans_move_exactly_what_changes_owner) {
   check_random_plans(options, GetParam() == "verbs" ? 8 : 60);
 }
 
-constexpr int64_t table_bytes = 64 * 16 * 4;
-
 table_plan owners(int64_t of_a, int64_t of_b) {
   return {{"a", sharding::table_wise(of_a)}, {"b", sharding::table_wise(of_b)}};
 }
-
-const table_list two{{"a", 64, 16}, {"b", 64, 16}};
 
 TEST_P(tables_on, two_full_ranks_swap) {
   crew all{two, owners(0, 1), {{.budget = table_bytes}, {.budget = table_bytes}}, options};

@@ -12,8 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int64_t table_bytes = 64 * 16 * 4;
-const table_list two{{"a", 64, 16}, {"b", 64, 16}};
 const table_plan before{{"a", sharding::table_wise(0)}, {"b", sharding::table_wise(1)}};
 const table_plan swapped{{"a", sharding::table_wise(1)}, {"b", sharding::table_wise(0)}};
 

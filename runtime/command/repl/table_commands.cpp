@@ -28,7 +28,7 @@ expected<json> print_shards(const actor_mesh& ranks) {
   return status;
 }
 
-expected<json> create(session& own, std::string_view rest) {
+expected<json> create_tables(session& own, std::string_view rest) {
   SHARDWIRE_TRY(named, parse_target(take_word(rest), false));
   SHARDWIRE_TRY(arguments, parse_value(rest, own.values));
   SHARDWIRE_TRY(part, own.joined_procs(named.selection));
@@ -77,7 +77,7 @@ expected<json> replan(session& own, std::string_view rest) {
 std::vector<command> table_commands() {
   return {
       {"tables", R"(NAME[SLICE] {"tables":, "plan":, "budget":})",
-       "make embedding tables that count up from 0", create},
+       "make embedding tables that count up from 0", create_tables},
       {"replan", "NAME PLAN", "reshard them in place", replan},
       {"shards", "NAME", "show who holds what, and what is lost", show_shards},
   };
