@@ -38,6 +38,11 @@ spec:
               value: pods=4
             - name: SHARDWIRE_RENDEZVOUS
               value: mesh-0.mesh:29400
+            # Tells this job's weights from those of an earlier job of the same name.
+            - name: SHARDWIRE_JOB_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
             - name: SHARDWIRE_TOKEN
               valueFrom:
                 secretKeyRef:

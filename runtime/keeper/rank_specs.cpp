@@ -2,6 +2,7 @@
 
 #include "shardwire/runtime/keeper/binding.hpp"
 #include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/run.hpp"
 
 namespace shardwire {
 
@@ -25,6 +26,8 @@ std::map<int64_t, process_spec> rank_specs(const keeper_job& job, const keeper_o
   given["SHARDWIRE_TOKEN"] = orders.token;
   given["SHARDWIRE_KEEPER"] = to_string(record.keepers[orders.index]);
   given["SHARDWIRE_MESH"] = to_string(record.shape);
+  for (const auto& [name, value] : detail::run_variables_of_mesh(record.id))
+    given[name] = value;
   const char* near = lookup("SHARDWIRE_NICS_NEAR");
   std::map<int64_t, process_spec> specs;
   for (int64_t local = 0; local < count; ++local) {
