@@ -27,7 +27,8 @@ shardwire_test_options(conformance_outside)
 
 shardwire_add_test_program(registry_test SOURCES registry_test.cpp LIBRARIES shardwire::transport)
 shardwire_add_test_program(transport_test
-  SOURCES engine_test.cpp poll_window_test.cpp released_test.cpp run_test.cpp segment_map_test.cpp
+  SOURCES background_digest_test.cpp
+          engine_test.cpp poll_window_test.cpp released_test.cpp run_test.cpp segment_map_test.cpp
           settings_test.cpp tcp_streams_test.cpp verbs_test.cpp
   LIBRARIES fake_verbs test_agent)
 shardwire_add_test_program(isolation_test VM_ONLY SOURCES isolation_test.cpp LIBRARIES test_agent)

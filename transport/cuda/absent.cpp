@@ -75,6 +75,11 @@ future<void> run_copies(std::vector<device_copy>, lane, copy_watcher) {
   return future<void>::of(absent());
 }
 
+future<void> run_digests(std::span<const digest_part>, std::span<const size_t>, uint64_t,
+                         std::span<digest>) {
+  return future<void>::of(absent());
+}
+
 future<uint64_t> run_atomic(context, std::byte*, std::optional<uint64_t>, uint64_t) {
   return future<uint64_t>::of(absent());
 }

@@ -60,21 +60,44 @@ SHARDWIRE_ON_DEVICE To same_bits(From value) {
   return result;
 }
 
+// A NaN keeps its sign and the top of its payload, and becomes quiet, as it does on the CPU. A GPU
+// need not do that by itself, and digests compare bits.
+
+SHARDWIRE_ON_DEVICE inline uint32_t f64_to_f32(uint64_t bits) {
+  if (bits << 1 > uint64_t{0x7FF} << 53)
+    return (bits >> 32 & 0x8000'0000) | 0x7FC0'0000 | (bits >> 29 & 0x7F'FFFF);
+  return same_bits<uint32_t>(static_cast<float>(same_bits<double>(bits)));
+}
+
+SHARDWIRE_ON_DEVICE inline uint64_t f32_to_f64(uint32_t bits) {
+  if ((bits & f32_magnitude) > f32_infinity)
+    return uint64_t{bits >> 31} << 63 | uint64_t{0xFFF} << 51 | uint64_t{bits & 0x7F'FFFF} << 29;
+  return same_bits<uint64_t>(double{same_bits<float>(bits)});
+}
+
 SHARDWIRE_ON_DEVICE inline uint32_t load_as_f32(number_format from, uint64_t address) {
   switch (from) {
     case number_format::f16: return f16_to_f32(at<uint16_t>(address));
     case number_format::bf16: return bf16_to_f32(at<uint16_t>(address));
-    case number_format::f64: return same_bits<uint32_t>(static_cast<float>(at<double>(address)));
+    case number_format::f64: return f64_to_f32(at<uint64_t>(address));
     default: return at<uint32_t>(address);
   }
 }
 
-SHARDWIRE_ON_DEVICE inline void store_f32_as(number_format to, uint64_t address, uint32_t bits) {
+SHARDWIRE_ON_DEVICE inline uint64_t f32_as(number_format to, uint32_t bits) {
   switch (to) {
-    case number_format::f16: at<uint16_t>(address) = f32_to_f16(bits); break;
-    case number_format::bf16: at<uint16_t>(address) = f32_to_bf16(bits); break;
-    case number_format::f64: at<double>(address) = same_bits<float>(bits); break;
-    default: at<uint32_t>(address) = bits;
+    case number_format::f16: return f32_to_f16(bits);
+    case number_format::bf16: return f32_to_bf16(bits);
+    case number_format::f64: return f32_to_f64(bits);
+    default: return bits;
+  }
+}
+
+SHARDWIRE_ON_DEVICE inline void store_f32_as(number_format to, uint64_t address, uint32_t bits) {
+  switch (auto cast = f32_as(to, bits); to) {
+    case number_format::f32: at<uint32_t>(address) = cast; break;
+    case number_format::f64: at<uint64_t>(address) = cast; break;
+    default: at<uint16_t>(address) = cast;
   }
 }
 

@@ -5,8 +5,7 @@
 #include <map>
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/cuda/kernels.hpp"
-#include "shardwire/transport/cuda/pump.hpp"
+#include "shardwire/transport/cuda/queueing.hpp"
 
 namespace shardwire::cuda {
 namespace {
@@ -20,16 +19,6 @@ constexpr int64_t block_threads = 256;
 constexpr int64_t most_blocks = 4096;
 
 static_assert(copy_arguments::most_loops == max_dimensions);
-
-number_format format_of(dtype type) {
-  switch (type) {
-    case dtype::f16: return number_format::f16;
-    case dtype::bf16: return number_format::bf16;
-    case dtype::f32: return number_format::f32;
-    case dtype::f64: return number_format::f64;
-    default: return number_format::bits;
-  }
-}
 
 copy_arguments arguments_of(const device_copy& copy) {
   const auto& [run, loops] = copy.pattern;
@@ -52,19 +41,6 @@ copy_arguments arguments_of(const device_copy& copy) {
     job.run /= job.source_size;
   }
   return job;
-}
-
-/// Queues work on a lane of the current context, and marks its end.
-template <class Work>
-expected<marker> queue(context home, lane where, Work work) {
-  entered in{home};
-  SHARDWIRE_CHECK(in.status);
-  SHARDWIRE_TRY(shop, workshop::of(home));
-  SHARDWIRE_TRY(stream, shop->stream(static_cast<size_t>(where)));
-  auto end = work(stream).and_then([&, on = stream] { return marker::at_end_of(on, home); });
-  if (!end) // Part of it may be queued, with nothing to say when it has ended.
-    api().cuStreamSynchronize(stream);
-  return end;
 }
 
 bool needs_kernel(const device_copy& copy) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "shardwire/tensor/copy_pattern.hpp"
+#include "shardwire/tensor/digest.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/gpu.hpp"
 
@@ -34,6 +35,11 @@ struct copy_watcher {
 
 /// A cancel ends it after the batches that are queued.
 future<void> run_copies(std::vector<device_copy> copies, lane where, copy_watcher watcher = {});
+
+/// Adds the digest of each chosen part, which is on a GPU, to its entry of `sums`. Both `parts` and
+/// `sums` must outlive the work. A cancel ends it after the launch that is queued.
+future<void> run_digests(std::span<const digest_part> parts, std::span<const size_t> chosen,
+                         uint64_t seed, std::span<digest> sums);
 
 /// Adds `operand`, or swaps it in where the word equals `compare`. Gives the old value.
 future<uint64_t> run_atomic(context home, std::byte* word, std::optional<uint64_t> compare,

@@ -2,10 +2,11 @@
 
 #include <atomic>
 #include <cstring>
+#include <span>
 #include <thread>
 
 #include "cuda/fake_driver/state.hpp"
-#include "shardwire/transport/cuda/kernels.hpp"
+#include "shardwire/transport/cuda/digest_kernel.hpp"
 
 using namespace fake_cuda;
 namespace kernels = shardwire::cuda;
@@ -108,6 +109,37 @@ void run_atomic(kernels::atomic_arguments job, const CUctx_st* from) {
   else
     job.compare = word.fetch_add(job.operand);
   std::memcpy(reach_now(job.old_value, 8, from), &job.compare, 8);
+}
+
+/// Where the first element of a task's part really is.
+uint64_t reach_part(const kernels::digest_task& task, const shardwire::copy_loop* loops,
+                    const CUctx_st* from) {
+  bool is_cast = task.from != task.to;
+  int64_t alignment = is_cast ? task.source_size : task.width > 1 ? 16 : 1;
+  int64_t low = 0;
+  int64_t high = task.width * task.source_size;
+  require(task.address % alignment == 0, "a kernel met a misaligned address");
+  for (const auto& loop : std::span{loops, static_cast<size_t>(task.depth)}) {
+    require(loop.source_stride % alignment == 0, "a kernel met a misaligned address");
+    (loop.source_stride < 0 ? low : high) += loop.source_stride * (loop.count - 1);
+  }
+  return reinterpret_cast<uint64_t>(reach_now(task.address + low, high - low, from) - low);
+}
+
+void run_digest(kernels::digest_arguments job, int64_t blocks, int64_t threads,
+                const CUctx_st* from) {
+  using kernels::digest_table;
+  auto& table = *reinterpret_cast<digest_table*>(reach_now(job.table, sizeof(digest_table), from));
+  require(blocks <= digest_table::most_tasks && threads % 32 == 0, "that is no grid for a digest");
+  for (auto block = blocks; block-- > 0;) {
+    auto task = table.tasks[block];
+    require(task.first_loop + task.depth <= digest_table::most_loops, "a kernel left its table");
+    const auto* loops = table.loops + task.first_loop;
+    task.address = reach_part(task, loops, from);
+    table.sums[block] = 0;
+    for (auto thread = threads; thread-- > 0;)
+      table.sums[block] += kernels::digest_units(task, loops, job.seed, thread, threads);
+  }
 }
 
 } // namespace
@@ -243,8 +275,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
   entered call;
   // The compiler for GPUs and the one for the host must lay the argument out alike.
-  auto size = std::string_view{name} == "shardwire_copy" ? sizeof(kernels::copy_arguments)
-                                                         : sizeof(kernels::atomic_arguments);
+  std::map<std::string, size_t> sizes{{"shardwire_copy", sizeof(kernels::copy_arguments)},
+                                      {"shardwire_atomic", sizeof(kernels::atomic_arguments)},
+                                      {"shardwire_digest", sizeof(kernels::digest_arguments)}};
+  auto size = sizes[name];
   require(hmod->text.find(name + ("_param_0[" + std::to_string(size) + "]")) != std::string::npos,
           "the module has no such kernel");
   *hfunc = &hmod->functions.try_emplace(name, CUfunc_st{hmod->home, name}).first->second;
@@ -265,6 +299,10 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
   if (f->name == "shardwire_copy")
     enqueue(stream, [=, job = *static_cast<kernels::copy_arguments*>(*kernelParams)] {
       run_copy(job, int64_t{gridDimX} * blockDimX, f->home);
+    });
+  else if (f->name == "shardwire_digest")
+    enqueue(stream, [=, job = *static_cast<kernels::digest_arguments*>(*kernelParams)] {
+      run_digest(job, gridDimX, blockDimX, f->home);
     });
   else
     enqueue(stream, [=, job = *static_cast<kernels::atomic_arguments*>(*kernelParams)] {
