@@ -72,6 +72,8 @@ void add_bench(CLI::App& app, action& chosen) {
                  run_bench_registration);
   finish_command(*bench.add_subcommand("plan", "What planning for a large model costs"), chosen,
                  run_bench_plan);
+  finish_command(*bench.add_subcommand("digest", "Digests of weights beside memcpy"), chosen,
+                 run_bench_digest);
   finish_command(*bench.add_subcommand("mesh", "What launching and calling meshes costs"), chosen,
                  run_bench_mesh);
   finish_command(*bench.add_subcommand("pull", "What a pull costs that finds nothing new"), chosen,
