@@ -18,7 +18,7 @@ template <class T>
 __device__ const T* share_in_block(const T* objects, int count, uint64_t* shared) {
   static_assert(sizeof(T) % sizeof(uint64_t) == 0);
   for (auto i = threadIdx.x; i < count * sizeof(T) / sizeof(uint64_t); i += blockDim.x)
-    memcpy(shared + i, reinterpret_cast<const uint64_t*>(objects) + i, sizeof(uint64_t));
+    shared[i] = reinterpret_cast<const uint64_t*>(objects)[i];
   __syncthreads();
   return reinterpret_cast<const T*>(shared);
 }
