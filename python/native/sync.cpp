@@ -47,10 +47,29 @@ expected<weight> placed(std::string name, const view& memory, const dims& shape,
   return weight{std::move(name), memory, shape, part};
 }
 
+/// `pointer` is the address at which the tensor `owner` has its pointer to a counter, and `offset`
+/// is the place of the number in that. Both come from a probe of PyTorch's own objects.
+void set_write_counter(const weight_list& self, size_t index, nb::object owner, uintptr_t pointer,
+                       size_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only the number.
+  if (const auto* counter = *reinterpret_cast<const std::byte* const*>(pointer))
+    self->at(index).write_counter = {
+        with_release_under_gil(std::make_shared<nb::object>(std::move(owner))),
+        reinterpret_cast<const uint32_t*>(counter + offset)};
+}
+
+std::optional<uint32_t> write_count(const weight_list& self, size_t index) {
+  const auto& counter = self->at(index).write_counter;
+  return counter ? std::optional{*counter} : std::nullopt;
+}
+
 void bind_weights(nb::module_& core) {
   nb::class_<weight_list>(core, "Weights")
       .def_static("empty", [] { return weight_list{{}}; })
       .def_static("check_count", [](size_t count) { or_raise(check_tensor_count(count)); })
+      .def("__len__", [](const weight_list& self) { return self->size(); })
+      .def("set_write_counter", set_write_counter)
+      .def("write_count", write_count)
       .def("add_whole",
            [](const weight_list& self, std::string name, const tensor_object& tensor) {
              self->push_back({std::move(name), tensor->memory});
@@ -113,15 +132,22 @@ std::vector<publisher_handle> handles_of(const std::vector<nb::bytes>& sources) 
   return all;
 }
 
+/// The hook answers with nothing, or with the tensor and the cause of a plan error.
+expected<void> outcome_of_hook(const json& answer) {
+  if (answer.is_null())
+    return {};
+  return fail_tensor(errc::plan, answer.at(0).get<std::string>(), "{}",
+                     answer.at(1).get<std::string>());
+}
+
 subscriber_object make_subscriber(const runtime_object& runtime,
                                   const std::vector<nb::bytes>& sources, const weight_list& live,
-                                  globs ignore, const mailbox_object* hook, globs hook_changes,
+                                  globs ignore, const mailbox_object& hook, globs hook_changes,
                                   bool relay) {
   subscriber_options options{std::move(ignore), {}, std::move(hook_changes), relay};
-  if (hook != nullptr)
-    options.hook = [box = closing_with_last_copy(**hook)](int64_t version) {
-      return box->ask_and_wait(version).map([](const json&) {});
-    };
+  options.hook = [box = closing_with_last_copy(*hook)](int64_t version) {
+    return box->ask_and_wait(version).and_then(outcome_of_hook);
+  };
   auto handles = handles_of(sources);
   const auto& wire = runtime->wire;
   const auto& tensors = *live;
@@ -151,8 +177,8 @@ void bind_subscriber(nb::module_& core) {
   using number = std::optional<int64_t>;
   using seconds = std::optional<double>;
   nb::class_<subscriber_object>(core, "Subscriber")
-      .def_static("make", make_subscriber, "runtime"_a, "sources"_a, "live"_a, "ignore"_a,
-                  "hook"_a.none(), "hook_changes"_a, "relay"_a)
+      .def_static("make", make_subscriber, "runtime"_a, "sources"_a, "live"_a, "ignore"_a, "hook"_a,
+                  "hook_changes"_a, "relay"_a)
       .def(
           "pull",
           [](self_type self, number version, seconds timeout, intptr_t stream) {
@@ -185,8 +211,10 @@ void bind_subscriber(nb::module_& core) {
       .def("close", [](self_type self) { return wrap(self->close()); });
 }
 
-future_object list_offered(const runtime_object& runtime, const std::vector<nb::bytes>& sources) {
-  return wrap(runtime->wire.list_offered(handles_of(sources)), [](const auto& all) {
+future_object list_offered(const runtime_object& runtime, const std::vector<nb::bytes>& sources,
+                           std::optional<double> timeout) {
+  auto pending = runtime->wire.list_offered(handles_of(sources), to_duration(timeout));
+  return wrap(pending, [](const auto& all) {
     nb::list rows;
     for (const auto& [name, type, shape] : all)
       rows.append(nb::make_tuple(to_text(name), to_text(traits_of(type).torch_name), shape));
@@ -200,7 +228,8 @@ void bind_sync(nb::module_& core) {
   bind_weights(core);
   bind_publisher(core);
   bind_subscriber(core);
-  core.def("list_offered", list_offered);
+  core.def("list_offered", list_offered, "runtime"_a, "sources"_a, "timeout"_a = nb::none());
+  core.def("tell", [](const mailbox_object& box, int64_t token) { (*box)->tell(token); });
 }
 
 } // namespace shardwire::python

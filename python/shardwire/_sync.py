@@ -1,18 +1,26 @@
 """Versioned weight sync."""
 
+import functools
 import inspect
 import operator
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _core, _runtime, _weights
-from ._errors import ArgumentError
+from ._destinations import Destination, Layout, needs_staging
+from ._errors import ArgumentError, PlanError
 from ._futures import Future
-from ._tensors import dtype_name
-from ._weights import Listing, StorageWatch, Weights
+from ._offering import ALWAYS_REPLICATED, WeightSource
+from ._replanning import ReplanningSubscriber
+from ._tensors import current_stream, dtype_name
+from ._weights import Weights
+from ._wrappers import SPARE, is_module
+
+Loader = Callable[[Iterable[tuple[str, Any]]], object]
 
 
 def as_globs(given: str | Iterable[str]) -> list[str]:
@@ -21,6 +29,11 @@ def as_globs(given: str | Iterable[str]) -> list[str]:
 
 def _number(version: int | None) -> int | None:
     return None if version is None else operator.index(version)
+
+
+def _future(pending: Any) -> Future[Any]:
+    """For an operation of either kind of native subscriber."""
+    return Future(pending, operator.methodcaller("result"), cancels=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +71,7 @@ def _sources(handles: Iterable[PublisherHandle]) -> list[bytes]:
 class Publisher:
     """Offers one trainer rank's weights, version by version, until `close` or collection.
 
-    `weights` is a dict, which is captured, or a module or function, which each `publish` reads
+    `weights` is a dict, whose tensors stay, or a module or function, which each `publish` reads
     again. With `snapshot`, `publish` copies them into one of `slots`, narrowed to `dtype`. Without,
     readers read the tensors themselves. `replicated` has globs of the plain tensors that other
     publishers offer too, with the same values.
@@ -75,22 +88,20 @@ class Publisher:
         name: str = "",
         max_hold: float | None = None,
     ) -> None:
-        first = dict(_weights.offered(weights))
-        listing = Listing(first, are_written=False)
+        self._weights = WeightSource(weights, is_zero_copy=not snapshot)
+        first = self._weights.first()
         self._native = _core.Publisher.make(
             _runtime.current().native,
-            listing.native,
-            callable(weights),
+            first.listing.native,
+            self._weights.is_read_again,
             bool(snapshot),
             None if dtype is None else dtype_name(dtype),
-            as_globs(replicated),
+            [*as_globs(replicated), *ALWAYS_REPLICATED],
             slots,
             name,
             max_hold,
         )
-        self._weights = (
-            weights if callable(weights) else (listing, StorageWatch(lambda: first, "Publisher"))
-        )
+        self._step_watch: object = None
 
     @property
     def handle(self) -> PublisherHandle:
@@ -99,25 +110,25 @@ class Publisher:
     def publish(self, version: int, unchanged: Iterable[str] = ()) -> None:
         """Numbers strictly increase. Tensors that fit `unchanged` are as in the version before."""
         version = operator.index(version)
-        if isinstance(self._weights, tuple):
-            listing, watch = self._weights
-            if complaint := watch.complaint():
-                self.retract()
-                raise complaint
-        else:
-            listing = Listing(_weights.offered(self._weights), are_written=False)
+        if complaint := self._weights.complaint():
+            self.retract()
+            raise complaint
+        offer = self._weights.read()
         pending = self._native.publish(
-            version, listing.native, as_globs(unchanged), listing.stream()
+            version, offer.listing.native, as_globs(unchanged), offer.listing.stream()
         )
         Future[None](pending, cancels=True).get()
+        self._step_watch = offer.counters and offer.counters.watch_optimizers()
 
     def retract(self) -> None:
         """With no snapshots, call this before changing the tensors. It waits for readers."""
         Future[None](self._native.retract()).get()
+        self._step_watch = None
 
     def close(self) -> None:
         """Fails every reader, and makes the handle stale."""
         Future[None](self._native.close()).get()
+        self._step_watch = None
 
     def __enter__(self) -> Self:
         return self
@@ -129,15 +140,55 @@ class Publisher:
         raise TypeError("a Publisher stays in its process; keep it there, and send its .handle")
 
 
+def _destination_of(
+    weights: Any, handles: list[bytes], ignore: list[str], loader: Loader | None, keep: list[str]
+) -> Destination:
+    if isinstance(weights, Iterator):
+        weights = _weights.as_mapping(weights)
+    if loader is not None:
+        from ._traced_loading import TracedDestination
+
+        def list_offered() -> Any:
+            pending = _core.list_offered(_runtime.current().native, handles, None)
+            return Future[Any](pending, cancels=True).get()
+
+        return TracedDestination(weights, loader, list_offered, ignore, keep)
+    if is_module(weights):
+        from ._loading import ModuleDestination
+
+        return ModuleDestination(weights, ignore)
+    read = functools.partial(_weights.as_mapping, weights)
+    if any(map(needs_staging, read().values())):
+        from ._staging import WrapperDestination
+
+        return WrapperDestination(read)
+    return Destination(read)
+
+
+def _finish_version(
+    weak: "weakref.ref[Subscriber]", staged: Mapping[str, Any], version: int
+) -> list[str] | None:
+    """The native hook. It gives the tensor and the cause of a plan error, if there is one."""
+    # Weak, or a hook that refers to the subscriber would keep it for ever.
+    if (subscriber := weak()) is None:
+        raise ReferenceError("the Subscriber was collected; keep it until its pull is done")
+    if (refusal := subscriber._finish_version(staged, version)) is None:
+        return None
+    tensor = refusal.tensor or ""
+    return [tensor, str(refusal).removeprefix(f"tensor '{tensor}': ")]
+
+
 class Subscriber:
     """Fills one generator rank's weights from publishers, until `close` or collection.
 
-    `weights` is a module, a dict or a function that gives one; their memory must not move. `ignore`
-    has globs of the sources' tensors that are not read. `hook(version)` runs when all bytes are in
-    place, before the version counts as held, and may write to the weights that fit `hook_changes`.
+    `weights` is a module, which ends up as `load_state_dict` would leave it, or a dict or a
+    function that gives one. Their memory must not move. `ignore` has globs of the sources' tensors
+    that are not read. `hook(version)` runs when all bytes are in place, before the version counts
+    as held, and may write to the weights that fit `hook_changes`.
 
-    `loader` is an engine's `load_weights(iterable of (name, tensor))`. It runs once, on
-    placeholders, to learn what goes where. It must fill every parameter but those that fit `keep`.
+    `loader` is an engine's `load_weights(iterable of (name, tensor))`. It runs on
+    placeholders: first to learn what goes where, and then at each version for its other effects. It
+    must fill every parameter but those that fit `keep`.
     """
 
     def __init__(
@@ -146,7 +197,7 @@ class Subscriber:
         weights: Weights,
         *,
         ignore: Iterable[str] = (),
-        loader: Callable[[Iterable[tuple[str, Any]]], object] | None = None,
+        loader: Loader | None = None,
         keep: Iterable[str] = (),
         hook: Callable[[int], object] | None = None,
         hook_changes: Iterable[str] = ("*",),
@@ -156,45 +207,39 @@ class Subscriber:
         handles = _sources(sources)
         if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
             raise TypeError("a hook runs on a thread of its own; pass a function that is not async")
-        captured = weights if callable(weights) else dict(_weights.live(weights))
-        wanted: Mapping[str, Any] = _weights.live(captured)
-        self._listing = Listing(wanted, are_written=True)
-        self._watch = StorageWatch(lambda: _weights.live(captured), "Subscriber")
-        if loader is not None:
-            from ._tracing import trace_loader
-
-            offered = Future[Any](_core.list_offered(runtime.native, handles), cancels=True).get()
-            traced, buffers = trace_loader(loader, offered, captured, as_globs(keep))
-            if complaint := self._watch.complaint():
-                raise complaint
-            self._listing = Listing(traced, are_written=True)
-            self._watch = StorageWatch(
-                lambda: {**_weights.live(captured), **buffers()}, "Subscriber"
-            )
-        self._hook = hook
-        self._hook_thread: int | None = None
-        self._native = _core.Subscriber.make(
-            runtime.native,
-            handles,
-            self._listing.native,
-            as_globs(ignore),
-            None if hook is None else runtime.serve("hook", self._hook_caller()),
-            as_globs(hook_changes),
-            relay,
+        ignore = as_globs(ignore)
+        self._destination = destination = _destination_of(
+            weights, handles, ignore, loader, as_globs(keep)
         )
-
-    def _hook_caller(self) -> Callable[[int], None]:
-        """Weak, or a hook that refers to the subscriber would keep it for ever."""
+        self._hook = hook
+        self._hook_thread = threading.local()
+        self._last_write: _core.Future | None = None
+        unread = [*ignore, f"*{SPARE}*"]
+        changes = [*(as_globs(hook_changes) if hook else []), *destination.changes]
         weak = weakref.ref(self)
 
-        def call(version: int) -> None:
-            if (subscriber := weak()) is None or subscriber._hook is None:
-                raise ReferenceError("the Subscriber was collected; keep it until its pull is done")
-            subscriber._hook_thread = threading.get_ident()
-            if inspect.isawaitable(subscriber._hook(version)):
-                raise TypeError("the hook gave something to await; do the work before returning")
+        def make(sources: list[bytes], layout: Layout) -> _core.Subscriber:
+            landing = destination.prepare(layout)
+            box = runtime.serve("hook", functools.partial(_finish_version, weak, landing.staged))
+            try:
+                return _core.Subscriber.make(
+                    runtime.native,
+                    sources,
+                    landing.listing.native,
+                    [*unread, *landing.ignore],
+                    box,
+                    changes,
+                    relay,
+                )
+            except BaseException:
+                box.close()
+                raise
 
-        return call
+        self._native = (
+            ReplanningSubscriber(runtime.native, handles, destination, make)
+            if destination.depends_on_sources
+            else make(handles, {})
+        )
 
     @property
     def version(self) -> int | None:
@@ -209,22 +254,22 @@ class Subscriber:
     def pull(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """Fills every weight from one version; by default the newest that every source offers."""
         self._check_storage()
-        pending = self._native.pull(_number(version), timeout, self._listing.stream())
-        return self._wait_on(pending, has_written=True)
+        pending = self._native.pull(_number(version), timeout, self._stream())
+        return self._wait_on_write(pending)
 
     def stage(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """As `pull`, into a second copy. The weights stay as they are until `commit`."""
         self._refuse_in_hook()
-        return self._wait_on(self._native.stage(_number(version), timeout))
+        return _future(self._native.stage(_number(version), timeout))
 
     def commit(self) -> int:
         """Applies the staged version, and gives its number."""
         self._check_storage()
-        return self._wait_on(self._native.commit(self._listing.stream()), has_written=True).get()
+        return self._wait_on_write(self._native.commit(self._stream())).get()
 
     def available(self, newer_than: int | None = None, timeout: float | None = None) -> Future[int]:
         """Waits for a version that every needed source offers. It moves no bytes."""
-        return self._wait_on(self._native.available(_number(newer_than), timeout))
+        return _future(self._native.available(_number(newer_than), timeout))
 
     def set_sources(self, sources: Iterable[PublisherHandle]) -> None:
         """Replaces the sources, also for a pull that is under way."""
@@ -233,12 +278,13 @@ class Subscriber:
     def invalidate(self) -> None:
         """Gives up the held version. Call it before changing the weights yourself."""
         self._refuse_in_hook()
-        Future[None](self._native.invalidate()).get()
+        _future(self._native.invalidate()).get()
+        self._destination.forget()
 
     def close(self) -> None:
         """Fails what is pending."""
         self._refuse_in_hook()
-        Future[None](self._native.close(), cancels=True).get()
+        _future(self._native.close()).get()
 
     def __enter__(self) -> Self:
         return self
@@ -250,22 +296,70 @@ class Subscriber:
         raise TypeError("a Subscriber stays in its process; make one there from the handles")
 
     def _refuse_in_hook(self) -> None:
-        if threading.get_ident() == self._hook_thread:
+        if getattr(self._hook_thread, "is_this_one", False):
             raise ArgumentError(
                 "this would wait for the hook that called it; call it after the pull"
             )
 
+    def _stream(self) -> int:
+        return current_stream(self._destination.gpus)
+
     def _check_storage(self) -> None:
         self._refuse_in_hook()
-        if complaint := self._watch.complaint():
-            self.invalidate()
+        complaint = self._destination.complaint()
+        if not complaint and self._is_at_rest():
+            complaint = self._destination.complaint_at_rest()
+        if complaint:
+            _future(self._native.invalidate()).get()
             raise complaint
 
-    def _wait_on(self, pending: _core.Future, has_written: bool = False) -> Future[int]:
-        def finish(done: _core.Future) -> int:
-            version = int(done.result())
-            if has_written:  # The tensors may have moved while it waited for the version.
-                self._check_storage()
-            return version
+    def _is_at_rest(self) -> bool:
+        """Whether no pull is writing, and none has left the weights half written."""
+        return self._last_write is None or (self._last_write.wait(0) and self.version is not None)
 
+    def _changed_names(self) -> list[str]:
+        """Weights that were loaded from staging tensors, and have changed since."""
+        return self._destination.changed_names()
+
+    def _finish_version(self, staged: Mapping[str, Any], version: int) -> PlanError | None:
+        """All that follows the last byte of a version, before it counts as held."""
+        self._hook_thread.is_this_one = True
+        destination = self._destination
+        if complaint := destination.complaint():
+            return complaint
+        destination.count_writes()
+        try:
+            has_run_code = destination.load(staged)
+        except PlanError as refusal:
+            return refusal
+        if self._hook is not None and inspect.isawaitable(self._hook(version)):
+            raise TypeError("the hook gave something to await; do the work before returning")
+        if has_run_code or self._hook is not None:
+            if complaint := destination.complaint():
+                return complaint
+            for gpu in destination.gpus - {None}:
+                sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+        destination.remember()
+        return None
+
+    def _wait_on_write(self, pending: _core.Future) -> Future[int]:
+        lock, is_settled = threading.Lock(), False
+
+        def settle() -> None:
+            nonlocal is_settled
+            with lock:
+                if not is_settled:
+                    is_settled = True
+                    try:
+                        pending.result()
+                    except Exception:  # Some bytes may have landed.
+                        self._destination.count_writes()
+
+        def finish(done: _core.Future) -> int:
+            settle()
+            return int(done.result())
+
+        self._last_write = pending
+        # This also keeps the subscriber for its hook, if the caller drops it and the future.
+        _runtime.current().when_done(pending, settle)
         return Future(pending, finish, cancels=True)

@@ -7,12 +7,16 @@ from typing import Any
 
 from . import _core
 from ._errors import ArgumentError, PlanError, plan_error
+from ._placements import placement_of
 from ._tensors import Borrowed, borrow, current_stream, is_torch
+from ._wrappers import Names, is_instance, is_module, may_have_wrappers, unwrapped
 
 Weights = Mapping[str, Any] | Callable[..., Any]
 
-# Parts of names that torch.compile, activation checkpointing and FSDP add.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+EXTRA_STATE = "_extra_state"
+
+# Most values are of these types, which a name tells sooner than `isinstance` does.
+_PLAIN_NAMES = {"Tensor", "Parameter"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,28 +28,55 @@ class LocalShard:
     offset: Sequence[int]
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_module(weights: object) -> bool:
-    return _is_instance(weights, "torch.nn", "Module")
-
-
 def is_dtensor(value: object) -> bool:
-    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+    return type(value).__name__ not in _PLAIN_NAMES and is_instance(
+        value, "torch.distributed.tensor", "DTensor"
+    )
 
 
-def _unwrapped(module: Any) -> Any:
-    while _is_instance(module, "torch.nn.parallel", "DistributedDataParallel") or (
-        "_orig_mod" in module._modules
-    ):
-        (module,) = module.children()
-    return module
+def _is_sharded_tensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
-def _plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+def _has_several_shards(local: object) -> bool:
+    """PyTorch and TorchRec each have a class of this name, for a DTensor's local part."""
+    return type(local).__name__ == "LocalShardsWrapper"
+
+
+def is_wrapper_subclass(tensor: Any) -> bool:
+    """Its class decides what its values are, and it has no memory of its own."""
+    if not is_torch(tensor):
+        return False
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def is_sparse_or_quantized(tensor: Any) -> bool:
+    if not is_torch(tensor):
+        return False
+    return bool(tensor.layout != sys.modules["torch"].strided or tensor.is_quantized)
+
+
+def lacks_memory(tensor: Any) -> bool:
+    """Whether a PyTorch tensor has no values to read, as after its storage was freed."""
+    if tensor.is_meta:
+        return True
+    if is_wrapper_subclass(tensor) or is_sparse_or_quantized(tensor):
+        return False
+    return bool(tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
+def is_extra_state(name: object) -> bool:
+    return isinstance(name, str) and name.rpartition(".")[2] == EXTRA_STATE
+
+
+def is_object(name: object, value: Any) -> bool:
+    """Extra state that is no tensor, though it may look like one or like a list of shards."""
+    is_extra = is_extra_state(name)
+    return (
+        is_extra
+        and "torch" in sys.modules
+        and not (is_torch(value) or isinstance(value, LocalShard))
+    )
 
 
 def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,7 +87,8 @@ def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _called(weights: Any) -> Mapping[str, Any]:
+def as_mapping(weights: Any) -> Mapping[str, Any]:
+    """For weights that are no module."""
     given = weights() if callable(weights) else weights
     if isinstance(given, Iterator):
         return _each_once(given)
@@ -69,48 +101,118 @@ def _called(weights: Any) -> Mapping[str, Any]:
     return given
 
 
+def state_of(module: Any, keeps_peft: bool = False) -> dict[str, Any]:
+    """Its `state_dict()`, with no wrappers in the names."""
+    root = unwrapped(module)
+    state: dict[str, Any] = root.state_dict()
+    if not may_have_wrappers(state):
+        return state
+    names = Names(root, keeps_peft)
+    renamed = {names.of_key(key): value for key, value in state.items()}
+    if len(renamed) < len(state):
+        first: dict[str, str] = {}
+        for key in state:
+            if (other := first.setdefault(name := names.of_key(key), key)) != key:
+                raise plan_error(name, f"'{other}' and '{key}' both go by this name; rename one")
+    return renamed
+
+
 def offered(weights: Any) -> Mapping[str, Any]:
     if not is_module(weights):
-        return _called(weights)
-    state = _unwrapped(weights).state_dict()
-    return {
-        _plain_name(name): one for name, one in state.items() if not name.endswith("_extra_state")
-    }
+        return as_mapping(weights)
+    state = state_of(weights, keeps_peft=True)
+    return {name: one for name, one in state.items() if not name.endswith(EXTRA_STATE)}
 
 
 def with_extra_state(weights: Any) -> dict[str, Any]:
     """Those of a module's parts that have `get_extra_state`, by that state's name."""
-    parts = _unwrapped(weights).named_modules(remove_duplicate=False) if is_module(weights) else []
+    if not is_module(weights):
+        return {}
+    names = Names(root := unwrapped(weights), keeps_peft=True)
     return {
-        _plain_name(f"{prefix}._extra_state".lstrip(".")): part
-        for prefix, part in parts
+        names.prefix(path).text + EXTRA_STATE: part
+        for path, part in root.named_modules(remove_duplicate=False)
         if type(part).get_extra_state is not sys.modules["torch"].nn.Module.get_extra_state
     }
+
+
+def own_tensors(part: Any) -> Iterator[tuple[str, Any]]:
+    """The parameters and persistent buffers that one module computes with."""
+    for name, tensor in (part._parameters | part._buffers).items():
+        if tensor is not None and name not in part._non_persistent_buffers_set:
+            yield name, tensor
+
+
+def parts_of_module(root: Any) -> Iterator[tuple[str, Any]]:
+    under_fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for path, part in root.named_modules(remove_duplicate=False):
+        # Until then its parameters may be gathered copies, which are about to be freed.
+        if isinstance(part, under_fsdp):
+            part.reshard()
+        yield path, part
 
 
 def live(weights: Any) -> Mapping[str, Any]:
     """For a module, the tensors that it computes with, of which `state_dict` may give copies."""
     if not is_module(weights):
-        return _called(weights)
-    found = {}
-    for prefix, part in _unwrapped(weights).named_modules(remove_duplicate=False):
-        # Until then its parameters may be gathered copies, which are about to be freed.
-        if _is_instance(part, "torch.distributed.fsdp", "FSDPModule"):
-            part.reshard()
-        for name, tensor in (part._parameters | part._buffers).items():
-            if tensor is not None and name not in part._non_persistent_buffers_set:
-                found[_plain_name(f"{prefix}.{name}" if prefix else name)] = tensor
-    return found
+        return as_mapping(weights)
+    names = Names(root := unwrapped(weights), keeps_peft=True)
+    return {
+        names.prefix(path).text + name: tensor
+        for path, part in parts_of_module(root)
+        for name, tensor in own_tensors(part)
+    }
 
 
-def _parts_of(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) and type(value) is not Borrowed else [value]
+def parts_of(value: Any) -> Sequence[Any]:
+    """Each is a tensor, a `LocalShard`, or a DTensor whose placements say what it holds."""
+    kind = type(value)
+    if kind is LocalShard or kind is Borrowed or kind.__name__ in _PLAIN_NAMES:
+        return [value]
+    if isinstance(value, list | tuple):
+        return value
+    if _is_sharded_tensor(value):
+        boxes = [(one.tensor, one.metadata.shard_offsets) for one in value.local_shards()]
+    elif is_dtensor(value) and _has_several_shards(local := value._local_tensor):
+        # With no shard, it still has one offset.
+        boxes = list(zip(local.local_shards(), local.local_offsets(), strict=False))
+    else:
+        return [value]
+    shape = list(value.size())
+    if not boxes:  # A rank with no shard still accounts for the name.
+        nothing = [0] * len(shape)
+        boxes = [(sys.modules["torch"].empty(nothing, dtype=value.dtype, device="cpu"), nothing)]
+    return [LocalShard(tensor, shape, offset) for tensor, offset in boxes]
 
 
 def local_tensor(part: Any) -> Any:
     if isinstance(part, LocalShard):
         return part.tensor
     return part._local_tensor if is_dtensor(part) else part
+
+
+def map_local(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A value that is sharded as this one is, with `change(tensor)` for each local tensor."""
+    if isinstance(value, LocalShard):
+        return LocalShard(change(value.tensor), value.shape, value.offset)
+    if isinstance(value, list | tuple):
+        return [map_local(one, change) for one in value]
+    if _is_sharded_tensor(value):
+        return type(value)._init_from_local_shards_and_global_metadata(
+            [type(one)(change(one.tensor), one.metadata) for one in value.local_shards()],
+            value.metadata(),
+            process_group=value._process_group,
+        )
+    if not is_dtensor(value):
+        return change(value)
+    if _has_several_shards(local := value._local_tensor):
+        shards = list(map(change, local.local_shards()))
+        local = type(local)(shards, local.local_offsets()[: len(shards)])
+    else:
+        local = change(local)
+    return type(value).from_local(
+        local, value.device_mesh, value.placements, shape=value.shape, stride=value.stride()
+    )
 
 
 class Listing:
@@ -120,79 +222,65 @@ class Listing:
         self.native = _core.Weights.empty()
         self.torch_gpus: set[int | None] = set()
         self._are_written = are_written
+        self._count = 0
         for name, value in weights.items():
-            if not isinstance(name, str):
-                raise TypeError(f"a weight is named {name!r}; use text")
-            try:
-                for part in _parts_of(value):
-                    self._add(name, part)
-            except (TypeError, ArgumentError) as refusal:
-                raise type(refusal)(f"tensor '{name}': {refusal}") from None
+            for part in parts_of(value):
+                self.add(name, part, local_tensor(part))
 
     def stream(self) -> int:
         return current_stream(self.torch_gpus)
 
-    def _add(self, name: str, part: Any) -> None:
-        memory, gpu = borrow(local_tensor(part))
-        self.torch_gpus.add(gpu)
-        if self._are_written:
-            memory.check_writable()
-        if isinstance(part, LocalShard):
-            self.native.add_box(name, memory, list(part.shape), list(part.offset))
-        elif is_dtensor(part):
-            self._add_dtensor(name, part, memory)
-        else:
-            self.native.add_whole(name, memory)
-
-    def _add_dtensor(self, name: str, tensor: Any, memory: _core.Tensor) -> None:
-        cuts = [_cut_of(name, one) for one in tensor.placements]
-        for entry in getattr(tensor._spec, "shard_order", None) or []:
-            is_strided = any(cut and cut[1] > 1 for cut in cuts)
-            if not is_strided and list(entry.mesh_dims) != sorted(entry.mesh_dims):
-                raise plan_error(name, "it is not sharded in its mesh's order; redistribute it")
-        mesh = tensor.device_mesh
-        if (coordinates := mesh.get_coordinate()) is None:
-            return
-        rank = 0
-        for coordinate, size in zip(coordinates, mesh.shape, strict=True):
-            rank = rank * size + coordinate
-        self.native.add_placed(name, memory, list(tensor.shape), list(mesh.shape), cuts, rank)
+    def add(self, name: str, part: Any, tensor: Any) -> int | None:
+        """`tensor` has the values of this rank's `part`. Gives its index, if the rank has it."""
+        if not isinstance(name, str):
+            raise TypeError(f"a weight is named {name!r}; use text")
+        try:
+            memory, gpu = borrow(tensor)
+            self.torch_gpus.add(gpu)
+            if self._are_written:
+                memory.check_writable()
+            if isinstance(part, LocalShard):
+                self.native.add_box(name, memory, list(part.shape), list(part.offset))
+            elif part is tensor or not is_dtensor(part):
+                self.native.add_whole(name, memory)
+            elif placed := placement_of(name, part):
+                self.native.add_placed(name, memory, list(part.shape), *placed)
+            else:
+                return None
+        except (TypeError, ArgumentError) as refusal:
+            raise type(refusal)(f"tensor '{name}': {refusal}") from None
+        self._count += 1
+        return self._count - 1
 
 
-def _cut_of(name: str, placement: Any) -> tuple[int, int] | None:
-    if placement.is_replicate():
-        return None
-    if placement.is_partial():
-        raise plan_error(name, "it is Partial, so not yet reduced; redistribute it first")
-    if type(placement).__name__ not in ("Shard", "_StridedShard"):
-        raise plan_error(name, f"its placement {placement!r} is unknown; use LocalShard")
-    return placement.dim, int(getattr(placement, "split_factor", 1))
-
-
-def _place_of(part: Any) -> object:
+def place_of(part: Any) -> object:
     tensor = local_tensor(part)
     if not is_torch(tensor):
         return borrow(tensor).memory.place
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _places_of(value: Any) -> list[object]:
-    return [_place_of(part) for part in _parts_of(value)]
+def places_of(value: Any) -> list[object]:
+    tensor = value.tensor if type(value) is LocalShard else value
+    if type(tensor).__name__ in _PLAIN_NAMES and is_torch(tensor):
+        return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)]
+    return [place_of(part) for part in parts_of(value)]
 
 
 class StorageWatch:
-    """Notices when tensors are no longer in the memory that they had at first."""
+    """Notices when tensors come, go, or are no longer in the memory that they had at first."""
 
     def __init__(self, read: Callable[[], Mapping[str, Any]], maker: str) -> None:
         self._read = read
         self._maker = maker
-        self._places = {name: _places_of(value) for name, value in read().items()}
+        self.last_read = read()
+        self._places = {name: places_of(value) for name, value in self.last_read.items()}
 
     def _first_moved(self) -> str | None:
-        now = self._read()
+        now = self.last_read = self._read()
         # One at a time: keeping objects for every tensor would set off the garbage collector.
         for name, value in now.items():
-            if _places_of(value) != self._places.get(name):
+            if places_of(value) != self._places.get(name):
                 return name
         if len(now) == len(self._places):
             return None
@@ -201,8 +289,9 @@ class StorageWatch:
     def complaint(self) -> PlanError | None:
         if (name := self._first_moved()) is None:
             return None
+        change = "its storage has been replaced" if name in self._places else "it has been added"
         return plan_error(
             name,
-            f"its storage has been replaced since the {self._maker} was made; change tensors in "
+            f"{change} since the {self._maker} was made; change tensors in "
             f"place, or make a new {self._maker}",
         )

@@ -140,7 +140,10 @@ def swallow(layer, tensor):
         (lambda layer, x: layer.weight.copy_(x * 2), "aten.mul"),
         (lambda layer, x: layer.weight.add_(x), "aten.add_"),
         (lambda layer, x: layer.weight.copy_(x.zero_()), "aten.zero_"),
-        (lambda layer, x: layer.weight.fill_(x[0, 0].item()), "_local_scalar_dense"),
+        (lambda layer, x: layer.weight.fill_(float(x[0, 0])), "_local_scalar_dense"),
+        (lambda layer, x: layer.weight.fill_(x[0, 0].item() * 2), "aten.mul"),
+        (lambda layer, x: setattr(layer, "scale", x[0, 0].item()), "keeping of a number"),
+        (lambda layer, x: (layer.weight.clone(), layer.weight.copy_(x)), "about to load"),
         (lambda layer, x: layer.weight.copy_(torch.from_numpy(x.numpy())), "call of numpy"),
         (lambda layer, x: layer.weight.copy_(x.half()), "cast of it to torch.float16"),
         (lambda layer, x: layer.weight.copy_(torch.empty(2, 2).copy_(x)), "none of the weights"),
@@ -185,3 +188,96 @@ def test_skipped_sources_and_parameters_must_be_listed():
     with pytest.raises(sw.PlanError, match="rotary"):
         pulled(sources, layer, load, keep=["bias"])
     assert pulled(sources, layer, load, ignore=["rotary"], keep=["bias"]).weight.sum() == 4
+
+
+class Engine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = nn.Parameter(torch.zeros(6, 4)), nn.Parameter(torch.zeros(1))
+        self.first_row, self.cache = 0, None
+
+    def load_weights(self, weights):
+        given = dict(weights)
+        self.table.data.fill_(-1)
+        self.table.data[self.first_row :][:4].copy_(given["rows"].t())
+        self.scale.data.fill_(given["scale"].item())
+        self.cache = None
+
+
+@pytest.fixture
+def engine():
+    """It has its `source`, `publisher` and `subscriber`."""
+    made = Engine()
+    made.source = {"rows": torch.arange(16.0).view(4, 4), "scale": torch.tensor(0.5)}
+    with sw.Publisher(made.source, snapshot=True) as made.publisher:
+        made.publisher.publish(1)
+        made.subscriber = sw.Subscriber([made.publisher.handle], made, loader=made.load_weights)
+        yield made
+
+
+def assert_loaded(engine):
+    expected = Engine()
+    expected.load_weights(engine.source.items())
+    assert torch.equal(engine.table, expected.table) and engine.scale == expected.scale
+
+
+def test_all_that_a_loader_does_happens_at_each_version(engine):
+    for version in 2, 3:
+        engine.source["scale"].fill_(version)
+        engine.source["rows"].normal_()
+        engine.publisher.publish(version)
+        engine.cache, before = "stale", engine.table._version
+        if version == 2:
+            engine.subscriber.pull().get()
+        else:
+            engine.table.data[4:] = 7
+            engine.subscriber.invalidate()
+            engine.subscriber.stage().get()
+            engine.subscriber.commit()
+        assert engine.cache is None and engine.table._version > before
+        assert_loaded(engine)
+
+
+def test_a_loader_that_changes_its_mapping_is_refused(engine):
+    engine.first_row = 1
+    with pytest.raises(sw.PlanError, match="'rows'.*no longer"):
+        engine.subscriber.pull().get()
+    assert engine.subscriber.version is None
+
+
+@pytest.mark.parametrize("has_pulled", [False, True])
+@pytest.mark.parametrize(
+    "repack",
+    [
+        lambda table: setattr(table, "data", table.data.flip(0)),
+        lambda table: setattr(table, "data", table.data.view(4, 6)),
+        lambda table: table.detach().copy_(table.flip(0)),
+    ],
+)
+def test_a_repacked_parameter_is_refused(engine, repack, has_pulled):
+    if has_pulled:
+        engine.subscriber.pull().get()
+    with torch.no_grad():
+        repack(engine.table)
+    for _ in range(2):
+        with pytest.raises(sw.PlanError, match="'table'.*(replaced|repacked)"):
+            engine.subscriber.pull().get()
+    assert engine.subscriber.version is None
+
+
+def test_a_repack_that_no_counter_sees_is_refused_until_invalidate(engine):
+    engine.subscriber.pull().get()
+    engine.table.data.copy_(engine.table.data.flip(1))
+    with pytest.raises(sw.PlanError, match="'table'.*repacked"):
+        engine.subscriber.pull().get()
+    engine.subscriber.invalidate()
+    engine.subscriber.pull().get()
+    assert_loaded(engine)
+
+
+def test_a_wipe_is_no_repack(engine):
+    engine.subscriber.pull().get()
+    engine.table.data.zero_()
+    engine.publisher.publish(2)
+    engine.subscriber.pull().get()
+    assert_loaded(engine)

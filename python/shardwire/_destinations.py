@@ -1,0 +1,107 @@
+"""Where a subscriber's bytes land, and what has to follow them."""
+
+import fnmatch
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ._errors import PlanError
+from ._weights import (
+    Listing,
+    LocalShard,
+    StorageWatch,
+    is_dtensor,
+    is_wrapper_subclass,
+    local_tensor,
+    parts_of,
+)
+
+Offered = Sequence[tuple[str, str, list[int]]]
+"""The sources' names, dtypes and shapes."""
+Layout = Mapping[str, tuple[str, list[int]]]
+"""Those of them on which it depends where bytes land."""
+
+
+class Landing(NamedTuple):
+    listing: Listing
+    """All that a pull writes to."""
+    staged: Mapping[str, Any]
+    """The staging tensors among that."""
+    ignore: Sequence[str] = ()
+
+
+def fits(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def needs_staging(value: Any) -> bool:
+    """Whether only PyTorch's `copy_` can fill it."""
+    return any(is_wrapper_subclass(local_tensor(part)) for part in parts_of(value))
+
+
+def count_writes_to(values: Iterable[Any]) -> None:
+    """Raises `Tensor._version` as `copy_` does, which caches and autograd go by."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    plain = torch.Tensor, torch.nn.Parameter
+    tensors = []
+    for value in values:
+        if type(tensor := value.tensor if type(value) is LocalShard else value) in plain:
+            tensors.append(tensor)
+            continue
+        for part in parts_of(value):
+            if isinstance(local := local_tensor(part), torch.Tensor):
+                tensors += (local, part) if is_dtensor(part) else (local,)
+    torch.autograd.graph.increment_version(tensors)
+
+
+class Destination:
+    """Tensors that take the sources' bytes as they are. Subclasses load some in other ways."""
+
+    depends_on_sources = False
+    """Whether `layout` must be asked before a pull."""
+
+    def __init__(self, read: Callable[[], Mapping[str, Any]]) -> None:
+        self.gpus: set[int | None] = set()
+        self.changes: list[str] = []
+        """Globs of the names whose landed bytes `load` may change."""
+        self.loads = 0
+        """How many versions have been loaded."""
+        self._watch = StorageWatch(read, "Subscriber")
+
+    def layout(self, offered: Offered) -> Layout:
+        return {}
+
+    def prepare(self, layout: Layout) -> Landing:
+        return Landing(self._list(self._watch.last_read), {})
+
+    def _list(self, tensors: Mapping[str, Any]) -> Listing:
+        listing = Listing(tensors, are_written=True)
+        self.gpus |= listing.torch_gpus
+        return listing
+
+    def complaint(self) -> PlanError | None:
+        """Why bytes that land would not be the weights."""
+        return self._watch.complaint()
+
+    def complaint_at_rest(self) -> PlanError | None:
+        """The same, for what can be told only while nothing writes."""
+        return None
+
+    def count_writes(self) -> None:
+        count_writes_to(self._watch.last_read.values())
+
+    def load(self, staged: Mapping[str, Any]) -> bool:
+        """Follows the last byte of a version. True if it ran any of the application's code."""
+        return False
+
+    def remember(self) -> None:
+        """The weights are now as the version should leave them."""
+        self.loads += 1
+
+    def forget(self) -> None:
+        """The application is about to change the weights."""
+
+    def changed_names(self) -> list[str]:
+        """Weights that `load` filled, and that have changed since. The core cannot see those."""
+        return []

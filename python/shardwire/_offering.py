@@ -1,0 +1,178 @@
+"""What a publisher offers of its weights."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from . import _streams
+from ._errors import ArgumentError, PlanError
+from ._tensors import is_torch
+from ._weights import (
+    EXTRA_STATE,
+    Listing,
+    LocalShard,
+    StorageWatch,
+    Weights,
+    as_mapping,
+    is_dtensor,
+    is_extra_state,
+    is_object,
+    is_sparse_or_quantized,
+    is_wrapper_subclass,
+    local_tensor,
+    parts_of,
+    state_of,
+)
+from ._wrappers import SPARE, is_module
+
+ALWAYS_REPLICATED = [EXTRA_STATE, f"*.{EXTRA_STATE}", f"*.{SPARE}"]
+"""These cannot be sharded, so all ranks that offer one must agree on it."""
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not (
+        value and all(isinstance(one, LocalShard) or is_dtensor(one) for one in value)
+    )
+
+
+class Offer:
+    """The weights of one version. A module's may be anything that a state dict can hold."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Any],
+        is_of_module: bool,
+        is_zero_copy: bool,
+        last_pickles: Mapping[str, bytearray],
+    ) -> None:
+        self.listing = Listing({}, are_written=False)
+        self.has_copies = False
+        """Some of it does not follow changes to the weights."""
+        self.pickles: dict[str, bytearray] = {}
+        self._last_pickles = last_pickles
+        self._is_of_module = is_of_module
+        self._is_zero_copy = is_zero_copy and "torch" in sys.modules
+        self._counted: list[tuple[int, Any, Any]] = []
+        plain = getattr(sys.modules.get("torch"), "Tensor", None)
+        for name, value in weights.items():
+            if type(value) is plain:
+                self._add(name, value, value)
+            elif not is_torch(value) and (
+                is_object(name, value) or (is_of_module and _is_list_of_objects(value))
+            ):
+                self._add_object(name, value)
+            else:
+                for part in parts_of(value):
+                    self._add(name, part, local_tensor(part))
+        self.counters = None
+        if self._counted:
+            from ._write_counters import WriteCounters
+
+            self.counters = WriteCounters(self.listing.native, self._counted)
+            self._counted.clear()
+
+    def _add(self, name: str, part: Any, tensor: Any) -> None:
+        try:
+            self._add_memory(name, part, tensor)
+        except (TypeError, ArgumentError):
+            is_whole = tensor is part
+            if is_wrapper_subclass(tensor):
+                if not self._add_wrapper(name, part, tensor):
+                    raise
+            elif (
+                self._is_of_module
+                and is_whole
+                and (is_sparse_or_quantized(tensor) or not is_torch(tensor))
+            ):
+                self._add_object(name, part)
+            else:
+                raise
+        else:
+            # The core lists no tensor without elements, and loading code may need its form.
+            is_empty = tensor is part and is_torch(tensor) and not tensor.numel()
+            if is_empty and (self._is_of_module or is_extra_state(name)):
+                self._add_object(f"{name}.{SPARE}", tensor.detach())
+
+    def _add_memory(self, name: str, part: Any, tensor: Any) -> None:
+        index = self.listing.add(name, part, tensor)
+        if self._is_zero_copy and index is not None and is_torch(tensor):
+            # An operation in place raises the counter of the outermost tensor alone.
+            self._counted.append((index, part.tensor if type(part) is LocalShard else part, tensor))
+
+    def _add_wrapper(self, name: str, part: Any, wrapper: Any) -> bool:
+        from ._state_values import inner_tensor, plain_copy
+
+        # Read again at each version, since the wrapper may be given another inner tensor.
+        self.has_copies = True
+        if (inner := inner_tensor(wrapper)) is not None:
+            self._add_memory(name, part, inner)
+            return True
+        if (values := plain_copy(wrapper)) is None:
+            if wrapper is part:
+                self._add_object(name, wrapper)
+            return wrapper is part
+        self.listing.add(name, part, values)
+        if wrapper is part:
+            # A generator with the same class loads the very codes and scales.
+            with contextlib.suppress(TypeError):
+                self._add_object(f"{name}.{SPARE}", wrapper)
+        return True
+
+    def _add_object(self, name: str, value: Any) -> None:
+        from ._state_values import encode
+
+        try:
+            data = encode(value)
+        except Exception as failure:
+            raise TypeError(
+                f"tensor '{name}': it cannot be pickled ({failure}); leave it out of the state dict"
+            ) from failure
+        # New memory would make a zero-copy publisher register everything again.
+        if self._last_pickles.get(name) == data:
+            data = self._last_pickles[name]
+        self.pickles[name], self.has_copies = data, True
+        self.listing.add(name, data, data)
+
+
+class WeightSource:
+    """Gives a publisher's weights as they are now."""
+
+    def __init__(self, weights: Weights, is_zero_copy: bool) -> None:
+        if isinstance(weights, Iterator):
+            is_safe = _streams.only_lists(weights)
+            weights = as_mapping(weights) if is_safe else _streams.captured(weights)
+        self._weights = weights
+        self._is_zero_copy = is_zero_copy
+        self._pickles: dict[str, bytearray] = {}
+        self._captured: tuple[Offer, StorageWatch] | None = None
+
+    @property
+    def is_read_again(self) -> bool:
+        return self._captured is None
+
+    def first(self) -> Offer:
+        offer, weights = self.read(), self._weights
+        # Other mappings may compute their values.
+        if isinstance(weights, dict) and not offer.has_copies:
+            self._captured = offer, StorageWatch(lambda: weights, "Publisher")
+        return offer
+
+    def complaint(self) -> PlanError | None:
+        return self._captured[1].complaint() if self._captured else None
+
+    def read(self) -> Offer:
+        if self._captured:
+            return self._captured[0]
+        is_of_module, is_zero_copy = is_module(self._weights), self._is_zero_copy
+        if is_of_module:
+            weights: Mapping[str, Any] = state_of(self._weights)
+        else:
+            given = self._weights() if callable(self._weights) else self._weights
+            if isinstance(given, Iterator) and not _streams.only_lists(given):
+                weights, is_zero_copy = _streams.copied(given), False
+            else:
+                weights = as_mapping(lambda: given)
+        offer = Offer(weights, is_of_module, is_zero_copy, self._pickles)
+        self._pickles = offer.pickles
+        return offer
