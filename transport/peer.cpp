@@ -57,12 +57,10 @@ std::string to_string(const peer_id& peer) {
   return peer.incarnation == 0 ? text : fmt::format("{}/{:016x}", text, peer.incarnation);
 }
 
-bool has_surely_gone(const error& failure) {
-  auto says = [&](const char* words) { return failure.cause.find(words) != std::string::npos; };
-  return failure.code == errc::stale_handle ||
-         (failure.code == errc::peer_lost && !says("no answer") && !says("route") &&
-          !says("unreachable") && !says("timed out") && !says("another host") &&
-          !says("cannot dial"));
+error proof_of_end(errc code, std::string cause) {
+  error failure{code, std::move(cause)};
+  failure.is_peer_gone = true;
+  return failure;
 }
 
 } // namespace shardwire

@@ -26,7 +26,7 @@ struct peer_id {
   /// Random, and new at every start. When dialling, 0 accepts whoever listens at the endpoints.
   uint64_t incarnation = 0;
   std::vector<endpoint> endpoints;
-  /// Names the loopback network. It only makes error messages better, and decides nothing.
+  /// Names its loopback network, or is 0. A refusal on another loopback says nothing about it.
   uint64_t network = 0;
 
   /// Reads what `to_string` gives, or just "host:port".
@@ -43,7 +43,8 @@ std::string to_string(const endpoint& where);
 /// Such as "127.0.0.1:40123/9f2c61d07b5e8a34".
 std::string to_string(const peer_id& peer);
 
-/// Whether an error proves that a peer has ended. One that is only cut off may still run.
-bool has_surely_gone(const error& failure);
+/// An error with `is_peer_gone` set. Use it only where the peer, or its host, has said that it has
+/// ended. A lost connection, silence or a failure on this side leaves that open.
+error proof_of_end(errc code, std::string cause);
 
 } // namespace shardwire

@@ -19,18 +19,18 @@ void switchboard::tell(const volume_handle& volume, const request& told) {
 
 void switchboard::insist(const volume_handle& volume, const request& asked,
                          std::function<void(bool)> done) {
-  insist(volume, asked, std::move(done), false);
+  insist(volume, asked, std::move(done), duration{});
 }
 
 void switchboard::insist(const volume_handle& volume, const request& asked,
-                         std::function<void(bool)> done, bool seemed_gone) {
+                         std::function<void(bool)> done, duration pause) {
   send(volume, asked, [=, this, done = std::move(done)](const expected<std::string>& answered) {
-    // A line that was cut looks like a death, so only a second failure, of a new dial, proves one.
-    bool seems_gone = !answered && has_surely_gone(answered.error());
-    if (answered || (seems_gone && seemed_gone))
+    if (answered || answered.error().is_peer_gone)
       return done(answered.has_value());
-    retries_.emplace(now() + std::chrono::seconds{seems_gone ? 0 : 5},
-                     [=, this] { insist(volume, asked, done, seems_gone); });
+    // A lost line proves nothing, but the next dial may. So the first retry comes at once.
+    auto longer =
+        std::clamp<duration>(4 * pause, std::chrono::milliseconds{20}, std::chrono::seconds{5});
+    retries_.emplace(now() + pause, [=, this] { insist(volume, asked, done, longer); });
   });
 }
 
@@ -77,9 +77,14 @@ void switchboard::lose(line_id line, const error& reason) {
   if (!ended)
     return;
   line_to_.erase(ended.mapped().volume);
-  bool is_closed = reason.code == errc::not_found || reason.code == errc::stale_handle;
+  auto failure = reason;
+  if (reason.code == errc::not_found || reason.code == errc::stale_handle) {
+    failure = {errc::stale_handle, "it was closed or restarted"};
+    // A process that knows no volume of that id has closed it.
+    failure.is_peer_gone = reason.is_peer_gone || reason.code == errc::not_found;
+  }
   for (const auto& [ticket, done] : ended.mapped().waiting)
-    done(unexpected{is_closed ? error{errc::stale_handle, "it was closed or restarted"} : reason});
+    done(unexpected{failure});
 }
 
 } // namespace shardwire::storage

@@ -75,7 +75,7 @@ private:
   void send(const volume_handle& volume, const request& asked, handler done);
   void reply(const caller& from, std::optional<error> failure, std::string body);
   void insist(const volume_handle& volume, const request& asked, std::function<void(bool)> done,
-              bool seemed_gone);
+              duration pause);
 
   mailbox& box_;
   std::unordered_map<uint64_t, line_id> line_to_;

@@ -8,17 +8,20 @@ void watch(const std::shared_ptr<courier>& calls, const peer_id& process, bool i
            std::function<bool(liveness)> changed) {
   calls->ask(process, process_service, is_frozen ? "ping" : "wait")
       .on_done([=, changed = std::move(changed)](const expected<json>& result) {
-        if (!result && result.error().code == errc::cancelled)
+        auto failure = result ? std::nullopt : std::optional{result.error()};
+        auto is = [&](errc code) { return failure && failure->code == code; };
+        if (is(errc::cancelled))
           return;
-        bool is_cut_off =
-            !result && result.error().code == errc::peer_lost && !has_surely_gone(result.error());
-        auto found = result                                                ? liveness::answering
-                     : is_cut_off || result.error().code == errc::deadline ? liveness::frozen
-                                                                           : liveness::gone;
+        if (is(errc::limit)) // The queue here is full, which says nothing about the process.
+          return calls->retry_later([=] { watch(calls, process, is_frozen, changed); });
+        // A process that no longer has the service has left its mesh.
+        auto found = !failure                                       ? liveness::answering
+                     : failure->is_peer_gone || is(errc::not_found) ? liveness::gone
+                                                                    : liveness::frozen;
         if (!changed(found) || found == liveness::gone)
           return;
         auto again = [=] { watch(calls, process, found == liveness::frozen, changed); };
-        is_cut_off ? calls->retry_later(again) : again();
+        !failure || is(errc::deadline) ? again() : calls->retry_later(again);
       });
 }
 

@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 constexpr int ticks_until_frozen = 10;
 constexpr int64_t cost_of_a_call = 256;
 constexpr auto tree_patience = 500ms;
+constexpr auto probe_patience = 2s;
+constexpr int max_probes = 4;
 
 uint64_t key_of(const peer_id& peer) {
   return peer.incarnation != 0 ? peer.incarnation : std::hash<std::string>{}(to_string(peer));
@@ -95,9 +97,10 @@ void outbox::connect(uint64_t key, expected<connection> dialled) {
     return drop(key, dialled.error());
   auto& to = lines_.at(key);
   to.session = dialled->id;
+  to.reached = {dialled->peer, {dialled->reached}};
   to.link = std::make_shared<control_connection>(loop_, std::move(dialled->socket));
   to.link->start([this, key](const control_message& message) { return hear(key, message); },
-                 [this, key](const error& reason) { drop(key, reason); });
+                 [this, key](const error& reason) { lose(key, reason); });
   for (auto& frame : std::exchange(to.unsent, {}))
     transmit(to, std::move(frame));
 }
@@ -127,15 +130,54 @@ bool outbox::hear(uint64_t key, const control_message& message) {
   return true;
 }
 
-void outbox::drop(uint64_t key, error reason) {
+outbox::line outbox::remove_line(uint64_t key) {
   auto ended = std::move(lines_.extract(key).mapped());
   if (ended.link)
     ended.link->close();
-  reason.peer = to_string(ended.peer);
   if (resender_)
     resend(moment::max());
+  return ended;
+}
+
+void outbox::fail_calls(const line& ended, error reason) {
+  reason.peer = to_string(ended.peer);
   for (const auto& [number, one] : ended.open)
     (*one.answered)(one.callee, {reason});
+}
+
+void outbox::drop(uint64_t key, error reason) {
+  fail_calls(remove_line(key), std::move(reason));
+}
+
+void outbox::lose(uint64_t key, const error& reason) {
+  auto ended = remove_line(key);
+  if (ended.open.empty())
+    return;
+  auto session = ended.session;
+  lost_[session] = {std::move(ended), reason, 0,
+                    timer{loop_, probe_patience, [this, session] { conclude(session, false); }}};
+  probe(session);
+}
+
+void outbox::probe(uint64_t session) {
+  auto dialled = [self = shared_from_this(), session](const expected<connection>& outcome) {
+    auto found = self->lost_.find(session);
+    if (found == self->lost_.end())
+      return;
+    bool is_gone = !outcome && outcome.error().is_peer_gone;
+    // The port of a dying process may accept one more connection, and then reset it.
+    if (outcome || is_gone || ++found->second.dials == max_probes)
+      return self->conclude(session, is_gone);
+    found->second.pause = timer{self->loop_, 10ms * (1 << found->second.dials),
+                                [own = self.get(), session] { own->probe(session); }};
+  };
+  door_.dial(lost_.at(session).ended.reached, purpose, dialled);
+}
+
+void outbox::conclude(uint64_t session, bool is_peer_gone) {
+  auto lost = std::move(lost_.extract(session).mapped());
+  lost.reason.is_peer_gone = is_peer_gone;
+  fail_calls(lost.ended, lost.reason);
 }
 
 void outbox::resend(moment due_by) {
@@ -185,6 +227,8 @@ void outbox::close(const error& reason) {
   resender_.reset();
   while (!lines_.empty())
     drop(lines_.begin()->first, reason);
+  for (const auto& [session, lost] : std::exchange(lost_, {}))
+    fail_calls(lost.ended, reason);
 }
 
 } // namespace shardwire::calls

@@ -43,6 +43,7 @@ private:
 
   struct line {
     peer_id peer;
+    peer_id reached; ///< Who answered the dial, and at which one address.
     std::shared_ptr<control_connection> link;
     uint64_t session = 0;
     std::vector<std::string> unsent;
@@ -53,11 +54,26 @@ private:
     int silent_ticks = 0;
   };
 
+  /// A line whose connection was lost. Its calls fail once a new dial has shown whether the peer
+  /// has ended or was only cut off.
+  struct lost_line {
+    line ended;
+    error reason;
+    int dials = 0;
+    timer deadline;
+    timer pause;
+  };
+
   line& line_to(const peer_id& peer);
   void connect(uint64_t key, expected<connection> dialled);
   void transmit(line& to, std::string frame);
   bool hear(uint64_t key, const control_message& message);
+  line remove_line(uint64_t key);
+  static void fail_calls(const line& ended, error reason);
   void drop(uint64_t key, error reason);
+  void lose(uint64_t key, const error& reason);
+  void probe(uint64_t session);
+  void conclude(uint64_t session, bool is_peer_gone);
   void resend(moment due_by);
   void watch();
   void tick();
@@ -66,6 +82,7 @@ private:
   gateway& door_;
   settings options_;
   std::unordered_map<uint64_t, line> lines_;
+  std::unordered_map<uint64_t, lost_line> lost_; ///< By session.
   std::optional<timer> ticker_;
   std::optional<timer> resender_;
   std::optional<error> closed_;

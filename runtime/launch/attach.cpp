@@ -20,7 +20,7 @@ future<void> await_any(const proc_mesh& procs) {
     if (!all)
       return result.set(unexpected{all.error()});
     for (const auto& one : all->by_rank)
-      if (!one && !has_surely_gone(one.error()))
+      if (!one && !one.error().is_peer_gone)
         result.set(unexpected{one.error()});
     result.set(fail(errc::not_found,
                     "mesh '{0}' has ended; launch it again, or forget it with `shardwire stop {0}`",

@@ -18,7 +18,7 @@ struct output_follower::state : std::enable_shared_from_this<state> {
             std::move(page->lines.begin(), page->lines.end(), std::back_inserter(self->lines));
             self->due.emplace_back(keeper, page->next);
           } else if (page.error().code == errc::deadline ||
-                     (page.error().code == errc::peer_lost && !has_surely_gone(page.error()))) {
+                     (page.error().code == errc::peer_lost && !page.error().is_peer_gone)) {
             self->calls->retry_later([=] { self->ask(keeper, next); });
           } else {
             --self->keepers;

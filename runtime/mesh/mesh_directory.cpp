@@ -64,7 +64,7 @@ void mesh_directory::poll(size_t keeper, int64_t version) {
         auto loss = self->losses_.find(keeper);
         if (said && loss == self->losses_.end())
           self->poll(keeper, self->versions_[keeper]);
-        else if (loss != self->losses_.end() && !has_surely_gone(loss->second) && !self->is_closed_)
+        else if (loss != self->losses_.end() && !loss->second.is_peer_gone && !self->is_closed_)
           self->retries_[keeper] = {self->calls->loop(), std::chrono::seconds{2},
                                     [self, keeper] { self->poll(keeper, 0); }};
       });
@@ -233,15 +233,22 @@ error mesh_directory::absence(const rank_state& known) const {
   else if (known.phase != rank_phase::restarting)
     cause += record.keepers.empty() ? "; see its launcher's output"
                                     : "; respawn it, or use a slice without it";
-  return {known.phase == rank_phase::frozen ? errc::deadline : errc::peer_lost, cause,
-          rank_name(record.shape, known.rank)};
+  error failure{known.phase == rank_phase::frozen ? errc::deadline : errc::peer_lost, cause,
+                rank_name(record.shape, known.rank)};
+  // A rank that was lost with its keeper may still run. With no keepers, only proof makes it lost.
+  failure.is_peer_gone = known.phase == rank_phase::lost
+                             ? record.keepers.empty()
+                             : known.has_ended() || known.phase == rank_phase::restarting;
+  return failure;
 }
 
 void mesh_directory::explain(int64_t rank, const peer_id& address, error failure,
                              std::function<void(error)> done) {
   bool is_about_it = failure.peer == to_string(address);
-  if (!failure.peer.empty() && !is_about_it)
+  if (!failure.peer.empty() && !is_about_it) {
     failure.cause = fmt::format("peer {}: {}", failure.peer, failure.cause);
+    failure.is_peer_gone = false; // That was about another process than this rank.
+  }
   failure.peer = rank_name(record.shape, rank);
   if (!is_about_it || record.keepers.empty() ||
       (failure.code != errc::peer_lost && failure.code != errc::stale_handle))
@@ -250,8 +257,11 @@ void mesh_directory::explain(int64_t rank, const peer_id& address, error failure
     auto known = state(rank);
     if (known.phase != rank_phase::running)
       return unexpected{absence(known)};
-    if (!known.address || known.address->incarnation != address.incarnation)
-      return unexpected{error{errc::peer_lost, "it was restarted; call again", failure.peer}};
+    if (!known.address || known.address->incarnation != address.incarnation) {
+      auto restarted = proof_of_end(errc::peer_lost, "it was restarted; call again");
+      restarted.peer = failure.peer;
+      return unexpected{restarted};
+    }
     return std::nullopt;
   };
   when(is_known, std::chrono::milliseconds{250}, [failure] {

@@ -18,7 +18,7 @@ future<void> free_name(const std::shared_ptr<courier>& calls, const std::string&
     pending.push_back(calls->ask(peer, process_service, "ping"));
   return gather(pending).then([old = *old](const call_results& all) -> expected<void> {
     for (const auto& one : all.by_rank)
-      if (one || !has_surely_gone(one.error()))
+      if (one || !one.error().is_peer_gone)
         return unexpected{mesh_files::taken(old.name)};
     mesh_files::remove(old);
     return {};

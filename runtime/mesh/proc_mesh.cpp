@@ -186,7 +186,7 @@ future<void> proc_mesh::stop() const {
     if (!all)
       return failed_future<void>(all.error());
     for (const auto& one : all->by_rank)
-      if (!one && !has_surely_gone(one.error()))
+      if (!one && !one.error().is_peer_gone)
         return failed_future<void>(one.error());
     auto have_gone = [*this, is_all, has_keepers]() -> verdict {
       auto known = states();

@@ -1,5 +1,7 @@
 // The parts of meshes that need no process.
 
+#include <sys/resource.h>
+
 #include <numeric>
 
 #include "shardwire/runtime/calls/courier.hpp"
@@ -49,7 +51,73 @@ TEST(Courier, OneThatHasClosedHasGoneThoughItsPortIsStillOpen) {
   auto answer = calls->ask(ending->self(), "process", "ping").get();
   calls->close();
   ASSERT_TRUE(fails_with(answer, errc::peer_lost));
-  EXPECT_TRUE(has_surely_gone(answer.error()));
+  EXPECT_TRUE(answer.error().is_peer_gone);
+}
+
+/// A caller, and an address at which a process has ended.
+struct Death : ::testing::Test {
+  ~Death() override { calls->close(); }
+
+  error failure_of(const peer_id& peer) {
+    return calls->ask(peer, "process", "ping").get().error();
+  }
+
+  const settings options{.token = "courier"};
+  std::shared_ptr<engine> own = must(engine::start(options));
+  std::shared_ptr<courier> calls = courier::open(own->core().loop, own->core().door, options);
+  peer_id ended = must(engine::start(options))->self();
+};
+
+TEST_F(Death, IsProvedByARefusalOrByAnotherIncarnation) {
+  EXPECT_TRUE(failure_of(ended).is_peer_gone);
+  ended.endpoints = own->self().endpoints;
+  auto failure = failure_of(ended);
+  EXPECT_TRUE(failure.is_peer_gone);
+  error received;
+  ASSERT_TRUE(decode(encode(failure), received));
+  EXPECT_TRUE(received.is_peer_gone);
+}
+
+TEST_F(Death, IsNotProvedWhileOneAddressCannotBeTried) {
+  auto refusing = ended.endpoints.front();
+  // No socket can connect to a link-local address that names no interface.
+  for (const auto& other : {refusing, own->self().endpoints.front()}) {
+    ended.endpoints = {{"fe80::1", refusing.port}, other};
+    EXPECT_FALSE(failure_of(ended).is_peer_gone) << to_string(other);
+  }
+  ended.endpoints.clear();
+  EXPECT_FALSE(failure_of(ended).is_peer_gone);
+}
+
+TEST_F(Death, IsNotProvedOnAnotherLoopbackNetwork) {
+  ++ended.network;
+  EXPECT_FALSE(failure_of(ended).is_peer_gone);
+}
+
+TEST_F(Death, IsNotProvedByALackOfDescriptors) {
+  rlimit before{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &before), 0);
+  rlimit none{0, before.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &none), 0);
+  auto failure = failure_of(ended);
+  ::setrlimit(RLIMIT_NOFILE, &before);
+  EXPECT_FALSE(failure.is_peer_gone) << failure.cause;
+}
+
+TEST_F(Death, IsNotProvedByALostConnectionUntilADialIsRefused) {
+  for (bool ends : {false, true}) {
+    auto other = must(engine::start(options));
+    auto& core = other->core();
+    core.loop->run_and_wait([&] {
+      core.door.serve(calls::purpose, [&core, ends](const connection&) {
+        if (ends)
+          core.loop->post([&core] { core.door.close(); });
+      });
+    });
+    auto failure = failure_of(other->self());
+    EXPECT_EQ(failure.code, errc::peer_lost);
+    EXPECT_EQ(failure.is_peer_gone, ends);
+  }
 }
 
 TEST(Folding, MakesOneLineOfEqualOnes) {

@@ -77,8 +77,7 @@ void gateway::close() {
 }
 
 void gateway::serve(const std::string& purpose, handler accepted) {
-  // A service ends with its runtime. Hanging up says so, where a refusal would blame the dialler.
-  handlers_[purpose] = accepted ? std::move(accepted) : [](const connection&) {};
+  handlers_[purpose] = std::move(accepted);
 }
 
 void gateway::greet(unique_fd socket) {
@@ -92,7 +91,12 @@ void gateway::greet(unique_fd socket) {
                                                  handlers_.at(proved->purpose)(std::move(*proved));
                                              });
   incoming_[number] = [attempt] { attempt->abandon(ended()); };
-  attempt->accept([this](const std::string& purpose) { return handlers_.contains(purpose); });
+  attempt->accept([this](const std::string& purpose) {
+    auto found = handlers_.find(purpose);
+    if (found == handlers_.end())
+      return service_state::not_offered;
+    return found->second ? service_state::offered : service_state::ended;
+  });
 }
 
 void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
@@ -126,13 +130,20 @@ void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback
     auto others = peer;
     others.endpoints.erase(others.endpoints.begin() + static_cast<ptrdiff_t>(dialled->endpoint));
     prove(std::move(dialled->socket), peer.incarnation, purpose,
-          [this, others, purpose, done](expected<connection> proved) {
+          [this, others, purpose, done,
+           where = peer.endpoints[dialled->endpoint]](expected<connection> proved) {
+            if (proved)
+              proved->reached = where;
             if (proved || others.endpoints.empty() || proved.error().code == errc::unavailable)
               return done(std::move(proved));
             // An address such as a container bridge's may lead to another process from here.
-            dial_any(others, purpose, [done, first = proved.error()](expected<connection> second) {
-              done(second ? std::move(second) : unexpected{first});
-            });
+            dial_any(others, purpose,
+                     [done, first = proved.error()](expected<connection> second) mutable {
+                       if (second)
+                         return done(std::move(second));
+                       first.is_peer_gone = first.is_peer_gone && second.error().is_peer_gone;
+                       done(unexpected{first});
+                     });
           });
   };
   outgoing_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
@@ -154,6 +165,7 @@ error gateway::explain(error failure, const peer_id& peer) const {
   if (only_loopback && peer.network != 0 && peer.network != self_.network &&
       failure.code != errc::cancelled && failure.code != errc::unavailable) {
     failure.code = errc::peer_lost;
+    failure.is_peer_gone = false;
     failure.cause = "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there";
   }
   return failure;

@@ -28,7 +28,7 @@ public:
 
   const peer_id& self() const { return self_; }
 
-  /// An empty handler ends the service.
+  /// An empty handler ends the service, which tells later diallers that this runtime has ended.
   void serve(const std::string& purpose, handler accepted);
 
   void dial(const peer_id& peer, const std::string& purpose, callback<connection> done);

@@ -14,7 +14,7 @@
 namespace shardwire {
 namespace {
 
-enum class verdict : uint8_t { welcome, wrong_token, other_incarnation, not_served };
+enum class verdict : uint8_t { welcome, wrong_token, other_incarnation, not_served, ended };
 
 constexpr std::string_view magic = "SHRDWIRE";
 constexpr size_t nonce_size = 32;
@@ -33,6 +33,10 @@ unexpected wrong_token() {
 }
 
 } // namespace
+
+error runtime_gone() {
+  return proof_of_end(errc::peer_lost, "its runtime has ended; check that it is running");
+}
 
 handshake::handshake(event_loop& loop, unique_fd socket, credentials own, duration timeout,
                      callback<connection> done)
@@ -53,7 +57,8 @@ void handshake::dial(std::string purpose, uint64_t wanted) {
   receive(version_size, [this, wanted] {
     uint32_t version = 0;
     if (!transcript_.starts_with(magic) || !decode(transcript_.substr(magic.size()), version))
-      return finish(fail(errc::peer_lost, "another program answers there; check the address"));
+      return finish(unexpected{
+          proof_of_end(errc::peer_lost, "another program answers there; check the address")});
     if (version != wire_version)
       return finish(fail(errc::protocol,
                          "it speaks wire version {} and this process {}; run one release on both",
@@ -78,19 +83,22 @@ void handshake::read_verdict() {
   if (answer == verdict::wrong_token || !ends_with_proof("accept"))
     return finish(wrong_token());
   if (answer == verdict::other_incarnation)
-    return finish(fail(errc::stale_handle,
-                       "the process there has restarted; get a new handle or address from it"));
+    return finish(unexpected{
+        proof_of_end(errc::stale_handle,
+                     "the process there has restarted; get a new handle or address from it")});
+  if (answer == verdict::ended)
+    return finish(unexpected{runtime_gone()});
   if (answer != verdict::welcome)
     return finish(fail(errc::unavailable, "it does not offer {}", result_.purpose));
   finish({});
 }
 
-void handshake::accept(std::function<bool(const std::string&)> serves) {
+void handshake::accept(std::function<service_state(const std::string&)> state_of) {
   if (send(std::string{magic} + encode(wire_version) + random_bytes(nonce_size)))
-    receive(request_size, [this, serves = std::move(serves)] { judge_request(serves); });
+    receive(request_size, [this, state_of = std::move(state_of)] { judge_request(state_of); });
 }
 
-void handshake::judge_request(const std::function<bool(const std::string&)>& serves) {
+void handshake::judge_request(const std::function<service_state(const std::string&)>& state_of) {
   if (!ends_with_proof("dial")) {
     send(encode(verdict::wrong_token) + std::string(verdict_size - 1, '\0'));
     return finish(wrong_token());
@@ -100,7 +108,10 @@ void handshake::judge_request(const std::function<bool(const std::string&)>& ser
   result_.purpose = purpose.substr(0, purpose.find('\0'));
   uint64_t wanted = 0;
   wire_reader{request.substr(max_purpose_length)}(result_.peer, wanted, result_.id);
-  auto answer = serves(result_.purpose) ? verdict::welcome : verdict::not_served;
+  auto state = state_of(result_.purpose);
+  auto answer = state == service_state::offered ? verdict::welcome
+                : state == service_state::ended ? verdict::ended
+                                                : verdict::not_served;
   if (wanted != 0 && wanted != own_.incarnation)
     answer = verdict::other_incarnation;
   auto reply = encode(answer, own_.incarnation);

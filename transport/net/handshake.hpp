@@ -12,6 +12,7 @@
 #include <string>
 
 #include "shardwire/transport/net/event_loop.hpp"
+#include "shardwire/transport/peer.hpp"
 
 namespace shardwire {
 
@@ -21,7 +22,14 @@ struct connection {
   uint64_t peer = 0; ///< The other side's incarnation.
   uint64_t id = 0;   ///< Random, and the same on both sides.
   std::string purpose;
+  endpoint reached; ///< Where the other side answered, if this side dialled it over TCP.
 };
+
+/// Whether the accepting side takes connections for a purpose.
+enum class service_state : uint8_t { offered, not_offered, ended };
+
+/// The error for a peer that has said that its runtime is ending.
+error runtime_gone();
 
 struct credentials {
   std::string token;
@@ -37,13 +45,13 @@ public:
 
   /// `wanted` is the incarnation that must answer, or 0 for any.
   void dial(std::string purpose, uint64_t wanted);
-  void accept(std::function<bool(const std::string& purpose)> serves);
+  void accept(std::function<service_state(const std::string& purpose)> state_of);
   void abandon(const error& reason);
 
 private:
   void answer_greeting(uint64_t wanted);
   void read_verdict();
-  void judge_request(const std::function<bool(const std::string&)>& serves);
+  void judge_request(const std::function<service_state(const std::string&)>& state_of);
 
   /// Appends exactly `count` bytes to the transcript, and so never takes what follows.
   void receive(size_t count, task next);

@@ -138,7 +138,7 @@ private:
                                 error_code problem, const tcp::resolver::results_type& found) {
                               --resolving_;
                               if (problem)
-                                own_problem_ = problem.message();
+                                doubt_ = cannot_dial(problem.message());
                               for (const auto& one : found)
                                 untried_.emplace_back(one.endpoint(), index);
                               try_next();
@@ -153,16 +153,33 @@ private:
       if (socket &&
           (::connect(socket.get(), address.data(), address.size()) == 0 || errno == EINPROGRESS))
         return await_connection(std::move(socket), index);
-      bool is_verdict = errno == ECONNREFUSED || errno == ENETUNREACH || errno == EHOSTUNREACH;
-      (is_verdict ? last_problem_ : own_problem_) = errno_text(errno);
+      note_failure(errno);
     }
     if (!attempts_.empty() || resolving_ > 0)
       return;
-    if (last_problem_.empty())
-      return finish(fail(errc::peer_lost,
-                         "cannot dial it: {}; check its host's name, and `ulimit -n` here",
-                         own_problem_));
-    finish(fail(errc::peer_lost, "cannot connect: {}; check that it is running", last_problem_));
+    if (doubt_ || !was_refused_)
+      return finish(unexpected{doubt_.value_or(cannot_dial("it has no address"))});
+    finish(unexpected{proof_of_end(errc::peer_lost, cannot_connect(ECONNREFUSED).cause)});
+  }
+
+  static error cannot_dial(const std::string& why) {
+    return make_failure(errc::peer_lost,
+                        "cannot dial it: {}; check its host's name, and `ulimit -n` here", why);
+  }
+
+  static error cannot_connect(int number) {
+    return make_failure(errc::peer_lost, "cannot connect: {}; check that it is running",
+                        errno_text(number));
+  }
+
+  void note_failure(int number) {
+    if (number == ECONNREFUSED)
+      was_refused_ = true;
+    else if (number == ENETUNREACH || number == EHOSTUNREACH || number == ETIMEDOUT ||
+             number == ECONNRESET)
+      doubt_ = cannot_connect(number);
+    else
+      doubt_ = cannot_dial(errno_text(number));
   }
 
   void await_connection(unique_fd socket, size_t index) {
@@ -176,7 +193,7 @@ private:
       ::getsockopt(connected.get(), SOL_SOCKET, SO_ERROR, &problem, &size);
       if (problem == 0)
         return finish(dialled_socket{std::move(connected), index});
-      last_problem_ = errno_text(problem);
+      note_failure(problem);
       try_next();
     });
     stagger_ = timer{loop_, std::chrono::milliseconds{250},
@@ -189,8 +206,10 @@ private:
   std::deque<std::pair<tcp::endpoint, size_t>> untried_;
   std::list<watched_fd> attempts_;
   int resolving_ = 0;
-  std::string last_problem_;
-  std::string own_problem_ = "it has no address"; ///< Says nothing of whether the peer lives.
+  bool was_refused_ = false;
+  /// The last failure that was no refusal. The peer may still listen at that address, while the
+  /// ones that refused lead to other hosts from here.
+  std::optional<error> doubt_;
   timer deadline_;
   timer stagger_;
 };

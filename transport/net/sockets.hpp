@@ -38,7 +38,7 @@ struct dialled_socket {
 };
 
 /// Tries the endpoints in order, without waiting for slow ones, and keeps the first that connects.
-/// The returned task abandons the attempt.
+/// A failure has `is_peer_gone` if every address refused. The returned task abandons the attempt.
 task dial_tcp(event_loop& loop, const std::vector<endpoint>& endpoints, duration timeout,
               callback<dialled_socket> done);
 
