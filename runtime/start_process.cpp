@@ -60,8 +60,10 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
 std::string own_program() {
   std::error_code problem;
   auto path = std::filesystem::read_symlink("/proc/self/exe", problem);
-  return std::filesystem::exists(path, problem) ? path.string()
-                                                : fmt::format("/proc/{}/exe", ::getpid());
+  if (std::filesystem::exists(path, problem))
+    return path.string();
+  // Not by `getpid`: /proc may number processes as an outer pid namespace does.
+  return "/proc" / std::filesystem::read_symlink("/proc/self", problem) / "exe";
 }
 
 int reap(pid_t pid) {
