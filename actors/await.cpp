@@ -96,11 +96,11 @@ future<caf::message> ask(const caf::actor& receiver, caf::message request) {
     else if (answer->mid.is_response())
       reply.set(std::move(content));
   });
-  // CAF answers for a local actor that has ended, but never for a remote one.
+  // Local actors and Shardwire's proxies answer when they have ended. CAF's own proxies do not.
   auto watched = receiver.node() != asker->node() ? receiver : caf::actor{};
   if (watched)
     watched->attach(caf::default_attachable::make_monitor(watched.address(), asker->address()));
-  // Ending it frees what CAF keeps for an actor that a remote node has seen.
+  // Ending it frees what is kept for an actor that a peer has seen.
   reply.get_future().on_done([weak = caf::weak_actor_ptr{asker.get()}, watched](const auto&) {
     auto live = weak.lock();
     if (live && watched)

@@ -33,8 +33,8 @@ inline write_listener notify_actor(const caf::actor& receiver) {
   };
 }
 
-/// Tells an actor to quit. An actor that a peer has seen must quit before its actor system ends,
-/// because CAF keeps it alive until then.
+/// Tells an actor to quit. One whose handle has been sent to a peer inside a message must quit
+/// before its actor system ends, because CAF keeps it alive until then.
 future<void> stop_actor(const caf::actor& actor);
 
 /// Sends a request from any thread. `Reply` is the answer's one value, or void to ignore it.

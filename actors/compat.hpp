@@ -3,6 +3,7 @@
 // Every call that differs between CAF 0.17 and CAF 1.x. No other file tests the version.
 
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <caf/all.hpp>
@@ -15,8 +16,6 @@ namespace shardwire::compat {
 #if SHARDWIRE_CAF_1
 
 using execution_context = caf::scheduler;
-
-inline constexpr auto& basp_name = "BASP";
 
 /// The base of an actor that has no mailbox.
 class mailbox_free_actor : public caf::actor_proxy {
@@ -41,6 +40,42 @@ inline caf::mailbox_element_ptr make_element(caf::strong_actor_ptr sender, caf::
 
 inline caf::message content_of(caf::mailbox_element& element) {
   return element.content();
+}
+
+inline void unlink(caf::abstract_actor& actor, const caf::actor_addr& other) {
+  actor.unlink_from(other);
+}
+
+/// For a value whose serialisation cannot fail.
+template <class T>
+std::string serialize_value(caf::actor_system& system, const T& value) {
+  caf::byte_buffer bytes;
+  static_cast<void>(caf::binary_serializer{system, bytes}.apply(value));
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+/// Everything but the sender and the message id.
+inline caf::expected<std::string> save_element(caf::actor_system& system,
+                                               caf::mailbox_element& element) {
+  caf::byte_buffer bytes;
+  caf::binary_serializer sink{system, bytes};
+  if (!sink.apply(element.payload))
+    return sink.get_error() ? sink.get_error() : caf::make_error(caf::sec::unsafe_type);
+  return std::string{reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+inline caf::expected<caf::mailbox_element_ptr> load_element(caf::actor_system& system,
+                                                            caf::proxy_registry& proxies,
+                                                            std::string_view bytes) {
+  auto restore = caf::detail::scope_guard{[before = caf::proxy_registry::current()]() noexcept {
+    caf::proxy_registry::current(before);
+  }};
+  caf::proxy_registry::current(&proxies);
+  caf::binary_deserializer source{system, bytes.data(), bytes.size()};
+  caf::message content;
+  if (!source.apply(content))
+    return source.get_error() ? source.get_error() : caf::make_error(caf::sec::invalid_argument);
+  return make_element(nullptr, caf::make_message_id(), std::move(content));
 }
 
 inline std::string describe(const caf::error& failure) {
@@ -81,8 +116,6 @@ bool inspect_bytes(Inspector& inspector, Save save, Load load) {
 
 using execution_context = caf::execution_unit;
 
-inline constexpr auto basp_name = caf::atom("BASP");
-
 /// The base of an actor that has no mailbox.
 class mailbox_free_actor : public caf::actor_proxy {
 public:
@@ -103,6 +136,45 @@ inline caf::mailbox_element_ptr make_element(caf::strong_actor_ptr sender, caf::
 
 inline caf::message content_of(caf::mailbox_element& element) {
   return element.move_content_to_message();
+}
+
+inline void unlink(caf::abstract_actor& actor, const caf::actor_addr& other) {
+  if (auto* linkable = dynamic_cast<caf::monitorable_actor*>(&actor))
+    linkable->unlink_from(other);
+}
+
+/// For a value whose serialisation cannot fail.
+template <class T>
+std::string serialize_value(caf::actor_system& system, T value) {
+  std::vector<char> bytes;
+  static_cast<void>(caf::binary_serializer{system, bytes}(value));
+  return {bytes.data(), bytes.size()};
+}
+
+/// Everything but the sender and the message id.
+inline caf::expected<std::string> save_element(caf::actor_system& system,
+                                               caf::mailbox_element& element) {
+  std::vector<char> bytes;
+  caf::binary_serializer sink{system, bytes};
+  if (auto failure = sink(element.stages))
+    return failure;
+  if (auto failure = caf::message::save(sink, element.content()))
+    return failure;
+  return std::string{bytes.data(), bytes.size()};
+}
+
+inline caf::expected<caf::mailbox_element_ptr> load_element(caf::actor_system& system,
+                                                            caf::proxy_registry& proxies,
+                                                            std::string_view bytes) {
+  caf::scoped_execution_unit context{&system};
+  context.proxy_registry_ptr(&proxies);
+  caf::binary_deserializer source{&context, bytes.data(), bytes.size()};
+  caf::mailbox_element::forwarding_stack stages;
+  caf::message content;
+  if (auto failure = source(stages, content))
+    return failure;
+  return caf::make_mailbox_element(nullptr, caf::make_message_id(), std::move(stages),
+                                   std::move(content));
 }
 
 inline std::string describe(const caf::error& failure) {

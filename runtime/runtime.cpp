@@ -259,7 +259,8 @@ expected<void> runtime::start(caf::actor_system& system, const settings& options
   state_->system = &system;
   state_->address = transfers->self();
   state_->registration = spawn_registration_actor(system, *transfers);
-  state_->peers = std::make_shared<links>(system, core.loop, core.door, options.connect_timeout);
+  state_->peers =
+      std::make_shared<links>(system, core.loop, core.door, options.connect_timeout, core.log);
   state_->peers->open();
   state_->transfers = std::move(transfers);
   state_->residents.emplace(system, state_->transfers, state_->peers);

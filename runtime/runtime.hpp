@@ -80,8 +80,7 @@ public:
   expected<store_volume> make_volume(int64_t capacity) const;
   expected<store> open_store(store_handle volumes) const;
 
-  /// Lets peers find an actor until it quits. As with CAF's `publish`, it never quits by itself:
-  /// use `stop_actor` before the actor system ends.
+  /// Lets peers find an actor, and keeps it alive, until it quits or the runtime ends.
   expected<void> name_actor(const std::string& name, const caf::actor& actor) const;
 
   /// Links to the peer if need be. Requests to the result fail at once when the peer is lost.

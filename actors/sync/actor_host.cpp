@@ -66,8 +66,8 @@ public:
     std::shared_ptr<engine> transfers;
     std::shared_ptr<links> peers;
     std::shared_ptr<resident_ref> bell;
-    /// What peers see. CAF leaks the sender of a message that is unsent when its system ends, and
-    /// would wait for ever for a leaked actor that has a thread.
+    /// What others hold in its place. CAF's end waits until no handle is left to an actor that has
+    /// a thread.
     caf::strong_actor_ptr face;
     actor_host::maker make;
   };

@@ -1,5 +1,7 @@
 #include "shardwire/transport/net/control_connection.hpp"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -121,10 +123,16 @@ void control_connection::send(control_type type, const std::string& payload, uni
     write_some();
 }
 
+bool control_connection::is_flushed() const {
+  int unacknowledged = 0;
+  ::ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
+  return unsent_bytes_ == 0 && unacknowledged == 0;
+}
+
 void control_connection::write_some() {
   while (!outbox_.empty()) {
     auto& next = outbox_.front();
-    socket_message message{next.bytes.data(), next.bytes.size()};
+    socket_message message{&next.bytes[next.sent], next.bytes.size() - next.sent};
     message.attach(next.file.get());
     auto count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
@@ -136,7 +144,8 @@ void control_connection::write_some() {
     }
     unsent_bytes_ -= count;
     next.file.reset();
-    if (next.bytes.erase(0, count).empty())
+    next.sent += count;
+    if (next.sent == next.bytes.size())
       outbox_.pop_front();
   }
 }

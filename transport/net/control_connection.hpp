@@ -38,6 +38,9 @@ enum class control_type : uint32_t {
   loan_end = 24,
   life_sign = 25,  ///< Carries its page's descriptor.
   spare_pair = 26, ///< Asks for a queue pair for small reads, or gives it.
+  frame_part = 27, ///< More of a link's frame follows.
+  frame_end = 28,
+  goodbye = 29, ///< The sender's runtime is ending.
 };
 
 struct control_message {
@@ -65,10 +68,14 @@ public:
 
   size_t unsent_bytes() const { return unsent_bytes_; }
 
+  /// Whether the peer's host has acknowledged every byte that was sent.
+  bool is_flushed() const;
+
 private:
   struct outgoing {
     std::string bytes;
     unique_fd file;
+    size_t sent = 0;
   };
 
   void read_some();
