@@ -5,7 +5,8 @@
 namespace shardwire {
 
 /// A row-major tensor in memory that peers on this host can map: the fastest path between them.
-/// Its content is unspecified. The memory has no name in any file system.
+/// Its content is unspecified. The memory has no name in any file system. A forked child
+/// can read it, and its writes stay its own.
 expected<view> allocate_shareable(dtype type, dims shape);
 
 } // namespace shardwire

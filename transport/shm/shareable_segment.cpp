@@ -1,6 +1,7 @@
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -15,13 +16,36 @@ namespace shardwire {
 namespace {
 
 struct directory {
+  struct entry {
+    std::weak_ptr<shareable_segment> segment;
+    int file = -1; ///< These two are for a forked child, which must not touch the segment.
+    size_t size = 0;
+  };
+
   std::mutex mutex;
-  std::map<const std::byte*, std::weak_ptr<shareable_segment>> by_base;
+  std::map<std::byte*, entry, std::less<>> by_base;
   std::atomic<uint64_t> last_id = 0;
 };
 
 directory& all_segments() {
   return of_this_process<directory>();
+}
+
+thread_local directory* forking_directory = nullptr;
+
+/// A child's writes must not reach its parent, whose peers may be reading that memory.
+void make_segments_private() {
+  for (const auto& [base, one] : forking_directory->by_base)
+    if (::mmap(base, one.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+               one.file, 0) == MAP_FAILED) // Strict overcommit may refuse it; then a write faults.
+      static_cast<void>(::mmap(base, one.size, PROT_READ, MAP_SHARED | MAP_FIXED, one.file, 0));
+}
+
+void keep_segments_from_children() {
+  fork_depth(); // Its handlers come first, since ours calls it.
+  [[maybe_unused]] static const int once =
+      ::pthread_atfork([] { (forking_directory = &all_segments())->mutex.lock(); },
+                       [] { forking_directory->mutex.unlock(); }, make_segments_private);
 }
 
 } // namespace
@@ -43,8 +67,9 @@ expected<std::shared_ptr<shareable_segment>> shareable_segment::create(size_t si
         errno_text(errno));
   auto segment =
       std::make_shared<shareable_segment>(std::move(file), static_cast<std::byte*>(base), size);
+  keep_segments_from_children();
   std::lock_guard lock{all_segments().mutex};
-  all_segments().by_base[segment->base()] = segment;
+  all_segments().by_base[segment->base()] = {segment, segment->fd(), size};
   return segment;
 }
 
@@ -54,7 +79,7 @@ std::shared_ptr<shareable_segment> shareable_segment::find(const std::byte* begi
     auto& all = all_segments();
     std::lock_guard lock{all.mutex};
     if (auto after = all.by_base.upper_bound(begin); after != all.by_base.begin())
-      segment = std::prev(after)->second.lock();
+      segment = std::prev(after)->second.segment.lock();
   }
   return segment && begin + size <= segment->base() + segment->size() ? segment : nullptr;
 }
