@@ -1,6 +1,7 @@
 #include "shardwire/transport/backend.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 
 namespace shardwire {
 
@@ -17,11 +18,14 @@ std::unique_ptr<registration> plain_registration(const memory_range& range) {
 region register_everywhere(const backend_list& backends, const memory_range& range) {
   region result{range};
   result.registrations.reserve(backends.size());
-  for (const auto& one : backends)
+  result.gpu_blocks = gpu_blocks_in(range);
+  for (const auto& one : backends) {
     result.registrations.push_back(range.device.kind == device_kind::cpu ||
                                            !one->gpu_route().empty()
                                        ? one->register_memory(range)
                                        : fail(errc::unavailable, "it moves host memory only"));
+    result.holds_pages |= one->needs_local_registration() && result.registrations.back();
+  }
   return result;
 }
 

@@ -89,7 +89,8 @@ public:
   /// Also the purpose of its connections.
   virtual std::string_view name() const = 0;
 
-  /// Whether the local memory of a transfer must be registered too.
+  /// Whether the local memory of a transfer must be registered too. Its registrations are then
+  /// taken to hold pages, and not addresses.
   virtual bool needs_local_registration() const = 0;
 
   /// Whether a peer that it could not reach is worth probing again, as when links come back.

@@ -53,6 +53,7 @@ expected<std::shared_ptr<batch::content>> batch::content::of(direction way,
         transfer_piece{item.remote, cuda::with_deferred_release(item.local), offset,
                        copy_pattern::between(remote, item.local.geometry), nullptr, *home});
     prepared->bytes += remote.bytes();
+    prepared->lacks_owner |= item.local.owner.use_count() == 0 && remote.bytes() > 0;
     auto [group, added] = group_of_peer.try_emplace(
         {item.remote.owner().incarnation, piece.buffer().is_on_gpu()}, group_of_peer.size());
     if (added)

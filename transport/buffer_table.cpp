@@ -1,7 +1,9 @@
 #include "shardwire/transport/buffer_table.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/net/token.hpp"
+#include "shardwire/transport/shm/shm_channel.hpp"
 
 namespace shardwire {
 
@@ -24,6 +26,9 @@ expected<std::vector<buffer_route>> buffer_table::routes_to(buffer_record& recor
       continue;
     auto& route = routes.emplace_back(
         buffer_route{std::string{backends_[i]->name()}, record.memory->extents(i)});
+    // A reader must not reach it through its import of memory that was there before.
+    if (record.home != nullptr && route.transport == shm_name)
+      route.extents.front().keys = {ordinary_memory_key, gpu_identity(*record.memory)};
     if (auto joined =
             route.extents.size() > 1 ? backends_[i]->join(*record.memory, i) : std::nullopt) {
       route.extents = {joined->whole};
@@ -126,6 +131,30 @@ void buffer_table::drop(uint32_t id, uint64_t generation) {
   --live_;
   if (record->lent)
     on_revoke_(generation);
+}
+
+std::shared_ptr<const pin> buffer_table::memory_of(const buffer_descriptor& buffer) const {
+  std::lock_guard lock{mutex_};
+  const auto& record = slots_.at(buffer.id);
+  return record && record->generation == buffer.generation ? record->memory : nullptr;
+}
+
+void buffer_table::drop_replaced(std::span<const replaced_page> pages) {
+  auto is_stale = [&](const pin::part& part) {
+    auto first = std::ranges::lower_bound(pages, part.range.begin, {}, &replaced_page::address);
+    auto last = std::ranges::lower_bound(pages, part.range.end, {}, &replaced_page::address);
+    return part.home->holds_pages &&
+           std::any_of(first, last, [&](auto page) { return part.home->number <= page.region; });
+  };
+  std::vector<std::pair<uint32_t, uint64_t>> stale;
+  {
+    std::lock_guard lock{mutex_};
+    for (uint32_t id = 0; !pages.empty() && id < slots_.size(); ++id)
+      if (slots_[id] && std::ranges::any_of(slots_[id]->memory->parts, is_stale))
+        stale.emplace_back(id, slots_[id]->generation);
+  }
+  for (auto [id, generation] : stale)
+    drop(id, generation);
 }
 
 void buffer_table::close() {

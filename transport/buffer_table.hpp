@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "shardwire/transport/backend.hpp"
@@ -41,6 +42,13 @@ public:
   /// Fails as `errc::stale_handle` or `errc::access`.
   tl::expected<std::shared_ptr<const buffer_record>, errc> lend(uint32_t id, uint64_t generation,
                                                                 direction way);
+
+  /// Null once the buffer has been dropped.
+  std::shared_ptr<const pin> memory_of(const buffer_descriptor& buffer) const;
+
+  /// Drops the buffers whose keys lead to former pages, so that their handles fail. `pages` are in
+  /// order of address.
+  void drop_replaced(std::span<const replaced_page> pages);
 
   /// How a back end's peers reach the word that holds the owner's incarnation.
   expected<extent> probe_word(std::string_view backend);

@@ -219,8 +219,10 @@ future<transfer_report> engine::post(const batch& prepared, const transfer_optio
   const auto& work = *prepared.content_;
   auto backend = options.ready || options.notification ? std::nullopt
                                                        : core_->routes->shortcuts.try_read(work);
-  if (!backend)
-    return operation::post(*core_, prepared.content_, options);
+  if (!backend) {
+    auto pending = operation::post(*core_, prepared.content_, options);
+    return work.lacks_owner ? pending.awaited_when_dropped() : pending;
+  }
   core_->bytes_by_backend[*backend] += work.bytes;
   transfer_report report{work.bytes, work.bytes, std::ssize(work.pieces)};
   if (work.bytes > 0)
@@ -243,7 +245,9 @@ future<void> engine::convert(const view& source, const view& target, gpu_stream 
       });
   std::lock_guard lock{core_->conversions_mutex};
   std::erase_if(core_->conversions, std::mem_fn(&future<void>::done));
-  return core_->conversions.emplace_back(core_->with_deadline(result));
+  core_->conversions.push_back(core_->with_deadline(result));
+  bool lacks_owner = source.owner.use_count() == 0 || target.owner.use_count() == 0;
+  return lacks_owner ? result.awaited_when_dropped() : result;
 }
 
 future<transfer_report> engine::read(std::span<const transfer_item> items,

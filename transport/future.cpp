@@ -82,6 +82,11 @@ void future_core::complete(const std::function<void()>& store) {
     callback();
 }
 
+drop_guard::~drop_guard() {
+  if (is_armed_)
+    static_cast<void>(state_->wait());
+}
+
 error timed_out(duration timeout) {
   return make_failure(errc::deadline,
                       "no result after {:g} s; check that the peer is running, or allow more time",

@@ -64,9 +64,26 @@ public:
 
 error timed_out(duration timeout);
 
+/// Waits for an operation when the last future of it is dropped, unless a callback will hear of it.
+class drop_guard {
+public:
+  explicit drop_guard(std::shared_ptr<future_core> state) : state_(std::move(state)) {}
+  drop_guard(const drop_guard&) = delete;
+  ~drop_guard();
+
+  /// Gives whether it was still armed.
+  bool disarm() { return is_armed_.exchange(false); }
+
+private:
+  std::shared_ptr<future_core> state_;
+  std::atomic<bool> is_armed_ = true;
+};
+
 } // namespace detail
 
 /// The result of an operation that is under way. Copies share it, and dropping one cancels nothing.
+/// If the operation uses a view with no owner, dropping the last copy waits for it to end, unless
+/// `on_done` was called.
 /// Actors never wait for one: they use `await` or `respond` from "shardwire/actors/await.hpp".
 template <class T>
 class future {
@@ -76,6 +93,13 @@ public:
   /// A future that is done already.
   static future of(expected<T> result) {
     return future{std::make_shared<detail::future_state<T>>(std::move(result))};
+  }
+
+  /// The same future, for an operation on memory that may be freed once its future is gone.
+  future awaited_when_dropped() const {
+    auto guarded = *this;
+    guarded.guard_ = std::make_shared<detail::drop_guard>(state_);
+    return guarded;
   }
 
   bool done() const { return state_->done(); }
@@ -112,6 +136,8 @@ public:
   /// Calls `callback` once, perhaps at once and perhaps on one of Shardwire's threads.
   /// It must not block or throw.
   void on_done(std::function<void(const expected<T>&)> callback) const {
+    if (guard_)
+      guard_->disarm();
     state_->on_done(
         [state = state_.get(), callback = std::move(callback)] { callback(*state->result); });
   }
@@ -122,15 +148,17 @@ public:
   auto then(const Step& step) const {
     using mapped = typename std::invoke_result_t<Step, const T&>::value_type;
     auto next = std::make_shared<detail::future_state<mapped>>();
+    bool is_guarded = guard_ && guard_->disarm();
     next->on_cancel(weak_cancel());
     on_done([next, step](const expected<T>& result) {
       next->set(result ? step(*result) : unexpected{result.error()});
     });
-    return future<mapped>{next};
+    return is_guarded ? future<mapped>{next}.awaited_when_dropped() : future<mapped>{next};
   }
 
 private:
   std::shared_ptr<detail::future_state<T>> state_;
+  std::shared_ptr<detail::drop_guard> guard_;
 };
 
 /// The producing side of a future. When the last copy goes with no result set, the future fails.

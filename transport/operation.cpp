@@ -74,6 +74,7 @@ future<transfer_report> operation::post(engine_core& core, std::shared_ptr<batch
 void operation::start(const transfer_options& options) {
   auto self = shared_from_this();
   core_.operations[this] = self;
+  ++batch_->posts_running;
   if (core_.closing)
     return abort({errc::cancelled, "the runtime has ended"});
   if (options.notification && batch_->way != direction::write)
@@ -100,6 +101,7 @@ void operation::begin_when_ready() {
 void operation::begin() {
   auto self = shared_from_this();
   has_begun_ = true;
+  last_old_region_ = core_.segments->last_region();
   for (const auto& piece : batch_->pieces)
     if (overlaps_itself(piece))
       return abort({errc::invalid_argument,
@@ -229,21 +231,13 @@ void operation::launch(leg next, const std::shared_ptr<channel>& path) {
   const auto& origin = entry->origin;
   auto work = std::make_shared<transfer>(batch_->way, origin.pieces,
                                          core_.bytes_by_backend[origin.backend], ended);
+  if (batch_->way == direction::read && core_.backends[origin.backend]->needs_local_registration())
+    entry->probe = {origin.pieces, last_old_region_};
   auto where = path->where();
   work->backend = origin.backend;
   work->chunk_bytes = where.chunk_bytes;
   work->parallelism = where.parallelism;
   path->start(entry->work = std::move(work));
-}
-
-bool operation::pin_from_cache(const leg& next) {
-  bool complete = true;
-  for (auto* piece : next.pieces) {
-    if (!piece->pinned)
-      piece->pinned = core_.segments->find(piece->local);
-    complete = complete && piece->pinned;
-  }
-  return complete;
 }
 
 void operation::register_then_route(leg next) {
@@ -275,7 +269,12 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
     report_.bytes_by_transport[std::string{core_.backends[origin.backend]->name()}] += bytes;
   }
   report_.requests += entry->work->requests_made();
+  auto probe = std::move(entry->probe);
   running_.erase(entry);
+  if (!outcome)
+    probe.undo();
+  else if (auto found = probe.check(origin.pieces); !found.pieces.empty() && !failure_)
+    return read_again(std::move(origin), found);
   if (auto finished = outcome ? finish_on_gpu(origin) : expected<void>{}; !finished)
     fail_leg(origin, finished.error());
   if (outcome || failure_)
@@ -344,6 +343,8 @@ void operation::finish_if_quiet() {
   auto self = shared_from_this();
   report_.useful_bytes = batch_->bytes;
   deadline_ = {};
+  --batch_->posts_running;
+  own_pieces_.clear();
   batch_.reset(); // Before the result, so that the caller finds its memory released.
   core_.operations.erase(this);
   if (failure_ && failure_->code != errc::cancelled && !is_part_)

@@ -4,6 +4,7 @@
 
 #include "shardwire/transport/engine.hpp"
 #include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/page_probe.hpp"
 
 namespace shardwire {
 
@@ -32,6 +33,7 @@ private:
     size_t backend = 0;
     int failures = 0;
     error passed_over; ///< Why the last back end was not used.
+    bool has_checked_pins = false;
 
     const peer_id& peer() const { return pieces.front()->remote.owner(); }
   };
@@ -40,6 +42,7 @@ private:
     std::shared_ptr<transfer> work;
     std::shared_ptr<channel> path;
     leg origin;
+    page_probe probe;
   };
 
   struct staged {
@@ -66,7 +69,13 @@ private:
   void stage(leg next, bool is_at_owner);
   void staging_ended(std::list<staged>::iterator entry, const expected<transfer_report>& outcome);
   expected<void> finish_on_gpu(const leg& done) const;
-  bool pin_from_cache(const leg& next);
+  bool can_probe(const transfer_piece& piece) const;
+  void unpin(transfer_piece*& piece);
+  /// Lets go of the pins of earlier posts whose pages can be neither proved nor probed.
+  void drop_doubtful_pins(leg& next);
+  bool pin_from_cache(leg& next);
+  /// Repeats the pieces that went to former pages, through new registrations.
+  void read_again(leg done, const page_probe::findings& found);
   void register_then_route(leg next);
   void transfer_ended(std::list<running>::iterator entry, const expected<void>& outcome,
                       next_step next);
@@ -83,6 +92,8 @@ private:
 
   engine_core& core_;
   std::shared_ptr<batch::content> batch_;
+  std::list<transfer_piece> own_pieces_; ///< Copies of the batch's, with other pins.
+  int64_t last_old_region_ = 0;          ///< Later ones were made during this operation.
   bool is_part_;
   promise<transfer_report> result_;
   std::vector<future<void>> awaited_; ///< Before it begins.

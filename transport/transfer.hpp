@@ -33,8 +33,10 @@ struct batch::content {
   std::vector<std::vector<transfer_piece*>> by_peer;
   std::vector<cuda::context> homes; ///< Each once.
   int64_t bytes = 0;
+  bool lacks_owner = false; ///< Whether some local memory has nothing to keep it alive.
   /// The incarnation of the engine that first posted it. The pieces' pins are that engine's.
   std::atomic<uint64_t> posted_on = 0;
+  int64_t posts_running = 0; ///< For that engine's loop.
 
   /// Only a read into host memory from a buffer that `is_mappable` may cast, and only over shm.
   static expected<std::shared_ptr<content>> of(direction way, std::span<const transfer_item> items,

@@ -48,6 +48,7 @@ expected<landing_area> landing_area::make_shadow() const {
 
 bool landing_area::expose(mailbox& box, const weight_catalog& named) {
   if (!exposed_) {
+    exposed_by_ = &box.transfers();
     exposed_ = box.watch(expose_stock(box.transfers(), unexposed_.views, &named));
     exposed_->on_done([log = box.transfers().core().log](const expected<stock_ptr>& result) {
       if (!result && result.error().code != errc::cancelled)
@@ -59,6 +60,19 @@ bool landing_area::expose(mailbox& box, const weight_catalog& named) {
 
 stock_ptr landing_area::exposed() const {
   return exposed_ && exposed_->done() ? exposed_->get().value_or(nullptr) : nullptr;
+}
+
+future<void> landing_area::release() {
+  auto ended = exposed();
+  exposed_.reset();
+  unexposed_.id = random_id();
+  return ended ? close_stock(*exposed_by_, ended) : future<void>::of({});
+}
+
+future<bool> landing_area::has_same_pages(engine& transfers) const {
+  auto kept = exposed();
+  return kept ? sync::has_same_pages(transfers, kept, host_pages::probed_by_reads)
+              : future<bool>::of(true);
 }
 
 expected<void> landing_slots::allocate(const stock& target) {

@@ -23,7 +23,17 @@ public:
   /// Empty unless `expose` has succeeded.
   stock_ptr exposed() const;
 
+  /// Drops the exposure and gives `memory` a new id. Its registrations end with the last batch that
+  /// was prepared for the old id. The result is that of `close_stock`, and may be ignored.
+  future<void> release();
+
+  /// False if peers would reach other pages than are mapped now; then call `release`. Reads into
+  /// the area reach the right pages in any case. The driver is asked about GPU memory. Ordinary
+  /// host memory is found out by the first read after a remap, which also makes its handles stale.
+  future<bool> has_same_pages(engine& transfers) const;
+
 private:
+  engine* exposed_by_ = nullptr;
   stock unexposed_;
   std::optional<future<stock_ptr>> exposed_;
 };

@@ -2,10 +2,47 @@
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/net/token.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
+#include "shardwire/transport/shm/shm_channel.hpp"
 
 namespace shardwire::sync {
+namespace {
+
+/// Done when the last copy of these views has let go of its owner.
+future<void> watch_owners(std::vector<view>& views) {
+  promise<void> released;
+  std::shared_ptr<void> watch{nullptr, [released](void*) { released.set({}); }};
+  for (auto& one : views)
+    if (one.owner.use_count() > 0)
+      one.owner = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+          watch, std::move(one.owner));
+  return released.get_future();
+}
+
+bool is_held_by_pages(const buffer_descriptor& buffer, const pin& memory) {
+  if (buffer.is_on_gpu())
+    return memory.holds_pages() || buffer.route(shm_name) != nullptr;
+  return check_pages(memory) != page_state::same;
+}
+
+bool is_all_on_host(const stock& memory) {
+  return std::ranges::all_of(memory.views,
+                             [](const view& one) { return one.device.kind == device_kind::cpu; });
+}
+
+bool check_stock(const buffer_table& table, const stock& kept, host_pages rule) {
+  return std::ranges::all_of(kept.exposed, [&](const buffer& one) {
+    const auto& about = one.handle().descriptor();
+    auto memory = table.memory_of(about);
+    return memory && (!is_held_by_pages(about, *memory) ||
+                      (about.is_on_gpu() ? check_pages(*memory) == page_state::same
+                                         : rule == host_pages::probed_by_reads));
+  });
+}
+
+} // namespace
 
 future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
                                const weight_catalog* named) {
@@ -19,11 +56,40 @@ future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
     for (size_t i = 0; i < pins.size(); ++i) {
       SHARDWIRE_TRY(opened,
                     core.expose(made->views[i], {access_rights::read_only, names[i]}, pins[i]));
+      made->is_held_by_pages |= is_held_by_pages(opened.handle().descriptor(), *pins[i]);
       made->exposed.push_back(std::move(opened));
     }
     return made;
   };
+  core.segments->forget_unproved(views);
+  made->released = watch_owners(views);
   return core.with_deadline(core.registrar(std::move(views)).then(finish));
+}
+
+future<void> close_stock(engine& transfers, const stock_ptr& ended) {
+  for (const auto& one : ended->exposed)
+    one.drop();
+  if (is_all_on_host(*ended) || ended->released.done())
+    return future<void>::of({});
+  promise<void> result;
+  auto& core = transfers.core();
+  auto patience = std::min(core.options.max_hold, core.options.frozen_after);
+  core.with_deadline(ended->released, patience).on_done([result](const auto&) { result.set({}); });
+  return result.get_future();
+}
+
+future<bool> has_same_pages(engine& transfers, const stock_ptr& kept, host_pages rule) {
+  if (!kept->is_held_by_pages)
+    return future<bool>::of(true);
+  auto& core = transfers.core();
+  if (is_all_on_host(*kept))
+    return future<bool>::of(check_stock(*core.buffers, *kept, rule));
+  promise<bool> result;
+  core.registering.post([result, table = core.buffers, own = kept, rule]() mutable {
+    bool is_same = check_stock(*table, *std::exchange(own, {}), rule);
+    result.set(is_same);
+  });
+  return core.with_deadline(result.get_future());
 }
 
 expected<view> allocate_segment(int64_t bytes, cuda::context home) {

@@ -13,6 +13,15 @@ struct stock {
   uint64_t id = 0;
   std::vector<view> views;
   std::vector<buffer> exposed;
+  /// Whether a NIC holds pages of it that can be freed in place, or peers can import such pages.
+  bool is_held_by_pages = false;
+  /// Done once no registration, transfer or peer holds the exposed memory any more.
+  future<void> released = future<void>::of({});
+
+  /// Whether to drop it before its owner may free the memory, and to expose the views anew later.
+  /// Nothing could prove that ordinary host memory still has the pages that a NIC holds. The driver
+  /// could for GPU memory, but a registration or an import would keep that from being freed.
+  bool may_go_stale() const { return is_held_by_pages; }
 
   /// A geometry that counts from a buffer's first element, as a view.
   view part(uint32_t buffer, geometry within) const {
@@ -23,8 +32,22 @@ struct stock {
 using stock_ptr = std::shared_ptr<const stock>;
 
 /// Has the registration actor open the views to peers. `named` gives their names, if it is set.
+/// Peers reach the pages that are mapped now, whatever older stocks or buffers still hold.
 future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
                                const weight_catalog* named = nullptr);
+
+/// Makes the stock's handles stale at once, even if copies of the pointer remain. Done when
+/// peers have closed their imports of GPU memory, so that its owner can free that. It never fails,
+/// and waits no longer than `max_hold` or `frozen_after` for a frozen peer.
+future<void> close_stock(engine& transfers, const stock_ptr& ended);
+
+/// What `has_same_pages` takes ordinary host memory that a NIC holds to be.
+enum class host_pages : uint8_t { doubted, probed_by_reads };
+
+/// Whether peers still reach the pages that are mapped at the stock's addresses. It is done at once
+/// unless it has to ask a GPU's driver.
+future<bool> has_same_pages(engine& transfers, const stock_ptr& kept,
+                            host_pages rule = host_pages::doubted);
 
 /// Bytes in a segment of their own, so that no more than these are ever pinned. Shareable memory,
 /// or that of the context.

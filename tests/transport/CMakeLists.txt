@@ -16,7 +16,7 @@ shardwire_test_options(fake_verbs)
 
 shardwire_add_test_program(conformance_test
   SOURCES conformance_buffers.cpp conformance_bytes.cpp conformance_cases.cpp conformance_faults.cpp
-          conformance_segments.cpp conformance_small.cpp
+          conformance_lifetimes.cpp conformance_segments.cpp conformance_small.cpp
   LIBRARIES fake_verbs test_agent)
 # For lint alone.
 add_library(conformance_outside OBJECT EXCLUDE_FROM_ALL conformance_outside.cpp)
@@ -27,7 +27,7 @@ shardwire_test_options(conformance_outside)
 
 shardwire_add_test_program(registry_test SOURCES registry_test.cpp LIBRARIES shardwire::transport)
 shardwire_add_test_program(transport_test
-  SOURCES background_digest_test.cpp
+  SOURCES background_digest_test.cpp remap_test.cpp
           engine_test.cpp poll_window_test.cpp released_test.cpp run_test.cpp segment_map_test.cpp
           settings_test.cpp tcp_streams_test.cpp verbs_test.cpp
   LIBRARIES fake_verbs test_agent)

@@ -33,7 +33,8 @@
   each(cuModuleLoadData) each(cuPointerGetAttributes) \
   each(cuPointerSetAttribute) each(cuStreamCreate) \
   each(cuStreamGetCtx) each(cuStreamIsCapturing) \
-  each(cuStreamSynchronize) each(cuThreadExchangeStreamCaptureMode)
+  each(cuStreamSynchronize) each(cuThreadExchangeStreamCaptureMode) \
+  each(cuPointerGetAttribute)
 // clang-format on
 
 namespace shardwire::cuda {

@@ -104,6 +104,13 @@ expected<allocation> allocation_at(const std::byte* address) {
   found.range = {to_address(base), to_address(base + size)};
   if (address < found.range.begin || address >= found.range.end)
     return fail(errc::io, "CUDA gave an allocation that lacks the address; use cudaMalloc");
+  found.pages_id = found.id;
+  if (found.id == 0 &&
+      api().cuPointerGetAttribute(
+          &found.pages_id,
+          found.is_managed ? CU_POINTER_ATTRIBUTE_BUFFER_ID : CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,
+          to_pointer(address)) != CUDA_SUCCESS)
+    found.pages_id = 0;
   return found;
 }
 

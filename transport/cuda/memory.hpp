@@ -35,6 +35,8 @@ struct allocation {
   int device = 0;
   uint64_t id = 0; ///< Never reused. 0 where the driver has no such name for the memory.
   bool is_managed = false;
+  /// Differs whenever other pages are at the address, also for mapped memory. 0 if unknown.
+  uint64_t pages_id = 0;
 };
 
 expected<allocation> allocation_at(const std::byte* address);

@@ -39,6 +39,27 @@ void region_pool::detach(const region& one, released& gone) {
   retire(one, gone);
 }
 
+void region_pool::forget(const region& one, released& gone) {
+  auto found = entries_.find(&one);
+  if (found == entries_.end())
+    return;
+  if (auto* index = found->second.index)
+    index->erase(one);
+  detach(one, gone);
+}
+
+bool region_pool::is_in_use(const region& one) const {
+  auto found = entries_.find(&one);
+  return found != entries_.end() && found->second.users > 0;
+}
+
+region_pool::released region_pool::idle_regions() const {
+  released all;
+  for (const auto* one : idle_)
+    all.push_back(entries_.at(one).memory);
+  return all;
+}
+
 int64_t region_pool::evict(std::optional<device> where, int64_t bytes, released& gone) {
   int64_t count = 0;
   for (auto next = idle_.begin(); next != idle_.end() && bytes > 0;) {

@@ -29,6 +29,12 @@ public:
   /// As `retire`, for a region whose index is about to go.
   void detach(const region& one, released& gone);
 
+  /// As `retire`, and it serves no further tensor meanwhile.
+  void forget(const region& one, released& gone);
+
+  bool is_in_use(const region& one) const;
+  released idle_regions() const;
+
   /// Lets go of a device's idle regions, oldest first, until it has freed `bytes`. Gives how many.
   int64_t evict(std::optional<device> where, int64_t bytes, released& gone);
 

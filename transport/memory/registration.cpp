@@ -26,6 +26,10 @@ expected<void> pin::usable_by(size_t backend, access_rights rights) const {
   return {};
 }
 
+bool pin::holds_pages() const {
+  return std::ranges::any_of(parts, [](const part& one) { return one.home->holds_pages; });
+}
+
 std::vector<extent> pin::extents(size_t backend) const {
   std::vector<extent> result;
   for (const auto& one : parts) {

@@ -46,13 +46,29 @@ struct registration {
   bool writable = true;
 };
 
+/// One of the driver's allocations.
+struct gpu_block {
+  address_range range;
+  uint64_t id = 0; ///< Names its pages; 0 if the driver cannot.
+};
+
 /// A range and, for each of the engine's back ends in order, its registration or why it has none.
 struct region {
   memory_range range;
   std::vector<expected<std::unique_ptr<registration>>> registrations;
+  /// Whether a back end, such as a NIC's, keeps reaching the pages that were there at first.
+  bool holds_pages = false;
+  int64_t number = 0;                ///< Counts a map's regions in the order of their making.
+  std::vector<gpu_block> gpu_blocks; ///< As they were then.
 
   /// The first back end's failure, if any. One that takes no GPU memory has not failed.
   expected<void> complete() const;
+};
+
+/// An address at which the region of that number, and so every older one, holds a former page.
+struct replaced_page {
+  std::byte* address = nullptr;
+  int64_t region = 0;
 };
 
 /// A range that is held registered, and its memory alive.
@@ -68,6 +84,8 @@ struct pin {
 
   /// Why one back end cannot use this memory, if it cannot.
   expected<void> usable_by(size_t backend, access_rights rights) const;
+
+  bool holds_pages() const;
 
   /// The range as peers of one back end address it.
   std::vector<extent> extents(size_t backend) const;

@@ -2,6 +2,7 @@
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
 namespace shardwire {
@@ -14,6 +15,10 @@ std::shared_ptr<shareable_segment> shareable_home(const view& tensor) {
 
 address_range extent_of(const segment& whole) {
   return {whole.address, whole.address + whole.size};
+}
+
+bool is_doubted(const pin::part& part, int64_t last_doubted) {
+  return part.home->holds_pages && part.home->number <= last_doubted;
 }
 
 } // namespace
@@ -106,9 +111,9 @@ private:
       mapped_ = false;
     }
     pattern.range = made.range;
+    made.number = ++map_.registrations_;
     pattern.home = std::make_shared<const region>(std::move(made));
     std::lock_guard lock{map_.mutex_};
-    ++map_.registrations_;
     map_.pool_.add(pattern.home, index, reusable && index != nullptr);
     map_.pool_.use(*pattern.home);
     parts_.push_back({rest().within(pattern.range), pattern.home});
@@ -119,7 +124,9 @@ private:
 
   std::shared_ptr<const pin> finish(span_index* holder) {
     std::lock_guard lock{map_.mutex_};
-    return map_.make_pin(tensor_, parts_, mapped_ ? holder : nullptr);
+    // Another thread may have had the map forget a region meanwhile.
+    bool is_indexed = mapped_ && holder != nullptr && holder->cover(range_);
+    return map_.make_pin(tensor_, parts_, is_indexed ? holder : nullptr);
   }
 
   segment_map& map_;
@@ -130,10 +137,12 @@ private:
   bool mapped_ = true;
 };
 
-std::shared_ptr<const pin> segment_map::find(const view& tensor) {
+std::shared_ptr<const pin> segment_map::find(const view& tensor, int64_t last_doubted) {
   auto range = range_of(tensor);
   if (range.empty())
     return std::make_shared<pin>(pin{tensor.owner, range});
+  if (tensor.device.kind == device_kind::cuda)
+    forget_replaced(parts_within(range), last_doubted);
   auto segment = shareable_home(tensor);
   std::lock_guard lock{mutex_};
   if (segment) {
@@ -141,10 +150,56 @@ std::shared_ptr<const pin> segment_map::find(const view& tensor) {
     auto parts = known != shareable_.end() ? known->second.cover(range) : std::nullopt;
     return parts ? make_pin(tensor, std::move(*parts), nullptr) : nullptr;
   }
+  auto doubted = [&](const pin::part& part) { return is_doubted(part, last_doubted); };
   for (auto* index : {&scanned_, &allocations_, &loose_})
-    if (auto parts = index->cover(range); parts && index->is_held(range))
+    if (auto parts = index->cover(range);
+        parts && index->is_held(range) &&
+        (index != &loose_ || std::ranges::none_of(*parts, doubted)))
       return make_pin(tensor, std::move(*parts), index);
   return nullptr;
+}
+
+std::vector<pin::part> segment_map::parts_within(address_range range) const {
+  std::vector<pin::part> all;
+  std::lock_guard lock{mutex_};
+  for (const auto* index : {&scanned_, &allocations_, &loose_})
+    std::ranges::move(index->within(range), std::back_inserter(all));
+  return all;
+}
+
+void segment_map::forget(const std::vector<pin::part>& stale) {
+  region_pool::released gone;
+  std::lock_guard lock{mutex_};
+  for (const auto& part : stale)
+    pool_.forget(*part.home, gone);
+}
+
+void segment_map::forget(const pin& stale) {
+  forget(stale.parts);
+}
+
+void segment_map::forget_replaced(std::vector<pin::part> candidates, int64_t last_doubted) {
+  std::erase_if(candidates, [&](const pin::part& part) {
+    auto state = check_pages(*part.home, part.range);
+    return state == page_state::same ||
+           (state == page_state::unknown && !is_doubted(part, last_doubted));
+  });
+  forget(candidates);
+}
+
+void segment_map::forget_unproved(std::span<const view> tensors) {
+  for (const auto& tensor : tensors) {
+    auto parts = parts_within(range_of(tensor));
+    std::erase_if(parts, [](const pin::part& part) {
+      return check_pages(*part.home, part.range) == page_state::same;
+    });
+    region_pool::released gone;
+    std::lock_guard lock{mutex_};
+    // An idle one is reused only if a scan confirms it.
+    for (const auto& part : parts)
+      if (pool_.is_in_use(*part.home))
+        pool_.forget(*part.home, gone);
+  }
 }
 
 std::shared_ptr<const pin> segment_map::make_pin(const view& tensor, std::vector<pin::part> parts,
@@ -210,6 +265,13 @@ std::shared_ptr<const survey> segment_map::ask_driver(std::span<const view> tens
 void segment_map::forget_freed_allocations() {
   if (std::unique_lock unless_busy{registering_, std::try_to_lock})
     reconcile(allocations_, *driver_scanner_.look_at({}));
+  std::vector<pin::part> idle;
+  {
+    std::lock_guard lock{mutex_};
+    for (auto& one : pool_.idle_regions())
+      idle.push_back({one->range, std::move(one)});
+  }
+  forget_replaced(std::move(idle), 0);
 }
 
 std::vector<expected<std::shared_ptr<const pin>>> segment_map::acquire(
@@ -228,8 +290,9 @@ std::vector<expected<std::shared_ptr<const pin>>> segment_map::acquire(
       }
   }
   auto from_driver = ask_driver(tensors, seen.get());
+  auto last_old_region = last_region();
   for (const auto& tensor : tensors) {
-    if (auto known = find(tensor))
+    if (auto known = find(tensor, last_old_region))
       pins.emplace_back(std::move(known));
     else if (auto segment = shareable_home(tensor))
       pins.push_back(acquisition{*this, tensor}.in_shareable(segment));

@@ -15,8 +15,9 @@ namespace shardwire {
 /// The map from segments of memory to their registrations. Thread-safe.
 ///
 /// A registration holds pages, not addresses, so it is reused only where the memory is known to be
-/// the same: in a shareable segment that still lives, where a live tensor has held it without a
-/// break, or where a scanner confirms it. Views must be ones that `check_readable` accepts.
+/// the same: in a shareable segment that still lives, or in a scanned segment that a tensor has
+/// held without a break or that the scanner confirms. GPU memory must also have kept the driver's
+/// ids. Views must be ones that `check_readable` accepts.
 class segment_map : public std::enable_shared_from_this<segment_map> {
 public:
   using registrar = std::function<region(const memory_range&)>;
@@ -31,7 +32,20 @@ public:
   void set_scanner(std::shared_ptr<segment_scanner> scanner) { surveyor_.use(std::move(scanner)); }
 
   /// Pins a view if that takes no scan and no registration. It never waits for either.
-  std::shared_ptr<const pin> find(const view& tensor);
+  std::shared_ptr<const pin> find(const view& tensor) { return find(tensor, INT64_MAX); }
+
+  /// The same for a caller that checks the pages itself. So a registration of memory that no
+  /// scanner knows will do too, as long as some tensor uses it.
+  std::shared_ptr<const pin> find_to_probe(const view& tensor) { return find(tensor, 0); }
+
+  /// The pin's regions serve no further tensor, and end with their last pin.
+  void forget(const pin& stale);
+
+  /// The same for the regions under these views that nothing but a tensor's hold vouches for.
+  void forget_unproved(std::span<const view> tensors);
+
+  /// Regions that are made from now on have higher numbers.
+  int64_t last_region() const { return registrations_; }
 
   /// Whether `look_at` would call the scanner for a view that `find` has missed.
   bool needs_survey(const view& tensor) const;
@@ -65,6 +79,13 @@ public:
 private:
   class acquisition;
 
+  /// A region that holds pages which neither a scanner nor the driver names is found only if its
+  /// number is above `last_doubted`.
+  std::shared_ptr<const pin> find(const view& tensor, int64_t last_doubted);
+  /// All that serve any of the range, outside shareable memory.
+  std::vector<pin::part> parts_within(address_range range) const;
+  void forget(const std::vector<pin::part>& stale);
+  void forget_replaced(std::vector<pin::part> candidates, int64_t last_doubted);
   std::shared_ptr<const pin> make_pin(const view& tensor, std::vector<pin::part> parts,
                                       span_index* holder);
   void unpin(const pin& ended, span_index* holder, address_range held);
@@ -91,7 +112,7 @@ private:
   span_index scanned_;
   span_index allocations_; ///< GPU memory that only the driver knows.
   span_index loose_;
-  int64_t registrations_ = 0;
+  std::atomic<int64_t> registrations_ = 0;
   int64_t evictions_ = 0;
 };
 

@@ -61,6 +61,14 @@ std::optional<std::vector<pin::part>> span_index::cover(address_range range) con
   return parts;
 }
 
+std::vector<pin::part> span_index::within(address_range range) const {
+  std::vector<pin::part> parts;
+  for (auto next = first_ending_after(range.begin); next != spans_.end() && next->first < range.end;
+       ++next)
+    parts.push_back({range.within(next->second.range), next->second.home});
+  return parts;
+}
+
 std::optional<address_range> span_index::first_gap(address_range range,
                                                    address_range bounds) const {
   auto next = first_ending_after(range.begin);

@@ -11,8 +11,8 @@ namespace shardwire {
 
 /// Which region serves which addresses, and which addresses live tensors hold. Not thread-safe.
 ///
-/// A span under a held address is always right: it was right when the hold began, and held memory
-/// cannot have been unmapped since. Any other span is right only as of the last `reconcile`.
+/// A span under a held address is kept: it was right when the hold began, and an allocator does not
+/// unmap memory that a tensor uses. Any other span is right only as of the last `reconcile`.
 class span_index {
 public:
   struct span {
@@ -29,6 +29,9 @@ public:
 
   /// The parts that serve a range, if there is no gap.
   std::optional<std::vector<pin::part>> cover(address_range range) const;
+
+  /// The parts that serve any of a range.
+  std::vector<pin::part> within(address_range range) const;
 
   /// The whole gap, within `bounds`, around the first address of `range` that no span serves.
   std::optional<address_range> first_gap(address_range range, address_range bounds) const;

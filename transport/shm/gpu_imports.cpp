@@ -12,6 +12,10 @@ uint64_t address_of(const buffer_descriptor& buffer) {
   return buffer.route(shm_name)->extents.front().base;
 }
 
+const std::vector<uint64_t>& allocation_keys(const buffer_descriptor& buffer) {
+  return buffer.route(shm_name)->extents.front().keys;
+}
+
 } // namespace
 
 expected<void> gpu_imports::reaches(const transfer_piece& piece) const {
@@ -37,7 +41,7 @@ gpu_imports::mapping_index::iterator gpu_imports::find_shared(const transfer_pie
     const auto& one = (--next)->second;
     if (one.home != piece.home || one.first_end <= begin)
       break;
-    if (one.last_begin < end && end <= one.end)
+    if (one.last_begin < end && end <= one.end && one.keys == allocation_keys(piece.buffer()))
       return next;
   }
   return mappings_.end();
@@ -82,6 +86,7 @@ void gpu_imports::advance() {
         opening_->buffer = piece.remote;
         opening_->grants = work->held;
         opening_->made.home = piece.home;
+        opening_->made.keys = allocation_keys(piece.buffer());
         opening_->made.memory = cuda::imported::begin(piece.home);
         opening_->made.memory->until_closed.push_back(until_closed_);
         ask_for_next();

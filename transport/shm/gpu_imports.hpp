@@ -12,8 +12,8 @@ namespace shardwire {
 /// A peer's GPU memory, as far as this process has mapped it. It lives on the loop.
 ///
 /// Freeing memory that is mapped elsewhere is undefined, so even a reader needs a grant, and gives
-/// it back only when the mapping has closed. While that lasts the owner's addresses name one
-/// memory.
+/// it back only when the mapping has closed. The owner may map other memory at an address
+/// meanwhile, so buffers share a mapping only if their handles name the same allocations.
 class gpu_imports : public std::enable_shared_from_this<gpu_imports> {
 public:
   /// Gets where each piece's buffer starts.
@@ -49,6 +49,7 @@ private:
     uint64_t first_end = 0;
     uint64_t last_begin = 0;
     uint64_t end = 0;
+    std::vector<uint64_t> keys; ///< Those of the buffer that it was made for.
     std::byte* base = nullptr;
     int64_t buffers = 0;
   };

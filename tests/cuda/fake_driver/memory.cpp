@@ -177,6 +177,18 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute* att
   return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdeviceptr ptr) {
+  entered call;
+  require(attribute == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, "it knows one attribute");
+  const auto* entry = mapping_at(ptr);
+  if (entry == nullptr || !entry->second.pages || has("no_block_ids") || call.refuses())
+    return CUDA_ERROR_INVALID_VALUE;
+  auto& id = entry->second.pages->block_id;
+  id = id != 0 ? id : ++world().last_id;
+  std::memcpy(data, &id, sizeof id);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuPointerSetAttribute(const void*, CUpointer_attribute attribute, CUdeviceptr ptr) {
   entered call;
   const auto* entry = mapping_at(ptr);

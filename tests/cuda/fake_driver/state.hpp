@@ -4,7 +4,7 @@
 // streams run late on threads, and what a real driver would leave undefined aborts the process.
 //
 // FAKE_CUDA lists what the machine has or lacks: no_dma_buf, peermem, no_ipc, no_peer_access,
-// capturing.
+// capturing, no_block_ids.
 
 #include <cuda.h>
 
@@ -49,6 +49,7 @@ struct physical {
   int device = 0;
   bool is_exportable = false;
   int references = 1; ///< Of its handle.
+  unsigned long long block_id = 0;
 };
 
 struct mapping {

@@ -1,6 +1,8 @@
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include <gtest/gtest.h>
 
@@ -102,6 +104,39 @@ bool fake_verbs::call_failed() {
 void fake_verbs::limit_locked_memory(int64_t bytes) {
   std::lock_guard lock{world->mutex};
   world->lockable_bytes = bytes;
+}
+
+void fake_verbs::remap(void* address, size_t size) {
+  auto map = [size](void* at, int flags) {
+    return ::mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+  };
+  std::lock_guard lock{world->mutex};
+  std::shared_ptr<void> former{map(nullptr, 0), [size](void* at) { ::munmap(at, size); }};
+  std::memcpy(former.get(), address, size);
+  ASSERT_EQ(map(address, MAP_FIXED), address);
+  world->former_pages.push_back(former);
+  auto begin = reinterpret_cast<uint64_t>(address);
+  auto moved_to = reinterpret_cast<uint64_t>(former.get());
+  for (auto& [number, one] : world->keys)
+    for (const auto& piece : std::exchange(one.pieces, {})) {
+      auto end = piece.addr + piece.length;
+      auto first = std::clamp<uint64_t>(begin, piece.addr, end);
+      auto last = std::clamp<uint64_t>(begin + size, piece.addr, end);
+      auto add = [&pieces = one.pieces, &piece](uint64_t at, uint64_t length) {
+        if (length > 0)
+          pieces.push_back({at, static_cast<uint32_t>(length), piece.lkey});
+      };
+      add(piece.addr, first - piece.addr);
+      add(moved_to + (first - begin), last - first);
+      add(last, end - last);
+      if (first < last)
+        one.former_pages.push_back(former);
+    }
+}
+
+bool fake_verbs::holds_former_pages() {
+  std::lock_guard lock{world->mutex};
+  return !std::ranges::all_of(world->former_pages, &std::weak_ptr<void>::expired);
 }
 
 void fake_verbs::set_link(const std::string& nic, bool up, bool with_event) {

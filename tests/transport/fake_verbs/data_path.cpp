@@ -52,7 +52,7 @@ ibv_wc_status execute(queue_pair& pair, const request& one) {
                            reading ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (!world->require(memory.has_value(), "a local key does not open its range"))
       return IBV_WC_LOC_PROT_ERR;
-    local.push_back(memory->front());
+    local.insert(local.end(), memory->begin(), memory->end());
     length += part.length;
   }
   if (!world->require(length <= fake_verbs::max_message, "a message is too long"))

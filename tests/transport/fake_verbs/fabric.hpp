@@ -79,6 +79,7 @@ struct key {
   std::vector<ibv_sge> pieces;
   bool indirect = false;
   std::shared_ptr<void> gpu_pages;
+  std::vector<std::shared_ptr<void>> former_pages; ///< Those that `remap` has taken from under it.
 };
 
 struct fabric {
@@ -108,6 +109,7 @@ struct fabric {
   int registration_errno = ENOMEM;
   int64_t lockable_bytes = INT64_MAX;
   ibv_ah_attr last_path{};
+  std::vector<std::weak_ptr<void>> former_pages;
   std::vector<std::string> violations;
 };
 

@@ -45,6 +45,12 @@ public:
   void break_queue_pairs(ibv_event_type event);
   void break_device(const std::string& nic);
 
+  /// Maps zeroed pages over whole pages of ordinary memory. As on a real NIC, the keys that exist
+  /// keep the old ones.
+  void remap(void* address, size_t size);
+  /// Whether a key still keeps pages that `remap` has replaced.
+  bool holds_former_pages();
+
   int64_t calls();
   int64_t indirect_keys();
   ibv_ah_attr last_path();

@@ -118,7 +118,8 @@ ibv_mr* add_region(ibv_pd* domain, uint64_t address, size_t size, int access, in
                  "remote write needs local write");
   auto locked = static_cast<int64_t>(size);
   for (const auto& [number, one] : world->keys)
-    locked += one.indirect ? 0 : one.pieces.front().length;
+    for (const auto& piece : one.pieces)
+      locked += one.indirect ? 0 : piece.length;
   bool broken = static_cast<context*>(domain->context)->nic().broken;
   errno = broken ? EIO : ENOMEM;
   if (broken || locked > world->lockable_bytes || world->refuses(world->registration_errno))
