@@ -9,6 +9,7 @@
 #include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
+#include "storage_holds.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -121,6 +122,15 @@ tensor_object from_row_major_bytes(const std::string& type, const dims& shape,
   return tensor_object{{std::move(made)}};
 }
 
+/// The same tensor. `extra` lives for as long as anything uses its memory.
+tensor_object with_extra_owner(const tensor_object& self, nb::object extra) {
+  auto made = *self;
+  made.memory.owner =
+      with_release_under_gil(std::make_shared<std::pair<std::shared_ptr<void>, nb::object>>(
+          self->memory.owner, std::move(extra)));
+  return tensor_object{std::move(made)};
+}
+
 bool overlap(const tensor_object& first, const tensor_object& second) {
   std::array both{first->memory, second->memory};
   return !check_writable(both[0]) || !check_writable(both[1]) || find_overlap(both);
@@ -136,6 +146,7 @@ const view& writable(const tensor_object& tensor) {
 
 void bind_tensors(nb::module_& core) {
   using self_type = const tensor_object&;
+  bind_storage_holds(core);
   nb::class_<tensor_object>(core, "Tensor")
       .def_static("borrow", borrow_any)
       .def_static("allocate", allocate)
@@ -164,6 +175,7 @@ void bind_tensors(nb::module_& core) {
                                            layout.shape, layout.strides,
                                            static_cast<int>(layout.type));
                    })
+      .def("keeping", with_extra_owner)
       .def("check_writable", [](self_type self) { writable(self); })
       .def_static("from_bytes", from_row_major_bytes)
       .def("to_bytes", row_major_bytes)

@@ -1,9 +1,11 @@
 import operator
+import weakref
 from typing import Any, Self
 
 from . import _core, _runtime
 from ._futures import Future
-from ._tensors import borrow, current_stream
+from ._storage import StorageHold
+from ._tensors import borrow, current_stream, note_write
 
 
 class Handle:
@@ -92,10 +94,24 @@ class Handle:
         self, is_write: bool, local: Any, timeout: float | None
     ) -> Future[dict[str, Any]]:
         memory, gpu = borrow(local)
-        runtime = _runtime.current().native
+        runtime = _runtime.current()
         stream = current_stream([gpu])
-        pending = _core.transfer(runtime, is_write, self._native, memory, timeout, stream)
-        return Future(pending, cancels=True)
+        hold = StorageHold([local])
+        pending = _core.transfer(runtime.native, is_write, self._native, memory, timeout, stream)
+        if not is_write:
+            note_write(local)
+        if pending.wait(0):
+            return Future(pending, cancels=True)
+        runtime.when_done(pending, hold.release)  # The future may be dropped.
+        written = [] if is_write else [local]
+
+        def finish(done: _core.Future) -> Any:
+            hold.release()
+            if written:  # Again, for whatever was derived from it while the bytes arrived.
+                note_write(written.pop())
+            return done.result()
+
+        return Future(pending, finish, cancels=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle.from_bytes, (self.to_bytes(),)
@@ -116,6 +132,10 @@ class Buffer:
     def __init__(self, tensor: Any, writable: bool = False, *, name: str = "") -> None:
         memory, gpu = borrow(tensor)
         runtime = _runtime.current().native
+        hold = StorageHold([tensor])
+        # The memory has the hold, since a peer that is writing keeps it beyond the drop.
+        self._hold = weakref.ref(hold)
+        memory = memory.keeping(hold)
         pending = _core.expose(runtime, memory, bool(writable), name, current_stream([gpu]))
         self._native = Future[_core.Buffer](pending).get()
 
@@ -126,6 +146,8 @@ class Buffer:
     def drop(self) -> None:
         """Once this returns, no transfer through any copy of the handle succeeds."""
         self._native.drop()
+        if hold := self._hold():
+            hold.allow_resizing()
         _core.release_objects()
 
     def __enter__(self) -> Self:

@@ -66,5 +66,5 @@ def use_torch_scanner_by_default() -> None:
 
 
 def release_idle_registrations() -> None:
-    """Unpins memory that no tensor uses. Call it after `torch.cuda.empty_cache()`."""
+    """Unpins at once the memory that no tensor uses, such as what an allocator has freed."""
     _core.release_idle_registrations(_runtime.current().native)

@@ -91,6 +91,12 @@ def _borrow_torch(tensor: Any) -> Borrowed:
     return Borrowed(memory, memory.gpu)
 
 
+def note_write(tensor: Any) -> None:
+    """Raises a PyTorch tensor's `_version` as `copy_` does, for autograd and for caches."""
+    if is_torch(tensor):
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def current_stream(torch_gpus: Iterable[int | None]) -> int:
     """The stream to wait for. An operation takes one, so those of further GPUs are drained here."""
     gpus = sorted(gpu for gpu in torch_gpus if gpu is not None)

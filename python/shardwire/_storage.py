@@ -1,0 +1,91 @@
+"""Keeping other libraries from freeing a tensor's memory in place while Shardwire uses it."""
+
+import ctypes
+import functools
+import struct
+import sys
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from . import _core
+from ._tensors import is_torch
+
+# `storage_fields` of storage_holds.cpp: data, deleter, context, device, bytes, and two flags.
+_FIELDS = struct.Struct("PPPQq??")
+
+
+@functools.cache
+def _fields_offset() -> int | None:
+    """Where those fields lie in this PyTorch's `c10::StorageImpl`, as two known storages show."""
+    import torch
+
+    size = 1234
+    usual = torch.UntypedStorage(size, device="cpu")
+    fixed = torch.frombuffer(bytearray(size), dtype=torch.uint8).untyped_storage()
+
+    def fields(storage: Any, offset: int) -> tuple[Any, ...]:
+        return _FIELDS.unpack(ctypes.string_at(storage._cdata + offset, _FIELDS.size))
+
+    for offset in (16, 24):  # After the reference counts, which once took two words.
+        data, _, context, _, *rest = fields(usual, offset)
+        if (
+            data == context == usual.data_ptr()
+            and rest == [size, False, True]
+            and fields(fixed, offset)[4:] == (size, False, False)
+        ):
+            return offset
+    warnings.warn(
+        f"Shardwire does not know the storages of PyTorch {torch.__version__}, and cannot stop it "
+        "from freeing memory under a buffer or a transfer; upgrade Shardwire",
+        stacklevel=1,
+    )
+    return None
+
+
+def _numpy_owner(value: Any) -> Any:
+    """The array that `resize` would reallocate, if there is one."""
+    array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while True:
+        if isinstance(value, memoryview):
+            value = value.obj
+        elif not isinstance(value, array_type):
+            return None
+        elif value.base is None:
+            return value
+        else:
+            value = value.base
+
+
+class StorageHold:
+    """Until `release` or collection, the memory that these tensors have now stays valid.
+
+    PyTorch may go on resizing or sharing ordinary host storage, and the old memory is freed at the
+    release. It refuses to resize storage on a GPU or in shared memory, because it recognises those
+    by their deleter, which keeping them alive would replace. NumPy refuses too.
+    """
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        kept, fixed = [], []
+        self._kept: object = None
+        self._refusals: list[object] = []
+        for tensor in tensors:
+            if is_torch(tensor):
+                storage = tensor.untyped_storage()
+                (fixed if storage.is_shared() else kept).append(storage)  # A GPU's is shared.
+            elif (owner := _numpy_owner(tensor)) is not None:
+                # Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
+                self._refusals.append(weakref.ref(owner))
+        if (kept or fixed) and (offset := _fields_offset()) is not None:
+            if kept:
+                self._kept = _core.KeptStorages(kept, offset)
+            if fixed:
+                self._refusals.append(_core.FixedStorages(fixed, offset))
+
+    def allow_resizing(self) -> None:
+        """Ends the refusals. What is kept alive stays so."""
+        self._refusals = []
+
+    def release(self) -> None:
+        self._kept, self._refusals = None, []
