@@ -7,7 +7,8 @@ namespace shardwire {
 namespace {
 
 dims key_of(const binding_form& form) {
-  dims key{static_cast<int64_t>(form.memory.type), static_cast<int64_t>(form.kind)};
+  dims key{static_cast<int64_t>(form.memory.type), static_cast<int64_t>(form.kind),
+           form.is_narrowed};
   for (const auto* list : {&form.global_shape, &form.region.offset, &form.region.shape,
                            &form.memory.shape, &form.memory.strides}) {
     key.push_back(std::ssize(*list));
@@ -21,6 +22,13 @@ bool by_name(const catalog_entry& left, const catalog_entry& right) {
 }
 
 } // namespace
+
+geometry binding_form::memory_of(const box& part) const {
+  geometry result{memory.type, part.shape, memory.strides};
+  for (size_t i = 0; i < part.offset.size(); ++i)
+    result.offset += (part.offset[i] - region.offset[i]) * result.strides[i];
+  return result;
+}
 
 bool catalog::is_well_formed() const {
   auto has_name = [&](uint32_t name) { return name < names->size(); };

@@ -26,6 +26,12 @@ struct binding_form {
   box region;
   geometry memory; ///< Its offset is 0.
   claim kind = claim::shard;
+  /// Whether the memory is a narrowed copy that may fill only destinations which would have rounded
+  /// the original to the same values.
+  bool is_narrowed = false;
+
+  /// The memory of a box inside `region`, counted from the region's first element.
+  geometry memory_of(const box& part) const;
 
   bool operator==(const binding_form&) const = default;
 };

@@ -10,6 +10,12 @@ namespace {
 
 using holding = offer_index::holding;
 
+/// Whether a value that was narrowed to `narrow` casts to `wanted` as the original would have.
+bool survives_narrowing(dtype narrow, dtype wanted) {
+  // F64 becomes a 16-bit type by way of F32 in any case.
+  return wanted == narrow || !is_castable(wanted) || (narrow == dtype::f32 && wanted != dtype::f64);
+}
+
 class coverer {
 public:
   coverer(std::span<const catalog* const> sources, const binding_form& wanted,
@@ -37,6 +43,11 @@ public:
                     holders.front().source, to_string(first.memory.type),
                     to_string(first.global_shape), one.source, to_string(form.memory.type),
                     to_string(form.global_shape));
+      if (form.is_narrowed && !survives_narrowing(form.memory.type, wanted_.memory.type))
+        return fail(errc::plan,
+                    "source {} rounds it to {} in its snapshots, and the destination keeps it as "
+                    "{}; list it in the publisher's `wide`, or in `rounded` to accept the loss",
+                    one.source, to_string(form.memory.type), to_string(wanted_.memory.type));
       if (form.kind != claim::shard)
         plain = &one;
     }
@@ -67,10 +78,25 @@ public:
     if (!missing.empty())
       return fail(errc::plan, "no source holds {} of shape {}; add the rank that has that shard",
                   to_string(missing.front()), to_string(wanted_.global_shape));
+    if (have_uneven_overlaps(holders))
+      for (auto& part : parts_)
+        std::ranges::copy_if(holders, std::back_inserter(part.overlapping), [&](const auto& one) {
+          const auto& region = form_of(one).region;
+          return overlap(region, part.region) && region != form_of(part.holders.front()).region;
+        });
     return std::move(parts_);
   }
 
 private:
+  /// Whether some wanted element lies in two different boxes. The holders are sorted by box.
+  bool have_uneven_overlaps(const std::vector<holding>& holders) const {
+    auto spare = wanted_.region.elements();
+    for (size_t i = 0; i < holders.size() && spare >= 0; ++i)
+      if (i == 0 || form_of(holders[i]).region != form_of(holders[i - 1]).region)
+        spare -= intersect(form_of(holders[i]).region, wanted_.region).elements();
+    return spare < 0;
+  }
+
   const binding_form& form_of(const holding& one) const {
     return sources_[one.source]->forms[one.form];
   }

@@ -8,6 +8,7 @@ namespace shardwire {
 struct covered_part {
   box region;
   std::vector<offer_index::holding> holders;
+  std::vector<offer_index::holding> overlapping; ///< Holders of other boxes that have some of it.
 };
 
 /// Refuses a form whose memory or box is malformed.

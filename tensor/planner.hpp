@@ -58,6 +58,10 @@ struct plan_options {
   std::vector<int64_t> shortest_direct_runs;
   /// If set, a tensor that is offered and not wanted is an error unless one of these globs fits.
   std::optional<std::vector<std::string>> ignore;
+  /// Whether to merge reads that continue each other in the memory of both sides.
+  bool merges = true;
+  /// Whether to fill `read_plan::comparisons`.
+  bool compares_replicas = false;
 };
 
 /// Works out which bytes to read from whom, so that each wanted element is read exactly once.

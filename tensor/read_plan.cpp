@@ -10,13 +10,6 @@ namespace {
 
 constexpr uint32_t no_form = UINT32_MAX;
 
-geometry memory_of_part(const binding_form& whole, const box& part) {
-  geometry result{whole.memory.type, part.shape, whole.memory.strides};
-  for (size_t i = 0; i < part.offset.size(); ++i)
-    result.offset += (part.offset[i] - whole.region.offset[i]) * result.strides[i];
-  return result;
-}
-
 bool continues_along(const geometry& first, const geometry& second, size_t dimension) {
   if (first.type != second.type || first.strides != second.strides ||
       second.offset != first.offset + first.shape[dimension] * first.strides[dimension])
@@ -56,18 +49,9 @@ public:
       if (chosen[index] != nullptr)
         for (auto& one : chosen[index]->steps)
           add(one, index);
-    std::vector<uint32_t> first_entries(offers.names().size());
-    for (uint32_t source = 0; source < sources_.size(); ++source) {
-      if (result_.by_source[source].empty())
-        continue;
-      const auto& entries = sources_[source]->entries;
-      const auto& numbering = offers.tensors_of(source);
-      for (auto i = static_cast<uint32_t>(entries.size()); i-- > 0;)
-        first_entries[numbering[entries[i].name]] = i;
-      for (auto& read : result_.by_source[source])
-        read.source_entry += first_entries[tensors[wanted_.entries[read.target_entry].name]];
+    finish_entries(offers, tensors);
+    for (uint32_t source = 0; options_.merges && source < sources_.size(); ++source)
       merge_neighbours(source);
-    }
     return std::move(result_);
   }
 
@@ -76,6 +60,8 @@ private:
     covered_part part;
     int64_t bytes = 0;
     std::vector<uint32_t> forms; ///< For each holder, once it has been chosen.
+    /// In `compared_regions`: the part, and then what each overlapping holder has of it.
+    uint32_t first_region = no_form;
   };
 
   struct recipe {
@@ -85,12 +71,43 @@ private:
 
   void reserve_reads() {
     std::vector<size_t> counts(sources_.size());
+    size_t replicated = 1;
     for (const auto& [key, one] : recipes_)
-      for (const auto& [part, bytes, forms] : one.steps)
-        for (const auto& holder : part.holders)
-          counts[holder.source] += one.uses / part.holders.size();
+      for (const auto& next : one.steps) {
+        const auto& holders = next.part.holders;
+        replicated += holders.size() > 1 ? one.uses : 0;
+        for (const auto& holder : holders)
+          counts[holder.source] += one.uses / holders.size();
+      }
     for (size_t source = 0; source < counts.size(); ++source)
       result_.by_source[source].reserve(counts[source]);
+    // Each replica costs a digest at every pull, and a large job has hundreds of each tensor.
+    constexpr size_t cheap_digests = 4096;
+    most_compared_ = std::max<size_t>(cheap_digests / replicated, 3);
+  }
+
+  /// Makes the sources' entries count from their catalog's first, and not from their tensor's.
+  void finish_entries(const offer_index& offers, const std::vector<uint32_t>& tensors) {
+    std::vector<std::vector<std::pair<uint32_t*, uint32_t>>> compared(sources_.size());
+    for (auto& one : result_.comparisons)
+      for (auto& [source, entry] : one.replicas)
+        compared[source].emplace_back(&entry, one.target_entry);
+    std::vector<uint32_t> first_entries(offers.names().size());
+    auto first_for = [&](uint32_t target) {
+      return first_entries[tensors[wanted_.entries[target].name]];
+    };
+    for (uint32_t source = 0; source < sources_.size(); ++source) {
+      if (result_.by_source[source].empty() && compared[source].empty())
+        continue;
+      const auto& entries = sources_[source]->entries;
+      const auto& numbering = offers.tensors_of(source);
+      for (auto i = static_cast<uint32_t>(entries.size()); i-- > 0;)
+        first_entries[numbering[entries[i].name]] = i;
+      for (auto& read : result_.by_source[source])
+        read.source_entry += first_for(read.target_entry);
+      for (auto [entry, target] : compared[source])
+        *entry += first_for(target);
+    }
   }
 
   expected<recipe*> recipe_for(const offer_index& offers, uint32_t spread, uint32_t form) {
@@ -127,16 +144,18 @@ private:
     return best;
   }
 
-  /// Until `run` finishes it, `source_entry` counts from the tensor's first entry.
+  /// Until `finish_entries`, `source_entry` counts from the tensor's first entry.
   void add(step& one, uint32_t target_entry) {
     const auto& target = wanted_.entries[target_entry];
     auto chosen = choose_holder(one, target);
     const auto& holder = one.part.holders[chosen];
     auto& form = one.forms[chosen];
     if (form == no_form)
-      form = add_form(holder.source,
-                      memory_of_part(sources_[holder.source]->forms[holder.form], one.part.region),
-                      memory_of_part(wanted_.forms[target.form], one.part.region));
+      form = add_form(
+          holder.source, sources_[holder.source]->forms[holder.form].memory_of(one.part.region),
+          wanted_.forms[target.form].memory_of(one.part.region), one.part.region.offset);
+    if (options_.compares_replicas)
+      add_comparisons(one, chosen, target_entry);
     result_.by_source[holder.source].push_back({holder.ordinal, target_entry, form});
     load_[holder.source] += one.bytes;
     bool continued = last_.target != nullptr && last_.target->name == target.name &&
@@ -144,7 +163,36 @@ private:
     last_ = {&target, holder.source, one.bytes + (continued ? last_.bytes : 0)};
   }
 
-  uint32_t add_form(uint32_t source, geometry from, geometry to) {
+  void add_comparisons(step& one, size_t chosen, uint32_t target_entry) {
+    const auto& [region, holders, overlapping] = one.part;
+    if (holders.size() == 1 && overlapping.empty())
+      return;
+    auto& regions = result_.compared_regions;
+    if (one.first_region == no_form) {
+      one.first_region = regions.size();
+      regions.push_back(region);
+      for (const auto& other : overlapping)
+        regions.push_back(intersect(region, sources_[other.source]->forms[other.form].region));
+    }
+    auto replica = [](const offer_index::holding& held) {
+      return replica_comparison::replica{held.source, held.ordinal};
+    };
+    if (holders.size() > 1) {
+      std::vector replicas{replica(holders.front())};
+      auto others = holders.size() - 1;
+      for (size_t i = 0; i < std::min(others, most_compared_ - 1); ++i)
+        replicas.push_back(replica(holders[1 + (chosen + others - 1 + i) % others]));
+      result_.comparisons.push_back({target_entry, one.first_region, std::move(replicas)});
+    }
+    for (uint32_t i = 0; i < overlapping.size(); ++i)
+      if (i == 0 || regions[one.first_region + 1 + i] != regions[one.first_region + i] ||
+          i + 1 < most_compared_)
+        result_.comparisons.push_back({target_entry,
+                                       one.first_region + 1 + i,
+                                       {replica(holders[chosen]), replica(overlapping[i])}});
+  }
+
+  uint32_t add_form(uint32_t source, geometry from, geometry to, dims first) {
     auto why = pack_reason::none;
     if (from.type != to.type) {
       why = pack_reason::cast;
@@ -153,12 +201,14 @@ private:
       if (pattern.runs() > 1 && pattern.run < options_.shortest_direct_runs[source])
         why = pack_reason::short_rows;
     }
-    result_.forms.push_back({std::move(from), std::move(to), why});
+    result_.forms.push_back({std::move(from), std::move(to), why, std::move(first)});
     return result_.forms.size() - 1;
   }
 
   void merge_neighbours(uint32_t source) {
     auto& reads = result_.by_source[source];
+    if (reads.empty())
+      return;
     size_t last = 0;
     for (size_t next = 1; next < reads.size(); ++next)
       if (wanted_.entries[reads[last].target_entry].name !=
@@ -180,7 +230,8 @@ private:
       if (continues_along(first.from, second.from, i) && continues_along(first.to, second.to, i)) {
         auto longer = result_.forms[last.form];
         longer.to.shape[i] = longer.from.shape[i] += second.from.shape[i];
-        last.form = add_form(source, std::move(longer.from), std::move(longer.to));
+        last.form =
+            add_form(source, std::move(longer.from), std::move(longer.to), std::move(longer.first));
         return true;
       }
     return false;
@@ -191,6 +242,7 @@ private:
   const plan_options& options_;
   std::unordered_map<uint64_t, recipe> recipes_;
   std::vector<int64_t> load_;
+  size_t most_compared_ = 0;
   struct {
     const catalog_entry* target = nullptr;
     uint32_t source = 0;

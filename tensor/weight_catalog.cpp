@@ -1,6 +1,7 @@
 #include "shardwire/tensor/weight_catalog.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "shardwire/tensor/aliasing.hpp"
 #include "shardwire/tensor/cast.hpp"
@@ -19,6 +20,8 @@ public:
 
   expected<weight_catalog> run(const weights& tensors, expected<byte_range> (*check)(const view&)) {
     SHARDWIRE_CHECK(check_tensor_count(tensors.size()));
+    wide_ = buffers_named(tensors, options_.wide);
+    rounded_ = buffers_named(tensors, options_.rounded);
     for (const auto& one : tensors) {
       SHARDWIRE_CHECK(check_name(one.name));
       if (auto added = check(one.memory).and_then([&](auto) { return add(one); }); !added)
@@ -32,8 +35,15 @@ public:
 private:
   expected<void> add(const weight& one) {
     auto name = builder_.add_name(one.name);
-    auto memory =
-        options_.as_copies ? copy_of(one.memory.geometry, options_.narrow_to) : one.memory.geometry;
+    const auto& original = one.memory.geometry;
+    auto is_among = [&](const std::set<dims>& buffers) {
+      return !buffers.empty() && buffers.contains(buffer_key(one.memory));
+    };
+    auto memory = options_.as_copies
+                      ? copy_of(original, is_among(wide_) ? std::nullopt : options_.narrow_to)
+                      : original;
+    bool is_narrowed = memory.type != original.type &&
+                       size_of(memory.type) <= size_of(original.type) && !is_among(rounded_);
     memory.offset = 0;
     if (!one.part && !one.global_shape.empty() && one.global_shape != memory.shape)
       return fail(errc::invalid_argument,
@@ -48,7 +58,7 @@ private:
     int64_t placed = 0;
     for (auto& part : parts) {
       binding_form form{std::move(part.global_shape), std::move(part.region),
-                        std::move(part.memory), claim_of(one)};
+                        std::move(part.memory), claim_of(one), is_narrowed};
       SHARDWIRE_CHECK(check_form(form));
       placed += form.region.elements();
       if (form.region.elements() == 0)
@@ -56,7 +66,7 @@ private:
       if (one.memory.owner.use_count() == 0)
         return fail(errc::invalid_argument,
                     "its memory must outlive transfers that are under way; set view::owner");
-      builder_.add(name, std::move(form), buffer_for(one.memory, name));
+      builder_.add(name, std::move(form), buffer_for(one, name, memory.type));
     }
     if (placed != memory.elements())
       return fail(errc::plan, "its boxes have {} elements and its memory {}; correct the shard",
@@ -72,15 +82,31 @@ private:
     return matches_any(options_.replicated, one.name) ? claim::replica : claim::whole;
   }
 
-  uint32_t buffer_for(const view& memory, uint32_t name) {
+  static dims buffer_key(const view& memory) {
     const auto& layout = memory.geometry;
     dims key{reinterpret_cast<intptr_t>(memory.data()), static_cast<int64_t>(layout.type)};
     key.insert(key.end(), layout.shape.begin(), layout.shape.end());
     key.insert(key.end(), layout.strides.begin(), layout.strides.end());
-    auto [position, is_new] = buffers_.try_emplace(std::move(key), result_.buffers.size());
+    return key;
+  }
+
+  /// Tied names share one copy, so what is said of one holds for all.
+  static std::set<dims> buffers_named(const weights& tensors,
+                                      const std::vector<std::string>& globs) {
+    std::set<dims> keys;
+    for (const auto& one : tensors)
+      if (matches_any(globs, one.name))
+        keys.insert(buffer_key(one.memory));
+    return keys;
+  }
+
+  uint32_t buffer_for(const weight& one, uint32_t name, dtype offered_type) {
+    auto [position, is_new] = buffers_.try_emplace(buffer_key(one.memory), result_.buffers.size());
     if (is_new) {
-      result_.buffers.push_back(memory);
+      result_.buffers.push_back(one.memory);
       result_.first_names.push_back(name);
+      result_.offered_types.push_back(offered_type);
+      result_.write_counters.push_back(one.write_counter);
     }
     return position->second;
   }
@@ -88,6 +114,8 @@ private:
   const offer_options& options_;
   catalog_builder builder_;
   std::map<dims, uint32_t> buffers_;
+  std::set<dims> wide_;
+  std::set<dims> rounded_;
   std::vector<uint32_t> empty_names_;
   weight_catalog result_;
 };

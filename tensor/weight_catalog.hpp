@@ -11,6 +11,9 @@ struct weight_catalog {
   /// Each different view once. Entries count their offsets from its first element.
   std::vector<view> buffers;
   std::vector<uint32_t> first_names; ///< Of each buffer.
+  std::vector<dtype> offered_types;  ///< Of each buffer, or of its copy if that is narrowed.
+  /// Of each buffer, from its weights. It is empty where they have none.
+  std::vector<std::shared_ptr<const uint32_t>> write_counters;
 
   const std::string& name_of(size_t buffer) const { return (*contents.names)[first_names[buffer]]; }
 
@@ -29,6 +32,8 @@ struct offer_options {
   std::vector<std::string> replicated;
   bool as_copies = false; ///< Describes dense copies of the buffers, and not the buffers.
   std::optional<dtype> narrow_to;
+  std::vector<std::string> wide;    ///< Globs of the tensors whose copies are not narrowed.
+  std::vector<std::string> rounded; ///< Globs of those whose narrowed copies may fill any dtype.
 };
 
 /// What `catalog_offered` with `as_copies` takes a buffer's copy to be.
