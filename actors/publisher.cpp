@@ -75,12 +75,15 @@ expected<publisher> publisher::make(actor_host& host, weight_source tensors, pub
   setup.options.max_hold = options.max_hold.value_or(configured.max_hold);
   SHARDWIRE_CHECK(check_options(mode, setup.options));
   SHARDWIRE_TRY(sizes, sync::staging_plan::within(configured.staging_budget));
-  offer_options how{options.replicated, mode == publish_mode::snapshot, options.type};
+  offer_options how{options.replicated, mode == publish_mode::snapshot, options.type, options.wide,
+                    options.rounded};
   SHARDWIRE_TRY(first, catalog_now(tensors, how));
   setup.sizes = sizes;
   setup.sizes.is_on_host = options.stages_on_host;
   setup.tensors = first;
   setup.born = now();
+  // The launcher's count of restarts tells more than a name that the user keeps through them.
+  setup.run = {current_run(options.run).name, current_run().restarts};
 
   publisher_handle own{host.transfers().self(), setup.id, options.name};
   std::vector names{sync::actor_name(own)};

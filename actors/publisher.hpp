@@ -34,6 +34,13 @@ struct publisher_options {
   std::optional<duration> max_hold;
   /// Packs in host memory, for a GPU that has no room to spare.
   bool stages_on_host = false;
+  /// Globs of the tensors that `type` leaves as they are.
+  std::vector<std::string> wide;
+  /// Globs of the narrowed tensors that may fill a destination of another dtype, and so give it
+  /// values that were rounded on the way. For any other tensor that is an `errc::plan`.
+  std::vector<std::string> rounded;
+  /// Shards of two runs are never combined. The default is what the launcher calls this job.
+  std::string run;
 };
 
 struct publisher_status {
@@ -52,8 +59,8 @@ public:
   const publisher_handle& handle() const;
 
   /// Numbers count from 0 or above, and strictly increase. Tensors that fit a glob of `unchanged`
-  /// are promised to be as they were in the version before. Nothing is read or offered until the
-  /// stream's work is done.
+  /// are expected to be as in the version before, so subscribers compare digests before they fetch
+  /// them. Nothing is read or offered until the stream's work is done.
   future<void> publish(int64_t version, std::vector<std::string> unchanged = {},
                        gpu_stream stream = {}) const;
 

@@ -77,6 +77,9 @@ expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_ha
                                       const weights& live, subscriber_options options) {
   const auto& configured = host.transfers().core().options;
   SHARDWIRE_CHECK(check_sources(sources));
+  if (const auto& group = options.group; group && (group->rank < 0 || group->rank >= group->size))
+    return fail(errc::invalid_argument, "rank {} is outside a group of {}; count ranks from 0",
+                group->rank, group->size);
   SHARDWIRE_TRY(sizes, sync::staging_plan::within(configured.staging_budget));
   sizes.is_on_host = options.stages_on_host;
   SHARDWIRE_TRY(wanted, catalog_wanted(live));
@@ -84,8 +87,8 @@ expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_ha
   for (auto& one : wanted.buffers)
     one = cuda::with_deferred_release(std::move(one));
   auto board = std::make_shared<sync::notice_board>();
-  auto setup = std::make_shared<sync::holdings::setup>(
-      sync::holdings::setup{std::move(wanted), std::move(options), sizes, random_id(), board});
+  auto setup = std::make_shared<sync::holdings::setup>(sync::holdings::setup{
+      std::move(wanted), std::move(options), sizes, random_id(), board, homes});
   auto made = std::make_shared<state>();
   made->actor = host.spawn(
       {sync::actor_name({{}, setup->id})}, [setup, sources = std::move(sources)](mailbox& box) {
@@ -116,13 +119,22 @@ future<int64_t> subscriber::commit(gpu_stream stream) const {
                       .ready = ready});
 }
 
+future<int64_t> subscriber::verify(std::optional<duration> timeout, gpu_stream stream) const {
+  auto until = state_->limit(timeout);
+  auto start = [until](sync::holdings& own, promise<int64_t> result) {
+    return make_verification(own, std::move(result), until);
+  };
+  return state_->add(
+      {.limit = until, .start = start, .ready = cuda::work_queued_on(stream, state_->homes)});
+}
+
 future<int64_t> subscriber::available(std::optional<int64_t> newer_than,
                                       std::optional<duration> timeout) const {
   auto lowest = std::clamp<int64_t>(newer_than.value_or(-1), -1, INT64_MAX - 1) + 1;
   auto until = state_->limit(timeout);
   return state_->add(
       {.takes_turns = false, .start = [=](sync::holdings& own, promise<int64_t> result) {
-         return make_lookout(own, std::move(result), lowest, until);
+         return make_lookout(own, std::move(result), lowest, until, !timeout);
        }});
 }
 

@@ -17,18 +17,28 @@ namespace tables {
 class migration;
 } // namespace tables
 
+/// The ranks of one generator, which must all hold the same version.
+struct subscriber_group {
+  std::string name; ///< The same on these ranks, and on no others that read the same sources.
+  int64_t rank = 0;
+  int64_t size = 1;
+};
+
 struct subscriber_options {
   /// Globs of tensors that the sources offer and this subscriber does not read.
   std::vector<std::string> ignore;
-  /// Runs once per version, on a thread of the subscriber's, when all bytes are in place and before
+  /// Runs after each fetch, on a thread of the subscriber's, when all bytes are in place and before
   /// the version counts as held. It cannot wait for a future.
   std::function<expected<void>(int64_t version)> hook;
-  /// Globs of the weights that the hook may change. They are never skipped, and never relayed.
+  /// Globs of the weights that the hook may change. A new version always fetches them, they are
+  /// digested before and after the hook, and they are not relayed.
   std::vector<std::string> hook_changes{"*"};
   /// Whether to exchange versions with replicas when the sources are across a network.
   bool relay = true;
   /// Unpacks from host memory, for a GPU that has no room to spare.
   bool stages_on_host = false;
+  /// With a group, every rank calls `pull`, or `stage`, and all get one version or all fail.
+  std::optional<subscriber_group> group;
 };
 
 /// What one pull or stage did.
@@ -36,7 +46,7 @@ struct pull_report {
   transfer_report moved;     ///< Requests to pack count too.
   int64_t packed_bytes = 0;  ///< The part of `useful_bytes` that went through a ring.
   int64_t relayed_bytes = 0; ///< The part of `wire_bytes` that other subscribers sent.
-  int64_t skipped_bytes = 0; ///< Unchanged, and held already.
+  int64_t skipped_bytes = 0; ///< Held already, and proved by digests.
   int64_t plans = 0;         ///< How many it had to make.
   int64_t attempts = 0;      ///< More than 1 if a lease or a source was lost.
 
@@ -54,8 +64,9 @@ struct offered_tensor {
 };
 
 /// Fills one generator rank's weights from publishers. Make one with `runtime.make_subscriber`.
-/// Thread-safe. Copies share it, and it closes with the last one. `pull`, `stage`, `commit` and
-/// `invalidate` take turns, in the order of the calls. A timeout defaults to `settings::timeout`.
+/// Thread-safe. Copies share it, and it closes with the last one. `pull`, `stage`, `commit`,
+/// `verify` and `invalidate` take turns, in the order of the calls. A timeout defaults to
+/// `settings::timeout`.
 class subscriber {
 public:
   /// Fills every weight from one version, and gives its number. With none named, that is the newest
@@ -69,7 +80,14 @@ public:
                         std::optional<duration> timeout = {}) const;
   future<int64_t> commit(gpu_stream stream = {}) const;
 
+  /// Compares the weights with the sources' held version by full digests, and gives its number. It
+  /// moves no tensor data. If they differ it fails as `errc::mismatch`, with the names in
+  /// `error::tensors`, and gives up the version.
+  future<int64_t> verify(std::optional<duration> timeout = {}, gpu_stream stream = {}) const;
+
   /// Waits until every needed source offers one version above `newer_than`. It moves no bytes.
+  /// With no timeout it waits for as long as the sources answer. A number of a trainer that has
+  /// been replaced since the last pull is no bound, since the new one may have resumed earlier.
   future<int64_t> available(std::optional<int64_t> newer_than = {},
                             std::optional<duration> timeout = {}) const;
 
@@ -82,7 +100,7 @@ public:
   /// Replaces the sources, also for a pull that is under way.
   expected<void> set_sources(std::vector<publisher_handle> sources) const;
 
-  /// Gives up the held version. Wait for this before changing or freeing the weights yourself.
+  /// Gives up the held version and the weights' registrations, so that their memory can be freed.
   future<void> invalidate() const;
 
   /// Fails what is pending.

@@ -23,8 +23,13 @@ agreement::agreement(std::shared_ptr<sync_plan> plan, terms asked)
       terms_(asked),
       requests_(plan_->shares.size()),
       target_(asked.exactly) {
+  auto which = target_ ? choice::exactly : choice::newest_from;
+  if (!target_ && terms_.seeks_lowest) {
+    which = choice::oldest_from;
+    target_ = terms_.lowest;
+  }
   for (size_t i = 0; i < requests_.size(); ++i)
-    ask(i, target_ ? choice::exactly : choice::newest_from, target_.value_or(terms_.lowest));
+    ask(i, which, target_.value_or(terms_.lowest));
 }
 
 void agreement::ask(size_t share, choice which, int64_t version) {
@@ -35,6 +40,8 @@ void agreement::ask(size_t share, choice which, int64_t version) {
 }
 
 expected<bool> agreement::advance(combination& last) {
+  if (last.can_restart && !std::exchange(has_checked_runs_, true))
+    SHARDWIRE_CHECK(check_runs());
   SHARDWIRE_CHECK(check_answers());
   if (terms_.is_met_already()) // Any answer shows that the source is the same as then.
     return std::all_of(requests_.begin(), requests_.end(),
@@ -47,6 +54,24 @@ expected<bool> agreement::advance(combination& last) {
                                [](const auto& one) { return is_granted(*one.lease); }))
     return false;
   return check_restarts(last);
+}
+
+/// Sources that this rank does not read count too, since the generator's other ranks read them.
+expected<void> agreement::check_runs() const {
+  const source* first = nullptr;
+  for (const auto& one : plan_->live) {
+    const auto& run = one->about().run;
+    if (run.name.empty() || !one->is_ready())
+      continue;
+    if (first != nullptr && first->about().run.name != run.name)
+      return unexpected{one->blame(make_failure(
+          errc::plan,
+          "it belongs to {}, and {} to {}; pass the handles of one run, or give these publishers "
+          "the same `run` if they do hold one model",
+          to_string(run), to_string(first->handle().owner), to_string(first->about().run)))};
+    first = one.get();
+  }
+  return {};
 }
 
 expected<void> agreement::check_answers() {
@@ -142,6 +167,24 @@ void agreement::keep_leases(moment progress) const {
   for (const auto& one : requests_)
     if (one.lease && one.lease->granted)
       one.lease->keep(progress);
+}
+
+int64_t agreement::lowest_possible() const {
+  auto lowest = target_.value_or(terms_.lowest);
+  for (const auto& one : requests_)
+    if (!target_ && !is_granted(*one.lease))
+      lowest = std::max(lowest, earliest_possible(*one.lease));
+  return lowest;
+}
+
+expected<void> agreement::check_alive(duration patience) const {
+  for (const auto& one : requests_) {
+    one.lease->keep(now(), patience / 4);
+    if (!one.lease->failure && now() > one.lease->last_heard + patience)
+      return unexpected{one.lease->to().blame(
+          {errc::deadline, "it has stopped answering; check that it is running"})};
+  }
+  return {};
 }
 
 error agreement::delay() const {

@@ -16,6 +16,7 @@ public:
     int64_t lowest = 0;
     int64_t held = no_version; ///< From these very sources.
     bool is_intact = true;     ///< Whether nothing of `held` has been overwritten.
+    bool seeks_lowest = false; ///< Whether to take the first version from `lowest`, not the newest.
 
     bool is_met_already() const { return exactly == held && is_intact; }
   };
@@ -28,11 +29,17 @@ public:
   sync_plan& plan() const { return *plan_; }
   int64_t version() const { return *target_; }
 
+  /// No lower version can come of this.
+  int64_t lowest_possible() const;
+
   /// For each share. It is empty once released, and not granted if the version is held and gone.
   ticket* lease(size_t share) const { return requests_[share].lease.get(); }
   void release(size_t share) { requests_[share].lease.reset(); }
 
   void keep_leases(moment progress) const;
+
+  /// Has every source answer now and then, and fails once one has been silent for that long.
+  expected<void> check_alive(duration patience) const;
 
   /// What `advance` is waiting for.
   error delay() const;
@@ -44,6 +51,7 @@ private:
   };
 
   void ask(size_t share, choice which, int64_t version);
+  expected<void> check_runs() const;
   expected<void> check_answers();
   void survey();
   void chase();
@@ -54,6 +62,7 @@ private:
   std::vector<open_request> requests_;
   std::optional<int64_t> target_; ///< Once set, it only rises.
   std::optional<error> setback_;
+  bool has_checked_runs_ = false;
 };
 
 } // namespace shardwire::sync

@@ -12,7 +12,9 @@ bool any(const buffer_mask& flags) {
 
 agreement::terms terms_for(const fetch_state& fetch, const sync_plan& plan) {
   auto held = fetch.base.plan.get() == &plan ? fetch.base.version : no_version;
-  return {fetch.version, std::max<int64_t>(held, 0), held, !any(fetch.touched)};
+  auto lowest = std::max<int64_t>(held, 0);
+  return {fetch.version, std::max(lowest, fetch.group_version), held, !any(fetch.touched),
+          fetch.group_version > lowest};
 }
 
 } // namespace
@@ -38,19 +40,25 @@ expected<bool> attempt::advance() {
     leases_.keep_leases(progress_);
     return done;
   }
-  if ((relays_ && !relays_->advance(progress_)) || (reading_ && reading_->advance() == false))
+  if (!is_quiet())
     return false;
   return unexpected{*failure_};
 }
 
+bool attempt::is_quiet() {
+  return (!relays_ || relays_->advance(progress_)) && (!proof_ || proof_->is_quiet()) &&
+         (!reading_ || reading_->advance() != false);
+}
+
+holdings::content attempt::outcome() const {
+  return {plan_, leases_.version(), proved_,
+          was_held_ ? fetch_.base.hook_effects : entry_digests{}};
+}
+
 expected<bool> attempt::proceed() {
-  if (step_ == step::agreeing) {
-    SHARDWIRE_TRY(has_agreed, leases_.advance(own_.last_combined));
-    if (!has_agreed)
-      return false;
-    if (holds_base() && leases_.version() == fetch_.base.version && !any(fetch_.touched))
-      return true;
-    decide_what_to_read();
+  if (step_ < step::retracting) {
+    if (auto chosen = choose_what_to_read(); !chosen || !*chosen || was_held_)
+      return chosen;
     own_.relay.retract();
     step_ = step::retracting;
     last_move_ = now();
@@ -63,10 +71,9 @@ expected<bool> attempt::proceed() {
     own_.relay.withdraw_all();
     begin_writing();
   }
-  if (step_ == step::asking_relays) {
-    if (relays_ && !relays_->advance(progress_))
-      return false;
-    relays_.reset();
+  if (step_ < step::reading) {
+    if (auto taken = take_from_relays(); !taken || !*taken)
+      return taken;
     read_from_publishers();
   }
   SHARDWIRE_TRY(is_read, reading_->advance());
@@ -75,19 +82,99 @@ expected<bool> attempt::proceed() {
   return is_read;
 }
 
-void attempt::decide_what_to_read() {
-  needed_.assign(own_.wanted.buffers.size(), false);
-  for (size_t i = 0; i < plan_->shares.size(); ++i)
-    plan_->shares[i].mark_readers_of(leases_.lease(i)->granted->left_out, false, needed_);
+expected<bool> attempt::choose_what_to_read() {
+  if (step_ == step::agreeing) {
+    if (auto agreed = leases_.advance(own_.last_combined); !agreed || !*agreed)
+      return agreed;
+    if (!has_same_version() && !plan_->planned.reads->comparisons.empty())
+      replicas_.emplace(own_.wanted.contents, leases_);
+    step_ = step::comparing_replicas;
+  }
+  if (step_ == step::comparing_replicas) {
+    if (auto equal = replicas_ ? replicas_->advance() : true; !equal || !*equal)
+      return equal;
+    replicas_.reset();
+    needed_ = kept_buffers();
+    start_proof(own_.live.memory(),
+                {needed_, has_same_version() ? fetch_.base.digests : entry_digests{}});
+    needed_.flip();
+    step_ = step::proving_kept;
+  }
+  if (auto proved = finish_proof(needed_); !proved || !*proved)
+    return proved;
+  was_held_ = has_same_version() && !any(needed_);
+  if (has_same_version() && !was_held_)
+    own_.hold({}); // Also for a stage, since the weights are now known to be wrong.
   fetch_.report.skipped_bytes = 0;
   for (size_t i = 0; i < needed_.size(); ++i) {
-    needed_[i] = needed_[i] || own_.hooked[i] || fetch_.touched[i];
+    // The hook will run, and must find the sources' values in all that it may change.
+    needed_[i] = needed_[i] || (own_.hooked[i] && !was_held_);
     if (!needed_[i])
       fetch_.report.skipped_bytes += own_.wanted.buffers[i].geometry.bytes();
   }
+  std::erase_if(proved_, [&](const auto& one) {
+    return needed_[own_.wanted.contents.entries[one.first].buffer];
+  });
   for (size_t i = 0; i < plan_->shares.size(); ++i)
     if (!plan_->shares[i].reads_any(needed_))
       leases_.release(i);
+    else if (!leases_.lease(i)->granted)
+      return unexpected{mismatch_of(
+          names_of_buffers(own_.wanted.contents, needed_),
+          fmt::format("it has changed since version {} was pulled, and the sources no longer offer "
+                      "that; pull a newer version",
+                      leases_.version()))};
+  return true;
+}
+
+bool attempt::has_same_version() const {
+  return fetch_.base.plan == plan_ && leases_.version() == fetch_.base.version &&
+         !any(fetch_.touched);
+}
+
+/// The buffers that should hold the version already. Only a proof lets the pull skip them.
+buffer_mask attempt::kept_buffers() const {
+  buffer_mask changed(own_.wanted.buffers.size());
+  if (!has_same_version()) {
+    for (size_t i = 0; i < plan_->shares.size(); ++i)
+      plan_->shares[i].mark_readers_of(leases_.lease(i)->granted->left_out, false, changed);
+    for (size_t i = 0; i < changed.size(); ++i)
+      changed[i] = changed[i] || own_.hooked[i] || fetch_.touched[i];
+  }
+  changed.flip();
+  return changed;
+}
+
+void attempt::start_proof(const stock& memory, proof::terms asked) {
+  if (any(asked.which))
+    proof_.emplace(own_.box, own_.wanted.contents, memory, leases_, std::move(asked));
+}
+
+expected<bool> attempt::finish_proof(buffer_mask& to_read) {
+  if (!proof_)
+    return true;
+  SHARDWIRE_TRY(verdict, proof_->advance());
+  if (!verdict)
+    return false;
+  proof_.reset();
+  for (size_t i = 0; i < to_read.size(); ++i)
+    to_read[i] = to_read[i] || verdict->differing[i];
+  proved_.merge(verdict->proved);
+  return true;
+}
+
+expected<bool> attempt::take_from_relays() {
+  if (step_ == step::asking_relays) {
+    if (relays_ && !relays_->advance(progress_))
+      return false;
+    relays_.reset();
+    auto relayed = needed_;
+    for (size_t i = 0; i < relayed.size(); ++i)
+      relayed[i] = relayed[i] && !missing_[i];
+    start_proof(area_.memory(), {std::move(relayed)});
+    step_ = step::proving_relayed;
+  }
+  return finish_proof(missing_);
 }
 
 void attempt::begin_writing() {
@@ -152,6 +239,8 @@ void attempt::abort(const error& reason) {
   own_.relay.expect({});
   if (relays_)
     relays_->abort(reason);
+  if (proof_)
+    proof_->cancel(reason);
   if (reading_)
     reading_->abort(reason);
 }
@@ -162,7 +251,7 @@ error attempt::delay() const {
         make_failure(errc::deadline,
                      "version {} is still being read; check that it is running, or allow more time",
                      leases_.version()));
-  return leases_.delay();
+  return proof_ ? proof_->delay() : replicas_ ? replicas_->delay() : leases_.delay();
 }
 
 read_context attempt::context() const {

@@ -2,6 +2,7 @@
 
 #include "shardwire/actors/sync/agreement.hpp"
 #include "shardwire/actors/sync/relay_search.hpp"
+#include "shardwire/actors/sync/replica_check.hpp"
 
 namespace shardwire::sync {
 
@@ -13,6 +14,7 @@ struct fetch_state {
   holdings::content base; ///< What the live weights held at the start.
   buffer_mask touched;    ///< What may have been written since.
   pull_report report;
+  int64_t group_version = no_version; ///< The generator's other ranks can get no lower one.
 };
 
 /// One try at getting one version, from agreeing on it to the last confirmation.
@@ -26,17 +28,34 @@ public:
   void abort(const error& reason);
   error delay() const;
 
+  int64_t lowest_possible() const { return leases_.lowest_possible(); }
+
   /// These three hold after success.
-  holdings::content outcome() const { return {plan_, leases_.version()}; }
-  bool was_held() const { return step_ == step::agreeing; }
+  holdings::content outcome() const;
+  /// Whether the weights had the version already, and were proved to be intact.
+  bool was_held() const { return was_held_; }
   const buffer_mask& fetched() const { return needed_; }
 
 private:
-  enum class step : uint8_t { agreeing, retracting, asking_relays, reading };
+  enum class step : uint8_t {
+    agreeing,
+    comparing_replicas,
+    proving_kept,
+    retracting,
+    asking_relays,
+    proving_relayed,
+    reading
+  };
 
   expected<bool> proceed();
-  bool holds_base() const { return fetch_.base.plan == plan_; }
-  void decide_what_to_read();
+  expected<bool> choose_what_to_read();
+  expected<bool> take_from_relays();
+  bool has_same_version() const;
+  buffer_mask kept_buffers() const;
+  void start_proof(const stock& memory, proof::terms asked);
+  /// Once the proof has ended, if there is one, sets the buffers that differ in `to_read`.
+  expected<bool> finish_proof(buffer_mask& to_read);
+  bool is_quiet();
   void begin_writing();
   void read_from_publishers();
   void start_relaying();
@@ -53,6 +72,10 @@ private:
   step step_ = step::agreeing;
   buffer_mask needed_;
   buffer_mask missing_;
+  bool was_held_ = false;
+  entry_digests proved_;
+  std::optional<replica_check> replicas_;
+  std::optional<proof> proof_;
   std::optional<relay_search> relays_;
   std::optional<reading> reading_;
   std::optional<error> failure_;

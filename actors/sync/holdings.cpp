@@ -1,6 +1,5 @@
 #include "shardwire/actors/sync/holdings.hpp"
 
-#include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/engine_core.hpp"
 
@@ -15,6 +14,7 @@ holdings::holdings(mailbox& own, setup given)
         return options.hook && matches_any(options.hook_changes, name);
       })),
       board(std::move(given.board)),
+      homes(std::move(given.homes)),
       live(wanted.buffers),
       landing(own, given.sizes),
       sources(own, wanted.contents, options.ignore, given.sizes.slot_bytes),
@@ -35,22 +35,21 @@ void holdings::hold_nothing() {
   relay.expect({});
 }
 
-future<void> holdings::finish_version(int64_t version) {
-  if (!options.hook)
-    return future<void>::of({});
-  promise<void> done;
-  hook_thread.post([&hook = options.hook, version, done] {
-    // Waiting for its own subscriber would never end.
-    detail::forbid_waiting_on_this_thread();
-    try {
-      done.set(hook(version));
-    } catch (const std::exception& problem) {
-      done.set(fail(errc::actor, "the hook threw for version {}: {}", version, problem.what()));
-    } catch (...) {
-      done.set(fail(errc::actor, "the hook threw for version {}", version));
-    }
-  });
-  return box.watch(done.get_future());
+future<void> holdings::release_weights() {
+  relay.withdraw_all();
+  sources.forget_programs();
+  return box.watch(live.release());
+}
+
+void holdings::note_taken(const content& taken) {
+  last_taken = {taken.plan->live_ids, taken.version};
+}
+
+bool holdings::is_of_former_trainer(int64_t version, const sync_plan& plan) const {
+  return !last_taken.ids.empty() && version <= last_taken.version &&
+         std::ranges::none_of(plan.live_ids, [&](uint64_t id) {
+           return std::ranges::binary_search(last_taken.ids, id);
+         });
 }
 
 } // namespace shardwire::sync

@@ -5,6 +5,7 @@
 #include "shardwire/actors/subscriber.hpp"
 #include "shardwire/actors/sync/destination.hpp"
 #include "shardwire/actors/sync/lender.hpp"
+#include "shardwire/actors/sync/proof.hpp"
 #include "shardwire/actors/sync/restart_rule.hpp"
 #include "shardwire/actors/sync/source_set.hpp"
 #include "shardwire/transport/net/event_loop.hpp"
@@ -26,12 +27,15 @@ struct holdings {
     staging_plan sizes;
     uint64_t id = 0;
     std::shared_ptr<notice_board> board;
+    std::vector<cuda::context> homes;
   };
 
   /// A number alone does not identify bytes, so it comes with the plan that they arrived by.
   struct content {
     std::shared_ptr<sync_plan> plan;
     int64_t version = no_version;
+    entry_digests digests; ///< What the weights should digest to, as far as that is known.
+    entry_digests hook_effects;
   };
 
   struct staged_content : content {
@@ -46,8 +50,14 @@ struct holdings {
   /// Also stops relaying.
   void hold_nothing();
 
-  /// Runs the hook, if there is one.
-  future<void> finish_version(int64_t version);
+  /// Ends the registrations of the live weights, and their relaying. Done once no peer holds them.
+  future<void> release_weights();
+
+  /// Notes that the application has been given this version.
+  void note_taken(const content& taken);
+
+  /// Whether `version` is a number of a trainer that `plan` has nothing in common with.
+  bool is_of_former_trainer(int64_t version, const sync_plan& plan) const;
 
   mailbox& box;
   const weight_catalog wanted;
@@ -55,12 +65,14 @@ struct holdings {
   const publisher_handle own_relay;
   const buffer_mask hooked; ///< What the hook may change.
   const std::shared_ptr<notice_board> board;
+  const std::vector<cuda::context> homes; ///< Of the weights that are on GPUs.
   landing_area live;
   std::optional<landing_area> shadow;
   landing_slots landing;
   source_set sources;
   lender relay;
   combination last_combined;
+  combination last_taken; ///< It outlasts the version, which a failed pull gives up.
   content held;
   int64_t failed_pulls = 0;
   std::optional<staged_content> staged;

@@ -1,6 +1,7 @@
 #include "shardwire/actors/sync/lender.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -21,12 +22,14 @@ buffer_mask left_out_of(const offer& made, int64_t held) {
 } // namespace
 
 lender::lender(mailbox& box, role kind, uint64_t id, moment born, duration max_hold,
-               staging_plan sizes)
+               staging_plan sizes, run_id run)
     : box_(box),
       role_(kind),
       about_{id, box.transfers().self(), {.born = on_wire(born)}},
       leases_(max_hold),
-      packer_(box, sizes) {
+      packer_(box, sizes),
+      groups_(box) {
+  about_.run = std::move(run);
   about_.lease_term = leases_.term().count();
   about_.slot_bytes = sizes.slot_bytes;
 }
@@ -35,38 +38,57 @@ void lender::set_catalog(const catalog& contents, bool mappable) {
   withdraw_all();
   ++about_.catalog_id;
   about_.mappable = mappable;
+  contents_ = std::make_shared<catalog>(contents);
   about_.names = encode(*contents.names);
   about_.entries = encode_entries(contents);
 }
 
 void lender::publish(offer made) {
   latest_ = made.version;
-  made.published = now();
+  digest_server digests{box_, contents_, made.memory, std::move(made.write_counts), latest_};
+  auto open = std::make_unique<open_offer>(open_offer{std::move(made), std::move(digests)});
   auto& life = about_.life;
   if (life.first_version == no_version)
     life.first_version = latest_;
-  life.published[latest_] = on_wire(made.published);
+  life.published[latest_] = on_wire(open->published);
   if (constexpr size_t most_remembered = 256; life.published.size() > most_remembered)
     life.published.erase(life.published.begin());
-  offers_[latest_] = std::move(made);
+  withdraw(latest_); // A relay may get the same number again, from other sources.
+  offers_[latest_] = std::move(open);
   upcoming_.reset();
   answer_waiting();
 }
 
 void lender::retract() {
   for (auto& [version, one] : offers_)
-    one.retracted = one.retracted.value_or(now());
+    one->retracted = one->retracted.value_or(now());
   revoke_overdue();
 }
 
 void lender::withdraw(int64_t version) {
+  if (!offers_.contains(version))
+    return;
+  revoke_all(version, make_failure(errc::version_gone,
+                                   "version {} was replaced while it was being read; give the "
+                                   "publisher more slots, or choose again",
+                                   version));
+  close(version);
+}
+
+void lender::revoke_all(int64_t version, const error& reason) {
   for (const auto& [ticket, one] : std::map{leases_.all()})
     if (one.version == version)
-      revoke(ticket, make_failure(errc::version_gone,
-                                  "version {} was replaced while it was being read; give the "
-                                  "publisher more slots, or choose again",
-                                  version));
-  offers_.erase(version);
+      revoke(ticket, reason);
+}
+
+void lender::close(int64_t version) {
+  if (auto open = std::move(offers_.extract(version).mapped()); !open->is_quiet())
+    closing_.push_back(std::move(open));
+}
+
+bool lender::is_quiet() const {
+  return packer_.is_quiet() && closing_.empty() &&
+         std::ranges::all_of(offers_, [](const auto& one) { return one.second->is_quiet(); });
 }
 
 void lender::withdraw_all() {
@@ -82,7 +104,7 @@ void lender::expect(std::optional<std::pair<int64_t, std::string>> version_and_l
 std::vector<int64_t> lender::offered() const {
   std::vector<int64_t> versions;
   for (const auto& [version, one] : offers_)
-    if (!one.retracted)
+    if (!one->retracted)
       versions.push_back(version);
   return versions;
 }
@@ -97,7 +119,15 @@ publisher_status lender::status() const {
 }
 
 void lender::advance() {
+  for (auto& [version, open] : offers_) {
+    answer_digests(*open);
+    confirm_checked(*open);
+  }
   revoke_overdue();
+  closing_.remove_if([this](const auto& open) {
+    answer_digests(*open);
+    return open->is_quiet();
+  });
   for (const auto& [ticket, reason] : packer_.advance())
     revoke(ticket, reason);
   for (auto ticket : packer_.in_the_way())
@@ -110,23 +140,61 @@ void lender::advance() {
     }
 }
 
+void lender::answer_digests(open_offer& open) {
+  for (const auto& one : open.digests.advance())
+    if (const auto* failed = std::get_if<ended>(&one))
+      revoke(failed->ticket, failed->reason);
+    else if (auto lease = leases_.all().find(std::get<digests>(one).ticket);
+             lease != leases_.all().end())
+      send(lease->second.line, std::get<digests>(one));
+}
+
+void lender::confirm_checked(open_offer& open) {
+  while (open.checking ? open.checking->done() : !open.to_check.empty()) {
+    if (!open.checking) {
+      open.being_checked = std::exchange(open.to_check, {});
+      open.checking = open.made.writes ? open.made.writes->check() : future<void>::of({});
+      if (!open.checking->done())
+        box_.watch(*open.checking);
+      continue;
+    }
+    auto same = std::exchange(open.checking, {})->get();
+    if (!same && same.error().code == errc::mismatch) {
+      box_.transfers().core().log->warn(to_string(same.error()));
+      open.spoiled = same.error();
+      open.to_check.clear();
+      revoke_all(open.made.version, same.error());
+    }
+    for (auto ticket : open.being_checked)
+      if (!same) {
+        revoke(ticket, same.error());
+      } else if (auto lease = leases_.all().find(ticket); lease != leases_.all().end()) {
+        send(lease->second.line, confirmed{ticket});
+        end(ticket);
+      }
+  }
+}
+
 void lender::revoke_overdue() {
   for (auto next = offers_.begin(); next != offers_.end();) {
-    const auto& made = next->second;
-    bool is_held = !made.retracted;
-    if (made.retracted)
-      for (const auto& [ticket, one] : std::map{leases_.all()}) {
-        if (one.version != made.version)
-          continue;
-        if (box_.is_due(leases_.end_of(one, *made.retracted)))
-          revoke(ticket, make_failure(errc::version_gone,
-                                      "version {} was retracted before it had been read; raise "
-                                      "max_hold, or publish snapshots",
-                                      made.version));
-        else
-          is_held = true;
-      }
-    next = is_held ? std::next(next) : offers_.erase(next);
+    auto version = next->first;
+    auto retracted = (next++)->second->retracted;
+    if (!retracted)
+      continue;
+    bool is_held = false;
+    for (const auto& [ticket, one] : std::map{leases_.all()}) {
+      if (one.version != version)
+        continue;
+      if (box_.is_due(leases_.end_of(one, *retracted)))
+        revoke(ticket, make_failure(errc::version_gone,
+                                    "version {} was retracted before it had been read; raise "
+                                    "max_hold, or publish snapshots",
+                                    version));
+      else
+        is_held = true;
+    }
+    if (!is_held)
+      close(version);
   }
 }
 
@@ -144,6 +212,7 @@ void lender::lose(line_id line, const error&) {
   std::erase_if(waiting_, [&](const auto& entry) { return entry.second.first == line; });
   packer_.forget(line);
   relays_.leave(line);
+  groups_.lose(line);
 }
 
 void lender::on(line_id line, const describe&) {
@@ -165,55 +234,72 @@ void lender::on(line_id line, const renew& asked) {
 
 void lender::on(line_id, const release& asked) {
   waiting_.erase(asked.ticket);
+  groups_.leave(asked.ticket);
   end(asked.ticket);
 }
 
-void lender::on(line_id line, const confirm& asked) {
-  if (offer_leased_by(asked.ticket) == nullptr)
-    return; // The reader has been told why.
-  end(asked.ticket);
-  send(line, confirmed{asked.ticket});
+void lender::on(line_id, const confirm& asked) {
+  if (auto* open = offer_leased_by(asked.ticket)) // Otherwise the reader has been told why not.
+    open->to_check.push_back(asked.ticket);
 }
 
 void lender::on(line_id line, const ask_handles& asked) {
-  const auto* made = offer_leased_by(asked.ticket);
-  if (made == nullptr)
+  const auto* open = offer_leased_by(asked.ticket);
+  if (open == nullptr)
     return;
+  const auto& exposed = open->made.memory->exposed;
   handles found{asked.ticket};
   for (auto buffer : asked.buffers) {
-    if (buffer >= made->memory->exposed.size())
+    if (buffer >= exposed.size())
       return revoke(asked.ticket, unreadable_message());
-    found.encoded.push_back(made->memory->exposed[buffer].handle().to_bytes());
+    found.encoded.push_back(exposed[buffer].handle().to_bytes());
   }
   send(line, found);
 }
 
 void lender::on(line_id line, pack& asked) {
   auto ticket = asked.ticket;
-  if (const auto* made = offer_leased_by(ticket))
-    if (auto added = packer_.add(line, made->memory, std::move(asked)); !added)
+  if (const auto* open = offer_leased_by(ticket))
+    if (auto added = packer_.add(line, open->made.memory, std::move(asked)); !added)
       revoke(ticket, added.error());
+}
+
+void lender::on(line_id, ask_digests& asked) {
+  auto ticket = asked.ticket;
+  if (auto* open = offer_leased_by(ticket))
+    if (auto added = open->digests.add(std::move(asked)); !added)
+      revoke(ticket, added.error());
+}
+
+void lender::on(line_id line, const group_progress& said) {
+  groups_.update(line, said);
 }
 
 void lender::on(line_id line, const join& asked) {
   send(line, joined{asked.ticket, relays_.join(line, asked)});
 }
 
-const offer* lender::choose(const want& asked) const {
+const lender::open_offer* lender::choose(const want& asked) const {
   // While the latest snapshot is being replaced, an older one must not pass for the newest.
   auto found = asked.which == choice::oldest_from ? offers_.lower_bound(asked.version)
                : asked.which == choice::exactly   ? offers_.find(asked.version)
                                                   : offers_.find(latest_);
   if (found == offers_.end())
     return nullptr;
-  const auto& made = found->second;
-  return made.version >= asked.version && !made.retracted && made.lineage == asked.lineage
-             ? &made
+  const auto& open = *found->second;
+  return open.made.version >= asked.version && !open.retracted && open.made.lineage == asked.lineage
+             ? &open
              : nullptr;
 }
 
 bool lender::answer(line_id line, const want& asked) {
-  if (const auto* made = choose(asked)) {
+  const auto* open = choose(asked);
+  if (open != nullptr && open->spoiled) {
+    send(line, ended{asked.ticket, *open->spoiled});
+    return true;
+  }
+  if (open != nullptr) {
+    const auto* made = &open->made;
     leases_.add(asked.ticket, line, made->version, now());
     auto& life = about_.life;
     life.now = on_wire(now());
@@ -227,7 +313,7 @@ bool lender::answer(line_id line, const want& asked) {
                       life.born,
                       life.first_version,
                       life.first_served,
-                      {{made->version, on_wire(made->published)}}},
+                      {{made->version, on_wire(open->published)}}},
                      left_out_of(*made, asked.held)});
     return true;
   }
@@ -246,12 +332,14 @@ void lender::answer_waiting() {
                 [&](const auto& entry) { return answer(entry.second.first, entry.second.second); });
 }
 
-const offer* lender::offer_leased_by(uint64_t ticket) const {
+lender::open_offer* lender::offer_leased_by(uint64_t ticket) {
   auto found = leases_.all().find(ticket);
-  return found == leases_.all().end() ? nullptr : &offers_.at(found->second.version);
+  return found == leases_.all().end() ? nullptr : offers_.at(found->second.version).get();
 }
 
 void lender::end(uint64_t ticket) {
+  if (auto* open = offer_leased_by(ticket))
+    open->digests.end(ticket);
   leases_.remove(ticket);
   packer_.end(ticket);
 }

@@ -1,9 +1,12 @@
 #pragma once
 
 #include "shardwire/actors/publisher.hpp"
+#include "shardwire/actors/sync/digest_server.hpp"
+#include "shardwire/actors/sync/group_table.hpp"
 #include "shardwire/actors/sync/lease_table.hpp"
 #include "shardwire/actors/sync/packer.hpp"
 #include "shardwire/actors/sync/relay_tree.hpp"
+#include "shardwire/actors/sync/write_check.hpp"
 
 namespace shardwire::sync {
 
@@ -14,8 +17,8 @@ struct offer {
   std::vector<int64_t> changed_in;
   buffer_mask withheld;
   std::string lineage;
-  moment published;
-  std::optional<moment> retracted;
+  std::vector<int64_t> write_counts; ///< For each buffer, or empty.
+  std::optional<write_check> writes; ///< For memory that the trainer could write to.
 };
 
 /// Leases versions to readers: the serving side of a publisher, and of a subscriber that relays.
@@ -26,7 +29,8 @@ class lender final : public line_listener {
 public:
   enum class role : uint8_t { publisher, relay };
 
-  lender(mailbox& box, role kind, uint64_t id, moment born, duration max_hold, staging_plan sizes);
+  lender(mailbox& box, role kind, uint64_t id, moment born, duration max_hold, staging_plan sizes,
+         run_id run = {});
 
   /// Withdraws every offer.
   void set_catalog(const catalog& contents, bool mappable);
@@ -52,12 +56,27 @@ public:
   publisher_status status() const;
 
   void advance();
-  bool is_quiet() const { return packer_.is_quiet(); }
+  /// Whether nothing reads offered memory any more. That may outlast the leases.
+  bool is_quiet() const;
 
   void receive(line_id line, std::string_view bytes) override;
   void lose(line_id line, const error& reason) override;
 
 private:
+  struct open_offer {
+    offer made;
+    digest_server digests;
+    moment published = now();
+    std::optional<moment> retracted;
+    /// Leases to confirm. A check speaks only for the bytes that were read before it began.
+    std::vector<uint64_t> to_check;
+    std::vector<uint64_t> being_checked;
+    std::optional<future<void>> checking;
+    std::optional<error> spoiled; ///< Why every reader is refused, once a check has failed.
+
+    bool is_quiet() const { return digests.is_quiet() && (!checking || checking->done()); }
+  };
+
   void on(line_id line, const describe&);
   void on(line_id line, const want& asked);
   void on(line_id line, const renew& asked);
@@ -66,12 +85,18 @@ private:
   void on(line_id line, const ask_handles& asked);
   void on(line_id line, pack& asked);
   void on(line_id line, const join& asked);
+  void on(line_id line, ask_digests& asked);
+  void on(line_id line, const group_progress& said);
 
   /// False if it has to wait.
   bool answer(line_id line, const want& asked);
   void answer_waiting();
-  const offer* choose(const want& asked) const;
-  const offer* offer_leased_by(uint64_t ticket) const;
+  const open_offer* choose(const want& asked) const;
+  open_offer* offer_leased_by(uint64_t ticket);
+  void answer_digests(open_offer& open);
+  void confirm_checked(open_offer& open);
+  void revoke_all(int64_t version, const error& reason);
+  void close(int64_t version);
   void end(uint64_t ticket);
   void revoke(uint64_t ticket, const error& reason);
   void revoke_overdue();
@@ -83,7 +108,10 @@ private:
   lease_table leases_;
   packer packer_;
   relay_tree relays_;
-  std::map<int64_t, offer> offers_;
+  group_table groups_;
+  std::shared_ptr<const catalog> contents_;
+  std::map<int64_t, std::unique_ptr<open_offer>> offers_;
+  std::list<std::unique_ptr<open_offer>> closing_; ///< Until their memory is quiet.
   std::map<uint64_t, std::pair<line_id, want>> waiting_;
   std::optional<std::pair<int64_t, std::string>> upcoming_;
   int64_t latest_ = no_version;

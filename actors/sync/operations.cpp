@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "shardwire/actors/sync/agreement.hpp"
+#include "shardwire/actors/sync/hook_run.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/background_copy.hpp"
 
@@ -31,8 +32,8 @@ private:
   expected<bool> apply() {
     if (!staged_)
       return fail(errc::invalid_argument, "nothing is staged; wait for stage to succeed first");
-    if (!staged_->fetched)
-      return true;
+    if (auto intact = check_kept(); !intact || !*intact || !staged_->fetched)
+      return intact;
     if (!copy_) {
       own_.hold({});
       std::vector<conversion> work;
@@ -45,26 +46,57 @@ private:
       return false;
     SHARDWIRE_CHECK(copy_->get());
     if (!hook_)
-      hook_ = own_.finish_version(staged_->version);
-    return hook_->done() ? hook_->get().map([] { return true; }) : false;
+      hook_.emplace(own_, *staged_);
+    return hook_->advance();
+  }
+
+  /// What the stage did not fetch was proved then, and the application has run since.
+  expected<bool> check_kept() {
+    if (copy_)
+      return true;
+    const auto& wanted = own_.wanted.contents;
+    if (!kept_) {
+      auto which = staged_->fetched.value_or(buffer_mask(own_.hooked.size()));
+      which.flip();
+      kept_.emplace(own_.box, wanted, own_.live.memory(), which);
+    }
+    if (!kept_->done())
+      return false;
+    SHARDWIRE_TRY(found, kept_->get());
+    buffer_mask differing(own_.hooked.size());
+    for (auto [entry, value] : found)
+      if (value != staged_->digests.at(entry))
+        differing[wanted.entries[entry].buffer] = true;
+    if (auto names = names_of_buffers(wanted, differing); !names.empty())
+      return unexpected{mismatch_of(
+          std::move(names),
+          "it was not staged, since it had the right values, and has changed since; stage again")};
+    return true;
   }
 
   holdings& own_;
   promise<int64_t> result_;
   std::optional<holdings::staged_content> staged_;
+  std::optional<own_digests> kept_;
   std::optional<future<void>> copy_;
-  std::optional<future<void>> hook_;
+  std::optional<hook_run> hook_;
 };
 
 /// It takes leases for a moment, since only they bring ranks that have drifted to one version.
 class lookout final : public operation {
 public:
-  lookout(holdings& own, promise<int64_t> result, int64_t lowest, time_limit limit)
-      : own_(own), result_(std::move(result)), lowest_(lowest), limit_(limit) {
+  lookout(holdings& own, promise<int64_t> result, int64_t lowest, time_limit limit, bool is_patient)
+      : own_(own),
+        result_(std::move(result)),
+        lowest_(lowest),
+        limit_(limit),
+        is_patient_(is_patient) {
     own.sources.retry();
   }
 
   bool advance() override {
+    if (is_patient_ && leases_)
+      limit_.deadline = now() + limit_.timeout;
     if (!failure_ && own_.box.is_due(limit_.deadline))
       abort(too_late(leases_ ? leases_->delay() : own_.sources.delay(), limit_.timeout));
     auto done = failure_ ? unexpected{*failure_} : look();
@@ -86,10 +118,17 @@ private:
       SHARDWIRE_TRY(plan, own_.sources.current());
       if (!plan)
         return false;
-      leases_.emplace(plan, agreement::terms{.lowest = lowest_});
+      if (std::exchange(last_plan_, plan).lock() != plan)
+        retries_ = {};
+      // A trainer that resumes from a checkpoint goes back to a lower number.
+      bool has_resumed = own_.is_of_former_trainer(lowest_ - 1, *plan);
+      leases_.emplace(plan, agreement::terms{.lowest = has_resumed ? 0 : lowest_});
     }
     auto done = leases_->advance(own_.last_combined);
     leases_->keep_leases(now());
+    if (done == false && is_patient_)
+      if (auto alive = leases_->check_alive(limit_.timeout); !alive)
+        return unexpected{too_late(alive.error(), limit_.timeout)};
     if (done || !retries_.allows(done.error()))
       return done;
     leases_.reset();
@@ -100,6 +139,8 @@ private:
   promise<int64_t> result_;
   int64_t lowest_;
   time_limit limit_;
+  bool is_patient_;
+  std::weak_ptr<sync_plan> last_plan_;
   retry_budget retries_;
   std::optional<agreement> leases_;
   std::optional<error> failure_;
@@ -145,10 +186,14 @@ private:
 
 class invalidation final : public operation {
 public:
-  invalidation(holdings& own, promise<int64_t> result) : own_(own), result_(std::move(result)) {}
+  invalidation(holdings& own, promise<int64_t> result)
+      : own_(own), result_(std::move(result)), released_(own.release_weights()) {
+    own.hold_nothing();
+  }
 
   bool advance() override {
-    own_.hold_nothing();
+    if (!released_.done() || !own_.relay.is_quiet())
+      return false;
     result_.set(no_version);
     return true;
   }
@@ -158,6 +203,7 @@ public:
 private:
   holdings& own_;
   promise<int64_t> result_;
+  future<void> released_;
 };
 
 } // namespace
@@ -167,8 +213,8 @@ std::unique_ptr<operation> make_commit(holdings& own, promise<int64_t> result) {
 }
 
 std::unique_ptr<operation> make_lookout(holdings& own, promise<int64_t> result, int64_t lowest,
-                                        time_limit limit) {
-  return std::make_unique<lookout>(own, std::move(result), lowest, limit);
+                                        time_limit limit, bool is_patient) {
+  return std::make_unique<lookout>(own, std::move(result), lowest, limit, is_patient);
 }
 
 std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result,

@@ -16,9 +16,13 @@ std::unique_ptr<operation> make_fetch(holdings& own, promise<int64_t> result, bo
 
 std::unique_ptr<operation> make_commit(holdings& own, promise<int64_t> result);
 
-/// For `subscriber::available`.
+std::unique_ptr<operation> make_verification(holdings& own, promise<int64_t> result,
+                                             time_limit limit);
+
+/// For `subscriber::available`. If it `is_patient`, the limit starts again whenever the sources
+/// show that they live.
 std::unique_ptr<operation> make_lookout(holdings& own, promise<int64_t> result, int64_t lowest,
-                                        time_limit limit);
+                                        time_limit limit, bool is_patient);
 
 /// Lists the sources' tensors in `found`. It needs no version.
 std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result,

@@ -7,7 +7,8 @@ namespace shardwire {
 template <>
 struct wire_fields<binding_form> {
   static void apply(auto& self, auto& visit) {
-    visit(self.global_shape, self.region.offset, self.region.shape, self.memory, self.kind);
+    visit(self.global_shape, self.region.offset, self.region.shape, self.memory, self.kind,
+          self.is_narrowed);
   }
 };
 

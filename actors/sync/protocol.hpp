@@ -7,6 +7,8 @@
 
 #include "shardwire/actors/publisher_handle.hpp"
 #include "shardwire/tensor/catalog.hpp"
+#include "shardwire/tensor/digest.hpp"
+#include "shardwire/transport/run.hpp"
 #include "shardwire/transport/wire_variant.hpp"
 
 namespace shardwire::sync {
@@ -92,7 +94,55 @@ struct join {
   }
 };
 
-using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join>;
+/// What the digests of many tensors have in common.
+struct digest_form {
+  box region; ///< In the whole tensor.
+  dtype type = dtype::u8;
+  int64_t samples = 0; ///< As in `digest_part`.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.region.offset, self.region.shape, self.type, self.samples);
+  }
+};
+
+struct digest_item {
+  uint32_t entry = 0; ///< In the lender's catalog.
+  uint32_t form = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.entry, self.form); }
+};
+
+/// Asks for digests of a leased version. A lease has one such request open at a time.
+struct ask_digests {
+  uint64_t ticket = 0;
+  std::vector<digest_form> forms;
+  std::vector<digest_item> items;
+  bool is_fresh = false; ///< Whether to read the memory again, even if another reader has asked.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.forms, self.items, self.is_fresh);
+  }
+};
+
+/// Tells the other ranks of a generator, through a publisher, how far this rank's pull has come.
+/// It is sent again whenever that changes. Releasing the ticket fails the pull for all of them.
+struct group_progress {
+  uint64_t ticket = 0;
+  std::string group;
+  int64_t rank = 0;
+  int64_t size = 0;
+  bool is_first = false;
+  int64_t version = no_version; ///< This rank can get no lower one.
+  bool is_filled = false;       ///< Whether it has all the bytes of that version.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.group, self.rank, self.size, self.is_first, self.version,
+          self.is_filled);
+  }
+};
+
+using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
+                             ask_digests, group_progress>;
 
 // From the lender.
 
@@ -119,10 +169,11 @@ struct description {
   uint64_t catalog_id = 0;
   std::string names;   ///< Encoded apart, since most ranks have the same.
   std::string entries; ///< The rest of the catalog.
+  run_id run;
 
   static void fields(auto& self, auto& visit) {
     visit(self.id, self.address, self.life, self.lease_term, self.slot_bytes, self.mappable,
-          self.catalog_id, self.names, self.entries);
+          self.catalog_id, self.names, self.entries, self.run);
   }
 };
 
@@ -141,7 +192,7 @@ struct grant {
   uint64_t catalog_id = 0;
   uint64_t memory_id = 0; ///< Equal for versions that have the same handles.
   life_story life;        ///< With this version.
-  /// What is not to be read: as it was in `held`, or, at a relay, not fit to serve. May be empty.
+  /// What is said to be as it was in `held`, or, at a relay, is not fit to serve. May be empty.
   buffer_mask left_out;
 
   static void fields(auto& self, auto& visit) {
@@ -183,8 +234,31 @@ struct joined {
   static void fields(auto& self, auto& visit) { visit(self.ticket, self.relay); }
 };
 
-using reply =
-    std::variant<description, parked, grant, ended, renewed, confirmed, handles, packed, joined>;
+/// Both have an element for each item that was asked for.
+struct digests {
+  uint64_t ticket = 0;
+  std::vector<digest> values;
+  std::vector<int64_t> write_counts; ///< When the version was published; -1 with no counter.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.values, self.write_counts);
+  }
+};
+
+/// Where the ranks of a generator stand together. It is sent whenever that changes.
+struct group_state {
+  uint64_t ticket = 0;
+  bool has_all_ranks = false;
+  int64_t version = no_version; ///< The highest that any has named.
+  bool is_filled = false;       ///< Whether all have filled that version, which ends the pull.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.has_all_ranks, self.version, self.is_filled);
+  }
+};
+
+using reply = std::variant<description, parked, grant, ended, renewed, confirmed, handles, packed,
+                           joined, digests, group_state>;
 
 std::string to_bytes(const request& message);
 std::string to_bytes(const reply& message);

@@ -8,14 +8,17 @@
 namespace shardwire::sync {
 namespace {
 
-expected<std::vector<view>> allocate_copies(const std::vector<view>& originals,
-                                            std::optional<dtype> type) {
+geometry snapshot_of(const weight_catalog& tensors, size_t buffer) {
+  return copy_of(tensors.buffers[buffer].geometry, tensors.offered_types[buffer]);
+}
+
+expected<std::vector<view>> allocate_copies(const weight_catalog& tensors) {
   dims sizes;
-  for (const auto& one : originals)
-    sizes.push_back(copy_of(one.geometry, type).bytes());
-  SHARDWIRE_TRY(copies, allocate_beside(originals, sizes));
+  for (size_t i = 0; i < tensors.buffers.size(); ++i)
+    sizes.push_back(snapshot_of(tensors, i).bytes());
+  SHARDWIRE_TRY(copies, allocate_beside(tensors.buffers, sizes));
   for (size_t i = 0; i < copies.size(); ++i)
-    copies[i].geometry = copy_of(originals[i].geometry, type);
+    copies[i].geometry = snapshot_of(tensors, i);
   return copies;
 }
 
@@ -26,7 +29,7 @@ publishing::publishing(mailbox& box, const setup& given)
       mode_(given.mode),
       options_(given.options),
       lender_(box, lender::role::publisher, given.id, given.born, *given.options.max_hold,
-              given.sizes) {
+              given.sizes, given.run) {
   adopt_catalog(*given.tensors);
 }
 
@@ -57,7 +60,7 @@ void publishing::stop(const error& reason) {
 
 void publishing::advance() {
   lender_.advance();
-  while (!steps_.empty() && (!copy_ || copy_->done())) {
+  while (!steps_.empty() && (!filled_ || filled_->done())) {
     auto& next = steps_.front();
     auto done = stopped_ ? unexpected{*stopped_} : next.tensors ? publish(next) : retract();
     if (done && !*done)
@@ -65,7 +68,9 @@ void publishing::advance() {
     auto result = next.result;
     steps_.pop_front();
     new_slots_.clear();
-    copy_.reset();
+    same_pages_.reset();
+    filled_.reset();
+    next_offer_ = {};
     result.set(done.map([](bool) {}));
   }
 }
@@ -74,11 +79,21 @@ bool publishing::retract() {
   if (mode_ == publish_mode::snapshot)
     return true;
   lender_.retract();
-  return !lender_.is_lending();
+  if (lender_.is_lending() || !lender_.is_quiet())
+    return false;
+  // The trainer may now free the memory, and get other pages at the same addresses.
+  if (!slots_.empty() && (*slots_.front().memory.get())->may_go_stale())
+    drop_slots();
+  return slots_closed_.done();
+}
+
+void publishing::drop_slots() {
+  for (const auto& one : std::exchange(slots_, {}))
+    slots_closed_ = box_.watch(close_stock(box_.transfers(), *one.memory.get()));
 }
 
 expected<bool> publishing::publish(const step& next) {
-  if (!copy_) {
+  if (!filled_) {
     if (next.version <= lender_.latest())
       return fail(errc::invalid_argument, "version {} is not above {}, the latest; count upwards",
                   next.version, lender_.latest());
@@ -90,26 +105,57 @@ expected<bool> publishing::publish(const step& next) {
                   "call retract before changing them",
                   lender_.latest());
     }
+    if (auto ready = drop_remapped_slot(); !ready || !*ready)
+      return ready;
     if (auto ready = prepare_slots(*next.tensors); !ready || !*ready)
       return ready;
     if (!next.ready.done())
       return false;
     SHARDWIRE_CHECK(next.ready.get());
-    note_changes(next);
-    filling_ = &take_slot();
-    if (mode_ == publish_mode::snapshot) {
-      copy_ = box_.watch(copy_into(*filling_, *next.tensors));
+    start_filling(next);
+    if (!filled_->done())
       return false;
-    }
   }
-  if (auto copied = copy_ ? copy_->get() : expected<void>{}; !copied) {
+  if (auto filled = filled_->get(); !filled) {
     filling_->content = no_version;
     changed_in_.clear();
-    return unexpected{copied.error()};
+    return unexpected{filled.error()};
   }
   filling_->content = next.version;
-  lender_.publish({next.version, *filling_->memory.get(),
-                   next.unchanged.empty() ? std::vector<int64_t>{} : changed_in_});
+  lender_.publish(std::move(next_offer_));
+  return true;
+}
+
+void publishing::start_filling(const step& next) {
+  note_changes(next);
+  filling_ = &take_slot();
+  next_offer_ = {.version = next.version,
+                 .memory = *filling_->memory.get(),
+                 .changed_in = next.unchanged.empty() ? std::vector<int64_t>{} : changed_in_,
+                 .write_counts = read_write_counts(*next.tensors)};
+  if (mode_ == publish_mode::snapshot) {
+    filled_ = box_.watch(copy_into(*filling_, *next.tensors));
+    return;
+  }
+  if (!filling_->samples)
+    filling_->samples = write_check::plan_samples(next_offer_.memory->views);
+  const auto& writes =
+      next_offer_.writes.emplace(box_, next.tensors, filling_->samples, next.version);
+  filled_ = box_.watch(writes.recorded().then([](const auto&) { return expected<void>{}; }));
+}
+
+expected<bool> publishing::drop_remapped_slot() {
+  if (mode_ == publish_mode::snapshot || slots_.empty())
+    return true;
+  if (!same_pages_)
+    same_pages_ = has_same_pages(box_.transfers(), *slots_.front().memory.get());
+  if (!same_pages_->done()) {
+    box_.watch(*same_pages_);
+    return false;
+  }
+  SHARDWIRE_TRY(is_same, same_pages_->get());
+  if (!is_same)
+    drop_slots();
   return true;
 }
 
@@ -127,6 +173,7 @@ expected<bool> publishing::prepare_slots(const weight_catalog& tensors) {
   }
   lender_.withdraw_all();
   slots_ = std::exchange(new_slots_, {});
+  same_pages_ = future<bool>::of(true);
   if (tensors.contents != contents_)
     adopt_catalog(tensors);
   return true;
@@ -136,20 +183,22 @@ bool publishing::slots_suit(const weight_catalog& tensors) const {
   if (slots_.empty() || tensors.contents != contents_)
     return false;
   const auto& views = (*slots_.front().memory.get())->views;
-  return std::equal(views.begin(), views.end(), tensors.buffers.begin(), tensors.buffers.end(),
-                    [&](const view& have, const view& given) {
-                      return mode_ == publish_mode::snapshot
-                                 ? have.geometry == copy_of(given.geometry, options_.type)
-                                 : have.base == given.base && have.geometry == given.geometry;
-                    });
+  if (views.size() != tensors.buffers.size())
+    return false;
+  for (size_t i = 0; i < views.size(); ++i)
+    if (const auto& given = tensors.buffers[i];
+        mode_ == publish_mode::snapshot
+            ? views[i].geometry != snapshot_of(tensors, i)
+            : views[i].base != given.base || views[i].geometry != given.geometry)
+      return false;
+  return true;
 }
 
 expected<std::vector<publishing::slot>> publishing::make_slots(const weight_catalog& tensors) {
   std::vector<slot> made;
   bool copies = mode_ == publish_mode::snapshot;
   for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
-    SHARDWIRE_TRY(views,
-                  copies ? allocate_copies(tensors.buffers, options_.type) : tensors.buffers);
+    SHARDWIRE_TRY(views, copies ? allocate_copies(tensors) : tensors.buffers);
     made.push_back({box_.watch(expose_stock(box_.transfers(), std::move(views), &tensors))});
   }
   return made;
@@ -177,10 +226,11 @@ publishing::slot& publishing::take_slot() {
 
 future<void> publishing::copy_into(const slot& target, const weight_catalog& tensors) {
   auto memory = *target.memory.get();
+  // Those that are called unchanged too, since checking that would read them as well.
   std::vector<conversion> work;
+  work.reserve(tensors.buffers.size());
   for (size_t i = 0; i < tensors.buffers.size(); ++i)
-    if (changed_in_[i] > target.content)
-      work.push_back({tensors.buffers[i], memory->views[i]});
+    work.push_back({tensors.buffers[i], memory->views[i]});
   return convert_in_background(box_.transfers(), std::move(work));
 }
 

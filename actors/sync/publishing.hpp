@@ -16,6 +16,7 @@ public:
     staging_plan sizes;
     std::shared_ptr<const weight_catalog> tensors;
     moment born; ///< The caller's time. The actor's thread may start after others have published.
+    run_id run;
   };
 
   struct step {
@@ -42,15 +43,19 @@ private:
   struct slot {
     future<stock_ptr> memory;
     int64_t content = no_version;
+    write_check::sample_plan samples; ///< For the tensors themselves.
   };
 
   /// Each gives false while it has to wait.
   bool retract();
   expected<bool> publish(const step& next);
   expected<bool> prepare_slots(const weight_catalog& tensors);
+  expected<bool> drop_remapped_slot();
 
   expected<std::vector<slot>> make_slots(const weight_catalog& tensors);
   bool slots_suit(const weight_catalog& tensors) const;
+  void drop_slots();
+  void start_filling(const step& next);
   void note_changes(const step& next);
   slot& take_slot();
   future<void> copy_into(const slot& target, const weight_catalog& tensors);
@@ -66,7 +71,10 @@ private:
   std::vector<int64_t> changed_in_;
   std::deque<step> steps_;
   slot* filling_ = nullptr;
-  std::optional<future<void>> copy_;
+  offer next_offer_;
+  std::optional<future<bool>> same_pages_;
+  std::optional<future<void>> filled_; ///< The snapshot, or the first sample.
+  future<void> slots_closed_ = future<void>::of({});
   std::optional<error> stopped_;
 };
 

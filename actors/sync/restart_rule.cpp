@@ -25,7 +25,8 @@ std::optional<size_t> find_outdated(std::span<const testimony> sources, int64_t 
       continue;
     for (const auto& other : sources)
       if (older.published < other.born &&
-          (version != older.first_version || other.first_version.value_or(version) != version ||
+          (older.restarts != other.restarts || version != older.first_version ||
+           other.first_version.value_or(version) != version ||
            (has_survived && !was_there(other)) ||
            (older.first_served && *older.first_served < other.born)))
         return i;

@@ -15,6 +15,7 @@ struct testimony {
   std::optional<int64_t> first_version;
   std::optional<moment> first_served;
   moment published = moment::max(); ///< Unless it had not yet.
+  int64_t restarts = 0;             ///< Of its process, as its launcher counts them.
 };
 
 /// The last version that a reader took, and the sources that it listed then.
@@ -28,8 +29,8 @@ struct combination {
 /// whose `version` dates from before another's restart, if there is one.
 ///
 /// A source that is younger than that counts as restarted, unless it can pass for a late starter:
-/// this is the first version of both, the older one had served nobody, and the younger one replaces
-/// no source of this reader's.
+/// their launcher has restarted both equally often, this is the first version of both, the older
+/// one had served nobody, and the younger one replaces no source of this reader's.
 std::optional<size_t> find_outdated(std::span<const testimony> sources, int64_t version,
                                     const combination& last);
 

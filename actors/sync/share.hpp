@@ -38,6 +38,12 @@ public:
   bool is_current() const;
   bool casts_directly() const;
 
+  /// Its source's number in the plan.
+  size_t index() const { return index_; }
+
+  /// Drops the prepared reads, and with them their registrations.
+  void forget_programs() { programs_.clear(); }
+
   /// Sets the buffers that it reads from a source buffer whose flag is `value`. An empty mask of
   /// the source's has no flag set.
   void mark_readers_of(const buffer_mask& of_source, bool value, buffer_mask& targets) const;

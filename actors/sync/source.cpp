@@ -47,6 +47,14 @@ void file(ticket& into, joined& news) {
   into.introduction = std::move(news);
 }
 
+void file(ticket& into, digests& news) {
+  into.digested = std::move(news);
+}
+
+void file(ticket& into, const group_state& news) {
+  into.group_news = news;
+}
+
 } // namespace
 
 ticket::ticket(std::shared_ptr<source> to) : to_(std::move(to)), id_(next_ticket()) {
@@ -56,13 +64,14 @@ ticket::ticket(std::shared_ptr<source> to) : to_(std::move(to)), id_(next_ticket
 }
 
 ticket::~ticket() {
-  if (is_lease_)
+  if (needs_release_)
     send(release{});
   to_->tickets_.erase(id_);
 }
 
 void ticket::transmit(const request& message) {
   is_lease_ = is_lease_ || std::holds_alternative<want>(message);
+  needs_release_ = needs_release_ || is_lease_ || std::holds_alternative<group_progress>(message);
   if (!failure && !is_confirmed)
     to_->box_.send(to_->line_, to_bytes(message));
 }
@@ -146,6 +155,7 @@ expected<void> source::learn(const description& said) {
   about_.lease_term = duration{said.lease_term};
   about_.slot_bytes = said.slot_bytes;
   about_.mappable = said.mappable;
+  about_.run = said.run;
   locating_ = box_.watch(box_.transfers().locate(said.address));
   state_ = state::locating;
   return {};
@@ -160,6 +170,7 @@ void source::learn(moment asked, const life_story& said) {
 testimony source::testify(int64_t version, const grant* granted) const {
   // Doubt counts against a restart, or ranks that start together could be taken for one.
   testimony said{about_.id, born()};
+  said.restarts = about_.run.restarts;
   if (life_.first_version != no_version)
     said.first_version = life_.first_version;
   if (life_.first_served)

@@ -39,6 +39,8 @@ public:
   std::optional<std::vector<std::string>> encoded_handles;
   std::deque<packed> packed_slots;
   std::optional<joined> introduction;
+  std::optional<digests> digested;
+  std::optional<group_state> group_news;
   bool is_confirmed = false;
   std::optional<error> failure;
   moment last_heard = now();
@@ -51,6 +53,7 @@ private:
   std::shared_ptr<source> to_;
   uint64_t id_;
   bool is_lease_ = false;
+  bool needs_release_ = false;
   moment opened_ = now();
   moment renewed_ = now();
 };
@@ -76,6 +79,7 @@ public:
     int64_t slot_bytes = 0;
     bool mappable = false;
     locality where;
+    run_id run;
   };
 
   source(mailbox& box, name_lists& names, publisher_handle target)

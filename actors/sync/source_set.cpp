@@ -133,8 +133,11 @@ void source_set::do_without_silent_ones() {
 
 expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
     const std::vector<std::shared_ptr<source>>& live) {
-  SHARDWIRE_TRY(shares, plan_for(live, ignore_));
-  auto made = std::make_shared<sync_plan>(sync_plan{std::move(shares), sources_});
+  SHARDWIRE_TRY(planned, plan_for(live, ignore_));
+  auto made = std::make_shared<sync_plan>(std::move(planned));
+  made->listed = sources_;
+  std::erase_if(plans_, [](const auto& one) { return one.expired(); });
+  plans_.push_back(made);
   std::vector<uint64_t> ids;
   ids.reserve(sources_.size());
   for (const auto& one : sources_)
@@ -154,28 +157,45 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
   return plan_ = std::move(made);
 }
 
-expected<std::vector<share>> source_set::plan_for(
-    const std::vector<std::shared_ptr<source>>& lenders,
-    std::optional<std::vector<std::string>> ignore) {
-  plan_options options{static_cast<uint32_t>(random_id())};
-  options.ignore = std::move(ignore);
+expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+                                         std::optional<std::vector<std::string>> ignore) {
+  sync_plan made{.live = lenders};
+  auto& [catalogs, options, reads] = made.planned;
+  options = {.reader = static_cast<uint32_t>(random_id()),
+             .ignore = std::move(ignore),
+             .compares_replicas = true};
   std::vector<const catalog*> offers;
   for (const auto& one : lenders) {
     const auto& about = one->about();
-    offers.push_back(about.contents.get());
+    made.live_ids.push_back(about.id);
+    offers.push_back(catalogs.emplace_back(about.contents).get());
     options.shortest_direct_runs.push_back(
         shortest_direct_run(about.where.transport, about.mappable));
   }
+  std::ranges::sort(made.live_ids);
   ++plans_made_;
-  SHARDWIRE_TRY(made, plan_reads(offers, wanted_, options));
-  auto plan = std::make_shared<const read_plan>(std::move(made));
-  std::vector<share> shares;
+  SHARDWIRE_TRY(found, plan_reads(offers, wanted_, options));
+  reads = std::make_shared<const read_plan>(std::move(found));
+  std::vector<bool> is_compared(lenders.size());
+  for (const auto& one : reads->comparisons)
+    for (const auto& replica : one.replicas)
+      is_compared[replica.source] = true;
   for (size_t i = 0; i < lenders.size(); ++i)
-    if (!plan->by_source[i].empty())
-      shares.emplace_back(lenders[i], wanted_, plan, i, slot_bytes_);
-  if (shares.empty()) // A rank with only empty shards still follows the versions.
-    shares.emplace_back(lenders.front(), wanted_, plan, 0, slot_bytes_);
-  return shares;
+    if (!reads->by_source[i].empty() || is_compared[i])
+      made.shares.emplace_back(lenders[i], wanted_, reads, i, slot_bytes_);
+  if (made.shares.empty()) // A rank with only empty shards still follows the versions.
+    made.shares.emplace_back(lenders.front(), wanted_, reads, 0, slot_bytes_);
+  return made;
+}
+
+void source_set::forget_programs() {
+  for (const auto& one : plans_)
+    if (auto held = one.lock())
+      for (auto& part : held->shares)
+        part.forget_programs();
+  for (auto& [id, relay] : relays_)
+    if (relay.part)
+      relay.part->forget_programs();
 }
 
 error source_set::delay() const {
@@ -198,8 +218,8 @@ expected<std::shared_ptr<share>> source_set::relay(const publisher_handle& targe
   if (!is_ready)
     return nullptr;
   if (!part) {
-    SHARDWIRE_TRY(shares, plan_for({line}, std::nullopt));
-    part = std::make_shared<share>(std::move(shares.front()));
+    SHARDWIRE_TRY(planned, plan_for({line}, std::nullopt));
+    part = std::make_shared<share>(std::move(planned.shares.front()));
   }
   return part;
 }

@@ -4,12 +4,28 @@
 
 namespace shardwire::sync {
 
+struct replica_plan;
+
 /// Which bytes a reader wants, whatever their place in its memory.
 std::string signature_of(const catalog& wanted);
 
+/// A planner's inputs and its result.
+struct planned_reads {
+  std::vector<std::shared_ptr<const catalog>> offers;
+  plan_options options;
+  std::shared_ptr<const read_plan> reads;
+};
+
 struct sync_plan {
-  std::vector<share> shares; ///< Of the sources that are needed; at least one.
+  /// Of the sources that are read, or whose replicas are compared; at least one.
+  std::vector<share> shares;
   std::vector<std::shared_ptr<source>> listed;
+  std::vector<std::shared_ptr<source>> live; ///< Those that were there when this was planned.
+  std::vector<uint64_t> live_ids;            ///< Theirs, sorted.
+  planned_reads planned;
+  /// The same reads unmerged, so that each is a box. It is made when digests are first needed.
+  std::optional<read_plan> boxes;
+  std::shared_ptr<replica_plan> replicas; ///< Made by the first comparison.
   /// Equal for readers of the same boxes, in the same dtypes, from the same lives of publishers.
   std::string lineage;
   /// Where such readers meet. Empty if no needed source is across a network.
@@ -31,6 +47,7 @@ public:
   /// if the others hold everything; one that is known by name is waited for.
   expected<std::shared_ptr<sync_plan>> current();
 
+  bool has_plan() const { return plan_ != nullptr; }
   bool has_replaced(const sync_plan& used) const { return plan_.get() != &used; }
 
   /// Plans without the sources that are silent now, if the others hold everything.
@@ -43,6 +60,9 @@ public:
   expected<std::shared_ptr<share>> relay(const publisher_handle& target);
   void forget_relay(uint64_t id) { relays_.erase(id); }
 
+  /// Drops every prepared read, so that none keeps the destination registered.
+  void forget_programs();
+
   int64_t plans_made() const { return plans_made_; }
 
 private:
@@ -54,8 +74,8 @@ private:
   expected<bool> reach(source& one);
   expected<std::shared_ptr<sync_plan>> replan();
   expected<std::shared_ptr<sync_plan>> adopt_plan(const std::vector<std::shared_ptr<source>>& live);
-  expected<std::vector<share>> plan_for(const std::vector<std::shared_ptr<source>>& lenders,
-                                        std::optional<std::vector<std::string>> ignore);
+  expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+                               std::optional<std::vector<std::string>> ignore);
 
   mailbox& box_;
   const catalog& wanted_;
@@ -65,6 +85,7 @@ private:
   name_lists names_;
   std::vector<std::shared_ptr<source>> sources_;
   std::shared_ptr<sync_plan> plan_;
+  std::vector<std::weak_ptr<sync_plan>> plans_; ///< Also earlier ones that are still held.
   std::optional<error> plan_error_;
   std::map<const source*, std::pair<moment, error>> absent_; ///< When to look again, and why.
   std::map<uint64_t, known_relay> relays_;

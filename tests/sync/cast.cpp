@@ -47,6 +47,10 @@ void fill(const view& tensor, int64_t value) {
   });
 }
 
+void change_one_element(const view& tensor) {
+  with_elements(tensor, [](auto all) { all[all.size() / 3] += 1; });
+}
+
 std::set<int64_t> values_in(const weights& tensors) {
   std::set<int64_t> found;
   for (const auto& one : tensors)

@@ -25,6 +25,9 @@ struct part {
 
 void fill(const view& tensor, int64_t value);
 
+/// Adds 1 to one element of a dense tensor, a third of the way in.
+void change_one_element(const view& tensor);
+
 /// Every different value in dense tensors.
 std::set<int64_t> values_in(const weights& tensors);
 

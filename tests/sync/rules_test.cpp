@@ -47,6 +47,9 @@ TEST(restart_rule, each_sign_of_a_restart_outdates_what_was_published_before_it)
   auto has_served = older;
   has_served.first_served = start + 2s;
   EXPECT_EQ(find_outdated(std::vector{older, younger}, 4, {}), std::nullopt);
+  auto respawned = younger;
+  respawned.restarts = 1;
+  EXPECT_EQ(find_outdated(std::vector{older, respawned}, 4, {}), 0);
   EXPECT_EQ(find_outdated(std::vector{older, younger}, 5, {}), 0);
   EXPECT_EQ(find_outdated(std::vector{older, with_first}, 4, {}), 0);
   EXPECT_EQ(find_outdated(std::vector{younger, has_served}, 4, {}), 1);

@@ -1,0 +1,27 @@
+#pragma once
+
+// What both sides of weight sync need in order to digest the boxes of a catalog.
+
+#include "shardwire/actors/sync/mailbox.hpp"
+#include "shardwire/actors/sync/protocol.hpp"
+#include "shardwire/actors/sync/stock.hpp"
+
+namespace shardwire::sync {
+
+using digest_future = future<std::vector<digest>>;
+
+/// A box of a catalog's entry, as it lies in `memory`.
+digest_part part_of_entry(const catalog& contents, const stock& memory, uint32_t entry,
+                          const digest_form& form);
+
+/// Wakes the actor when the digests are done.
+digest_future start_digests(mailbox& box, std::vector<digest_part> parts, uint64_t seed = 0);
+
+/// An `errc::mismatch` that lists these tensors, of which there is at least one. `cause` speaks of
+/// the first.
+error mismatch_of(std::vector<std::string> names, const std::string& cause);
+
+/// Every name, once, of the buffers whose flag is set.
+std::vector<std::string> names_of_buffers(const catalog& contents, const buffer_mask& flags);
+
+} // namespace shardwire::sync
