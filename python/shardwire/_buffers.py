@@ -94,24 +94,22 @@ class Handle:
         self, is_write: bool, local: Any, timeout: float | None
     ) -> Future[dict[str, Any]]:
         memory, gpu = borrow(local)
-        runtime = _runtime.current()
+        runtime = _runtime.current().native
         stream = current_stream([gpu])
         hold = StorageHold([local])
-        pending = _core.transfer(runtime.native, is_write, self._native, memory, timeout, stream)
+        pending = _core.transfer(runtime, is_write, self._native, memory, timeout, stream)
         if not is_write:
             note_write(local)
         if pending.wait(0):
             return Future(pending, cancels=True)
-        runtime.when_done(pending, hold.release)  # The future may be dropped.
         written = [] if is_write else [local]
 
         def finish(done: _core.Future) -> Any:
-            hold.release()
             if written:  # Again, for whatever was derived from it while the bytes arrived.
                 note_write(written.pop())
             return done.result()
 
-        return Future(pending, finish, cancels=True)
+        return Future(pending, finish, cancels=True, release=hold.release)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle.from_bytes, (self.to_bytes(),)

@@ -23,15 +23,22 @@ class Future(Generic[T]):
         finish: Callable[[_core.Future], T] | None = None,
         *,
         cancels: bool = False,
+        release: Callable[[], None] | None = None,
     ) -> None:
+        """`release` is called once the operation has ended, perhaps more than once."""
         self._native = native
         self._finish = finish or _core.Future.result
         self._cancels = cancels
         self._lock = threading.Lock()
         self._value: tuple[T] | None = None
+        self._release = release
+        if release and not self.done():
+            _runtime.current().when_done(native, release)  # The future may be dropped.
 
     def done(self) -> bool:
-        return self._native.wait(0)
+        if (is_done := self._native.wait(0)) and self._release:
+            self._release()
+        return is_done
 
     def cancel(self) -> None:
         """Asks the operation to end. Its memory is quiet once the future is done."""
@@ -98,6 +105,8 @@ class Future(Generic[T]):
             self._wait(math.inf)
 
     def _result(self) -> T:
+        if self._release:
+            self._release()
         _core.release_objects()
         with self._lock:
             self._value = self._value or (self._finish(self._native),)

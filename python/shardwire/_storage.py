@@ -6,7 +6,7 @@ import struct
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _core
@@ -77,7 +77,8 @@ class StorageHold:
             elif (owner := _numpy_owner(tensor)) is not None:
                 # Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
                 self._refusals.append(weakref.ref(owner))
-        if (kept or fixed) and (offset := _fields_offset()) is not None:
+        self._storages = kept + fixed
+        if self._storages and (offset := _fields_offset()) is not None:
             if kept:
                 self._kept = _core.KeptStorages(kept, offset)
             if fixed:
@@ -88,4 +89,49 @@ class StorageHold:
         self._refusals = []
 
     def release(self) -> None:
-        self._kept, self._refusals = None, []
+        self._kept, self._refusals, self._storages = None, [], []
+
+
+class YieldingHold(StorageHold):
+    """For a use that can be given up. It refuses nothing, and a storage's `resize_`, which is how
+    offloading frees memory, first calls `give_up`. That may release the hold."""
+
+    def __init__(self, tensors: Iterable[Any], give_up: Callable[[], None]) -> None:
+        super().__init__(tensors)
+        self.allow_resizing()
+        self.give_up = give_up
+        self._watches = [_ResizeWatch.of(one) for one in self._storages]
+        for watch in self._watches:
+            watch.holds.append(weakref.ref(self))
+
+    def release(self) -> None:
+        watches, self._watches = self._watches, []
+        for watch in watches:
+            watch.forget(self)
+        super().release()
+
+
+class _ResizeWatch:
+    """Takes the place of one storage's `resize_`. PyTorch has one Python object for a storage."""
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = weakref.ref(storage)
+        self.holds: list[weakref.ref[YieldingHold]] = []
+
+    @classmethod
+    def of(cls, storage: Any) -> "_ResizeWatch":
+        watch: _ResizeWatch = vars(storage).setdefault("resize_", cls(storage))
+        watch.holds = [one for one in watch.holds if one() is not None]
+        return watch
+
+    def forget(self, hold: YieldingHold) -> None:
+        self.holds = [one for one in self.holds if one() not in (None, hold)]
+        if not self.holds and (storage := self._storage()) is not None:
+            vars(storage).pop("resize_", None)
+
+    def __call__(self, size: int) -> Any:
+        storage: Any = self._storage()
+        for one in list(self.holds):
+            if (hold := one()) is not None and one in self.holds:
+                hold.give_up()
+        return type(storage).resize_(storage, size)
