@@ -1,7 +1,8 @@
 """GRPO with two FSDP2 trainer ranks in fp32, and generators in a fused bf16 layout.
 
 The model learns to answer sums with just the number. New weights reach the generators at every
-step, between two tokens. Halfway, one generator is killed and replaced.
+step, between two tokens, and are verified against the trainer's. Halfway, one generator is killed
+and replaced.
 
     python examples/grpo.py [--model NAME_OR_FOLDER] [--steps N]
 """
@@ -106,6 +107,7 @@ class Generator(sw.Actor):
         self.engine = FusedLlama(AutoConfig.from_pretrained(name), torch.bfloat16).to(self.device)
         self.subscriber = sw.Subscriber(sources, self.engine, loader=self.engine.load_weights)
         self.digests = {self.subscriber.pull().get(): digest(self.engine)}
+        self.subscriber.verify().get()
         self.is_generating = False
         self.pulls_while_generating = 0
         self.follower = asyncio.create_task(self.follow())
@@ -117,8 +119,9 @@ class Generator(sw.Actor):
             await self.subscriber.available(newer_than=self.subscriber.version)
             await self.subscriber.stage()
             version = self.subscriber.commit()
-            self.digests[version] = digest(self.engine)
             self.pulls_while_generating += self.is_generating
+            await self.subscriber.verify()
+            self.digests[version] = digest(self.engine)
 
     def prompt(self, first: int, second: int) -> list[int]:
         return list(self.tokenizer.encode(f"Two numbers: {first} + {second} = "))

@@ -89,9 +89,17 @@ void bind_weights(nb::module_& core) {
 publisher_object make_publisher(const runtime_object& runtime, const weight_list& first,
                                 bool is_read_again, bool is_snapshot,
                                 const std::optional<std::string>& type, globs replicated, int slots,
-                                std::string name, std::optional<double> max_hold) {
-  publisher_options options{type ? std::optional{or_raise(parse_dtype(*type))} : std::nullopt,
-                            std::move(replicated), slots, std::move(name), to_duration(max_hold)};
+                                std::string name, std::optional<double> max_hold, globs wide,
+                                globs rounded, std::string run) {
+  publisher_options options{
+      .type = type ? std::optional{or_raise(parse_dtype(*type))} : std::nullopt,
+      .replicated = std::move(replicated),
+      .slots = slots,
+      .name = std::move(name),
+      .max_hold = to_duration(max_hold),
+      .wide = std::move(wide),
+      .rounded = std::move(rounded),
+      .run = std::move(run)};
   auto source = is_read_again ? weight_source{[] { return expected<weights>{*listed}; }}
                               : weight_source{*first};
   auto mode = is_snapshot ? publish_mode::snapshot : publish_mode::zero_copy;
@@ -105,7 +113,7 @@ void bind_publisher(nb::module_& core) {
   nb::class_<publisher_object>(core, "Publisher")
       .def_static("make", make_publisher, "runtime"_a, "first"_a, "is_read_again"_a,
                   "is_snapshot"_a, "dtype"_a.none(), "replicated"_a, "slots"_a, "name"_a,
-                  "max_hold"_a.none())
+                  "max_hold"_a.none(), "wide"_a, "rounded"_a, "run"_a)
       .def_prop_ro("handle", [](self_type self) { return to_bytes(self->handle().to_bytes()); })
       .def("publish",
            [](self_type self, int64_t version, const weight_list& now, const globs& unchanged,
@@ -140,11 +148,13 @@ expected<void> outcome_of_hook(const json& answer) {
                      answer.at(1).get<std::string>());
 }
 
-subscriber_object make_subscriber(const runtime_object& runtime,
-                                  const std::vector<nb::bytes>& sources, const weight_list& live,
-                                  globs ignore, const mailbox_object& hook, globs hook_changes,
-                                  bool relay) {
+subscriber_object make_subscriber(
+    const runtime_object& runtime, const std::vector<nb::bytes>& sources, const weight_list& live,
+    globs ignore, const mailbox_object& hook, globs hook_changes, bool relay,
+    const std::optional<std::tuple<std::string, int64_t, int64_t>>& group) {
   subscriber_options options{std::move(ignore), {}, std::move(hook_changes), relay};
+  if (group)
+    options.group = std::make_from_tuple<subscriber_group>(*group);
   options.hook = [box = closing_with_last_copy(*hook)](int64_t version) {
     return box->ask_and_wait(version).and_then(outcome_of_hook);
   };
@@ -178,7 +188,7 @@ void bind_subscriber(nb::module_& core) {
   using seconds = std::optional<double>;
   nb::class_<subscriber_object>(core, "Subscriber")
       .def_static("make", make_subscriber, "runtime"_a, "sources"_a, "live"_a, "ignore"_a, "hook"_a,
-                  "hook_changes"_a, "relay"_a)
+                  "hook_changes"_a, "relay"_a, "group"_a.none())
       .def(
           "pull",
           [](self_type self, number version, seconds timeout, intptr_t stream) {
@@ -197,6 +207,12 @@ void bind_subscriber(nb::module_& core) {
             return keeping(*self, self->available(newer_than, to_duration(timeout)));
           },
           "newer_than"_a.none(), "timeout"_a.none())
+      .def(
+          "verify",
+          [](self_type self, seconds timeout, intptr_t stream) {
+            return keeping(*self, self->verify(to_duration(timeout), stream_at(stream)));
+          },
+          "timeout"_a.none(), "stream"_a)
       .def("commit",
            [](self_type self, intptr_t stream) {
              return keeping(*self, self->commit(stream_at(stream)));

@@ -22,6 +22,7 @@ from ._errors import (
     VersionGoneError,
 )
 from ._futures import Future
+from ._groups import Group
 from ._launch import attach, spawn_procs
 from ._meshes import ActorMesh, ProcMesh
 from ._metrics import metrics
@@ -50,6 +51,7 @@ __all__ = [
     "Endpoint",
     "Error",
     "Future",
+    "Group",
     "Handle",
     "InDoubtError",
     "LimitError",

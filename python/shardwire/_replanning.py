@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _core
 from ._destinations import Destination, Layout, Offered
-from ._errors import ArgumentError, CancelledError, DeadlineError, Error, PlanError
+from ._errors import ArgumentError, CancelledError, DeadlineError, Error, MismatchError, PlanError
 
 _SLICE = 0.02
 # How long ranks may disagree on a shape, since they publish one after another.
@@ -107,7 +107,9 @@ class ReplanningSubscriber:
         sources: list[bytes],
         destination: Destination,
         make: Callable[[list[bytes], Layout], _core.Subscriber],
+        is_in_group: bool,
     ) -> None:
+        self._is_in_group = is_in_group
         self._runtime = runtime
         self._sources = sources
         self._destination = destination
@@ -158,9 +160,30 @@ class ReplanningSubscriber:
             version = int(operation.follow(self.holder.commit(stream)))
             if not self._gives_up_changed(operation, loads):
                 return version
+            if self._is_in_group:
+                raise MismatchError("the weights have changed since the stage; stage again")
             return self._retry(functools.partial(self._start_pull, version, stream), operation)
 
         return self._in_turn(work, None)
+
+    def verify(self, timeout: float | None, stream: int) -> Any:
+        def work(operation: _Operation) -> int:
+            try:
+                version = int(operation.follow(self.holder.verify(operation.time_left(), stream)))
+            except MismatchError as failure:
+                failure.tensors = sorted({*failure.tensors, *self._destination.changed_names()})
+                raise
+            if not (names := self._destination.changed_names()):
+                return version
+            operation.follow(self.holder.invalidate())
+            changed = MismatchError(
+                f"tensor '{names[0]}': it has changed since version {version} was loaded; pull "
+                "again, and find what writes to it"
+            )
+            changed.tensor, changed.tensors = names[0], names
+            raise changed
+
+        return self._in_turn(work, timeout)
 
     def available(self, newer_than: int | None, timeout: float | None) -> Any:
         def start(native: _core.Subscriber, left: float | None) -> _core.Future:
@@ -220,6 +243,10 @@ class ReplanningSubscriber:
 
     def _fetch(self, start: Start, operation: _Operation) -> int:
         loads, held = self._destination.loads, self.version
+        if self._is_in_group:  # The other ranks would not join a second fetch.
+            if held is not None:
+                self._gives_up_changed(operation, loads)
+            return self._retry(start, operation)
         version = self._retry(start, operation)
         if version == held and self._gives_up_changed(operation, loads):
             return self._retry(start, operation)

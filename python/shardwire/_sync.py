@@ -14,6 +14,7 @@ from . import _core, _runtime, _weights
 from ._destinations import Destination, Layout, needs_staging
 from ._errors import ArgumentError, PlanError
 from ._futures import Future
+from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
 from ._replanning import ReplanningSubscriber
 from ._tensors import current_stream, dtype_name
@@ -75,6 +76,10 @@ class Publisher:
     again. With `snapshot`, `publish` copies them into one of `slots`, narrowed to `dtype`. Without,
     readers read the tensors themselves. `replicated` has globs of the plain tensors that other
     publishers offer too, with the same values.
+
+    `dtype` leaves the tensors that fit `wide` as they are. A narrowed tensor fills a destination
+    of another dtype only if it fits `rounded`. Shards of two runs are never combined; by default
+    `run` is what the launcher calls this job.
     """
 
     def __init__(
@@ -87,6 +92,9 @@ class Publisher:
         slots: int = 2,
         name: str = "",
         max_hold: float | None = None,
+        wide: Iterable[str] = (),
+        rounded: Iterable[str] = (),
+        run: str | None = None,
     ) -> None:
         self._weights = WeightSource(weights, is_zero_copy=not snapshot)
         first = self._weights.first()
@@ -100,6 +108,9 @@ class Publisher:
             slots,
             name,
             max_hold,
+            as_globs(wide),
+            as_globs(rounded),
+            "" if run is None else str(run),
         )
         self._step_watch: object = None
 
@@ -108,7 +119,7 @@ class Publisher:
         return PublisherHandle(self._native.handle)
 
     def publish(self, version: int, unchanged: Iterable[str] = ()) -> None:
-        """Numbers strictly increase. Tensors that fit `unchanged` are as in the version before."""
+        """Numbers strictly increase. Those that fit `unchanged` are fetched only if they differ."""
         version = operator.index(version)
         if complaint := self._weights.complaint():
             self.retract()
@@ -189,6 +200,9 @@ class Subscriber:
     `loader` is an engine's `load_weights(iterable of (name, tensor))`. It runs on
     placeholders: first to learn what goes where, and then at each version for its other effects. It
     must fill every parameter but those that fit `keep`.
+
+    `group` is the ranks of this generator: a process group of `torch.distributed`, or a `Group`.
+    All of them then make a subscriber and call `pull` or `stage`, and get one version or all fail.
     """
 
     def __init__(
@@ -202,12 +216,13 @@ class Subscriber:
         hook: Callable[[int], object] | None = None,
         hook_changes: Iterable[str] = ("*",),
         relay: bool = True,
+        group: Any = None,
     ) -> None:
         runtime = _runtime.current()
         handles = _sources(sources)
         if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
             raise TypeError("a hook runs on a thread of its own; pass a function that is not async")
-        ignore = as_globs(ignore)
+        ignore, group = as_globs(ignore), as_group(group)
         self._destination = destination = _destination_of(
             weights, handles, ignore, loader, as_globs(keep)
         )
@@ -230,13 +245,14 @@ class Subscriber:
                     box,
                     changes,
                     relay,
+                    group,
                 )
             except BaseException:
                 box.close()
                 raise
 
         self._native = (
-            ReplanningSubscriber(runtime.native, handles, destination, make)
+            ReplanningSubscriber(runtime.native, handles, destination, make, group is not None)
             if destination.depends_on_sources
             else make(handles, {})
         )
@@ -267,8 +283,20 @@ class Subscriber:
         self._check_storage()
         return self._wait_on_write(self._native.commit(self._stream())).get()
 
+    def verify(self, timeout: float | None = None) -> Future[int]:
+        """Compares the weights with the sources' by full digests, and gives the version.
+
+        It moves no tensor data. If they differ it raises `MismatchError`, and gives up the version.
+        """
+        self._check_storage()
+        return _future(self._native.verify(timeout, self._stream()))
+
     def available(self, newer_than: int | None = None, timeout: float | None = None) -> Future[int]:
-        """Waits for a version that every needed source offers. It moves no bytes."""
+        """Waits for a version that every needed source offers. It moves no bytes.
+
+        With no timeout it waits for as long as the sources live. After the trainer has been
+        replaced, it also gives a lower number than the one last pulled.
+        """
         return _future(self._native.available(_number(newer_than), timeout))
 
     def set_sources(self, sources: Iterable[PublisherHandle]) -> None:
@@ -276,7 +304,7 @@ class Subscriber:
         self._native.set_sources(_sources(sources))
 
     def invalidate(self) -> None:
-        """Gives up the held version. Call it before changing the weights yourself."""
+        """Gives up the held version and the weights' registrations, so they can be freed."""
         self._refuse_in_hook()
         _future(self._native.invalidate()).get()
         self._destination.forget()
@@ -316,10 +344,6 @@ class Subscriber:
     def _is_at_rest(self) -> bool:
         """Whether no pull is writing, and none has left the weights half written."""
         return self._last_write is None or (self._last_write.wait(0) and self.version is not None)
-
-    def _changed_names(self) -> list[str]:
-        """Weights that were loaded from staging tensors, and have changed since."""
-        return self._destination.changed_names()
 
     def _finish_version(self, staged: Mapping[str, Any], version: int) -> PlanError | None:
         """All that follows the last byte of a version, before it counts as held."""
