@@ -32,6 +32,8 @@ def pulls_give_one_version(history):
             for rank, (one,) in enumerate(parts)
         ):
             yield "the shards are of different versions or jobs", pull
+        elif pull.get("replica", [pull["version"]]) != [pull["version"]]:
+            yield "a replicated tensor came from a rank on which it differed", pull
 
 
 def ranks_hold_one_plan(history):
@@ -89,6 +91,7 @@ def faults_stay_local(history):
             "ok": True,
             "unfinished": True,
             "NotFoundError": one["name"] == "get",
+            "MismatchError": one["outcome"] == "MismatchError" and history.met_a_slip(one),
             "StaleHandleError": drops.get(one.get("stamp"), math.inf) < one["ended"],
             "DeadlineError": one["timeout"] < history.patience,
         }.get(one["outcome"], one["name"] == "reshard" and one["timeout"] < history.patience)

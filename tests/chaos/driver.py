@@ -51,9 +51,11 @@ class Driver:
             self.history.append({"time": self.now(), "kind": kind, **facts})
             return self.history[-1]
 
-    def begin_job(self):
+    def begin_job(self, began=None):
+        """With the `began` of the job before, it publishes the same versions at the same times."""
         with self.lock:
-            self.board["job"] = {"began": self.now()}
+            run = f"job {next(self.counts['job'])}"
+            self.board["job"] = {"began": began or self.now(), "run": run}
 
     def start(self, member):
         member.life, member.is_doomed, member.successes = next(self.lives), False, {}

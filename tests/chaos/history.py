@@ -17,6 +17,9 @@ class History:
             elif event["kind"] == "end":
                 begun = pending.pop(event["life"])
                 begun.update(event, time=begun["time"], ended=event["time"])
+        self.publishes = collections.defaultdict(list)
+        for one in self.operations["publish"]:
+            self.publishes[one["life"]].append(one)
         self.patience = self.events["start"][0]["patience"]
         self.births = {one["life"]: one for one in self.events["born"]}
         self.kills = collections.defaultdict(lambda: math.inf)
@@ -38,6 +41,16 @@ class History:
             if one["life"] == life
         )
 
+    def met_a_slip(self, pull):
+        """Whether one of its sources may have offered a version that it had spoiled."""
+        for life in pull["peers"]:
+            earlier = [one for one in self.publishes[life] if one["time"] <= pull["ended"]]
+            # A snapshot is offered until two more have been published.
+            begun = sum(one["ended"] < pull["time"] for one in earlier)
+            if any(one.get("slip") in ("replica", "write") for one in earlier[max(begun - 2, 0) :]):
+                return True
+        return False
+
     def was_disturbed(self, operation):
         """Whether a fault touched one of its parties, during it or shortly before."""
         lives = {operation["life"], *operation["peers"]}
@@ -48,7 +61,8 @@ class History:
         spans += [(self.births[life]["time"],) * 2 for life in lives]
         spans += [
             (one["time"], one.get("until", math.inf))
-            for one in self.events["freeze"] + self.events["volume"] + self.events["cut"]
+            for kind in ("freeze", "volume", "cut", "overlap")
+            for one in self.events[kind]
             if one.get("life") in lives or hosts.issuperset(one.get("hosts", [None]))
         ]
         # TCP backs off for about as long as it was cut, and a peer may have a deadline to sit out.

@@ -46,6 +46,7 @@ class Storm:
 
     def strike(self):
         kinds = {self.freeze: 6, self.kill: 4, self.cut: 6, self.restart_job: 1, self.hit_volume: 2}
+        kinds[self.overlap_jobs] = 1
         while not self.dice.choices(list(kinds), list(kinds.values()))[0]():
             self.wait(self.patience / 100)
 
@@ -113,6 +114,24 @@ class Storm:
     def restart_job(self):
         trainers = [one for one in self.driver.members if one.role == "trainer"]
         return self.replace(trainers, self.driver.begin_job)
+
+    def overlap_jobs(self):
+        """A new job takes over one trainer's place, while the other's runs on for a while."""
+        trainers = [one for one in self.driver.members if one.role == "trainer"]
+        if self.struck.intersection(trainers):
+            return False
+        first, survivor = self.dice.sample(trainers, 2)
+        fault = self.driver.record("overlap", life=survivor.life)
+        self.driver.kill(first)
+        self.driver.begin_job(self.driver.board["job"]["began"])
+        self.driver.start(first)
+
+        def mend():
+            self.driver.kill(survivor)
+            self.driver.start(survivor)
+            fault["until"] = self.driver.now()
+
+        return self.hold(trainers, mend, self.patience * self.dice.uniform(0.3, 0.6))
 
     def cut(self):
         bed = self.driver.bed

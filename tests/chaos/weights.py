@@ -1,5 +1,10 @@
-"""Two trainer ranks with row shards, and generators that each want half of the columns."""
+"""Two trainer ranks with row shards, and generators that each want half of the columns.
 
+Both sides also make the slips that real programs make. None may end in a pull that succeeds with
+wrong weights.
+"""
+
+import mmap
 import time
 
 import numpy as np
@@ -7,35 +12,65 @@ import numpy as np
 import shardwire as sw
 
 from .buffers import allocate
-from .stamps import places, stamp, stamps_in
+from .stamps import POISON, places, stamp, stamps_in
 
 TRAINERS = 2
 SHAPES = {"wide": (64, 4096), "narrow": (2048, 16), "tiny": (2, 2)}
+REPLICA_SIZE = 64
+
+
+class Weights(dict):
+    """Tensors by name, in memory of every kind."""
+
+    def __init__(self, dice, parts):
+        self.mappings = []
+        for name, part in parts.items():
+            if dice.random() < 0.5:
+                self[name] = allocate(dice, part.shape)
+            else:
+                self.mappings.append(mmap.mmap(-1, part.nbytes, mmap.MAP_PRIVATE))
+                self[name] = np.frombuffer(self.mappings[-1], np.int64).reshape(part.shape)
+
+    def offload(self):
+        """Frees the pages where it can, so that the same addresses get new ones."""
+        for mapping in self.mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def trainer(line, rank):
     """Versions count ticks from the job's start, so a restarted job publishes them again."""
-    job = line.look("job")["job"]
+    job, dice = line.look("job")["job"], line.random
     own = {name: np.split(places(shape), TRAINERS)[rank] for name, shape in SHAPES.items()}
-    tensors = {name: allocate(line.random, part.shape) for name, part in own.items()}
+    tensors, replica = Weights(dice, own), np.zeros(REPLICA_SIZE, np.int64)
     shards = {
         name: sw.LocalShard(tensor, SHAPES[name], (rank * len(tensor), 0))
         for name, tensor in tensors.items()
     }
-    snapshot = line.random.random() < 0.5
-    publisher = sw.Publisher(shards, snapshot=snapshot)
+    snapshot = dice.random() < 0.5
+    publisher = sw.Publisher(
+        shards | {"replica": replica}, snapshot=snapshot, replicated=["replica"], run=job["run"]
+    )
     line.post(f"publisher/{rank}", handle=publisher.handle.to_bytes().hex())
     tick, version = line.patience / 16, 0
     while True:
         version = max(version + 1, int((line.ask("time") - job["began"]) / tick))
-        facts = {"version": version, "stamp": stamp(line.life, version), "job": job["began"]}
-        with line.operation("publish", [], line.patience, rank=rank, **facts):
+        slip = dice.choices([None, "unchanged", "offload", "replica", "write"], [12, 3, 3, 1, 1])[0]
+        facts = {"version": version, "stamp": stamp(line.life, version), "job": job["run"]}
+        with line.operation("publish", [], line.patience, rank=rank, slip=slip, **facts):
             if not snapshot:
                 publisher.retract()
+            if slip == "offload":
+                tensors.offload()
             for name, tensor in tensors.items():
                 np.add(own[name], facts["stamp"], out=tensor)
-            publisher.publish(version)
+            replica[:] = version
+            if slip == "replica":
+                replica[dice.randrange(REPLICA_SIZE)] = -1 - rank
+            publisher.publish(version, ["*"] if slip == "unchanged" else [])
         line.rest()
+        if slip == "write":
+            for tensor in tensors.values():
+                tensor[:] = POISON
         time.sleep(max(job["began"] + (version + 1) * tick - line.ask("time"), 0))
 
 
@@ -48,15 +83,26 @@ def stamps_by_trainer(tensors, wanted):
     return [sorted(found) for found in seen]
 
 
+def spoil(dice, tensors, subscriber):
+    """Changes weights that the subscriber holds and relays, and mostly does not tell it."""
+    if dice.random() < 0.2:
+        subscriber.invalidate()
+    if dice.random() < 0.5:
+        tensors.offload()
+    else:
+        tensor = dice.choice(list(tensors.values()))
+        tensor.flat[dice.randrange(tensor.size)] += 1
+
+
 def generator(line, _):
     """All want the same half, so that they relay."""
     wanted = {name: np.hsplit(places(shape), 2)[1] for name, shape in SHAPES.items()}
-    tensors = {name: allocate(line.random, part.shape) for name, part in wanted.items()}
+    tensors, replica = Weights(line.random, wanted), np.zeros(REPLICA_SIZE, np.int64)
     shards = {
         name: sw.LocalShard(tensor, SHAPES[name], (0, tensor.shape[1]))
         for name, tensor in tensors.items()
     }
-    subscriber, sources = None, []
+    subscriber, sources, is_spoiled = None, [], False
     while True:
         posted = list(line.look("publisher/").values())
         if len(posted) < TRAINERS:
@@ -65,7 +111,7 @@ def generator(line, _):
         if posted != sources:
             sources = posted
             handles = [sw.PublisherHandle.from_bytes(bytes.fromhex(s["handle"])) for s in sources]
-            subscriber = subscriber or sw.Subscriber(handles, shards)
+            subscriber = subscriber or sw.Subscriber(handles, shards | {"replica": replica})
             subscriber.set_sources(handles)
         timeout = line.timeout()
         with line.operation("pull", [one["life"] for one in sources], timeout) as findings:
@@ -75,10 +121,15 @@ def generator(line, _):
             else:
                 findings["version"] = subscriber.pull(timeout=timeout).get()
             findings["seen"] = stamps_by_trainer(tensors, wanted)
+            findings["replica"] = np.unique(replica).tolist()
+            is_spoiled = False
         at_result = {name: tensor.copy() for name, tensor in tensors.items()}
-        if findings["outcome"] != "ok" and (held := subscriber.version) is not None:
+        if findings["outcome"] != "ok" and not is_spoiled and (held := subscriber.version):
             line.tell("held", version=held, seen=stamps_by_trainer(tensors, wanted))
         line.rest()
         line.rest()
         if any((tensors[name] != before).any() for name, before in at_result.items()):
             line.tell("late_bytes", after="pull")
+        if line.random.random() < 0.2:
+            spoil(line.random, tensors, subscriber)
+            is_spoiled = True

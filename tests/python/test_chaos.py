@@ -39,14 +39,18 @@ def read(time, life=2, **facts):
     return operation(life, "read", time, **{"stamp": 7, "expected": 7, "seen": [7]} | facts)
 
 
-def publish(rank, version, job=0):
+def publish(rank, version, job=0, slip=None):
     stamp = 100 * job + 10 * rank + version
-    return operation(1, "publish", 20, rank=rank, version=version, job=job, stamp=stamp)
+    return operation(1, "publish", 20, rank=rank, version=version, job=job, stamp=stamp, slip=slip)
 
 
-def pull(*seen):
+def pull(*seen, replica=(1,)):
     offers = publish(0, 1) + publish(1, 1) + publish(1, 2) + publish(1, 1, job=1)
-    return offers + operation(2, "pull", 30, version=1, seen=seen)
+    return offers + operation(2, "pull", 30, version=1, seen=seen, replica=list(replica))
+
+
+def refused_pull(slip):
+    return publish(0, 1, slip=slip) + operation(2, "pull", 30, outcome="MismatchError")
 
 
 def get(outcome="ok", seen=(2,)):
@@ -81,6 +85,8 @@ def death(was_killed):
         (pull([1], [11]), pull([1], [11, 12]), "one published version"),
         (pull([1], [11]), pull([1], [12]), "different versions"),
         (pull([1], [11]), pull([1], [111]), "or jobs"),
+        (pull([1], [11]), pull([1], [11], replica=[-1, 1]), "on which it differed"),
+        (refused_pull("write"), refused_pull("unchanged"), "no fault had touched"),
         (settled("a") * 2, settled("a") + settled("b"), "different plans"),
         (settled("a"), settled("a", is_exact=False), "not those of its plan"),
         (get(), get(seen=[1]), "replaced"),
