@@ -277,6 +277,10 @@ class ModuleDestination(StagingDestination):
             state: Any = OrderedDict((self._key_of(name), one) for name, one in values.items())
             state._metadata = self._metadata
             self._load_state_dict(state)
+        # PyTorch only warns that a copy to the meta device does nothing.
+        for key, one in self._root.named_parameters():
+            if one.is_meta and not fits(name := Names(self._root).of_key(key), self._ignore):
+                raise plan_error(name, "it is on the meta device; allocate it first")
         return True
 
     def _load_state_dict(self, state: Any) -> None:

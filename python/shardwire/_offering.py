@@ -20,6 +20,7 @@ from ._weights import (
     is_object,
     is_sparse_or_quantized,
     is_wrapper_subclass,
+    lacks_memory,
     local_tensor,
     parts_of,
     state_of,
@@ -34,6 +35,13 @@ def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list | tuple) and not (
         value and all(isinstance(one, LocalShard) or is_dtensor(one) for one in value)
     )
+
+
+def _is_only_picklable(name: str, value: Any) -> bool:
+    """For a value that the core has refused. Extra state may have a dtype that it lacks."""
+    if not is_torch(value) or is_sparse_or_quantized(value):
+        return True
+    return is_extra_state(name) and not lacks_memory(value)
 
 
 class Offer:
@@ -80,11 +88,7 @@ class Offer:
             if is_wrapper_subclass(tensor):
                 if not self._add_wrapper(name, part, tensor):
                     raise
-            elif (
-                self._is_of_module
-                and is_whole
-                and (is_sparse_or_quantized(tensor) or not is_torch(tensor))
-            ):
+            elif self._is_of_module and is_whole and _is_only_picklable(name, tensor):
                 self._add_object(name, part)
             else:
                 raise

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ._destinations import Destination, Landing, Layout, Offered, needs_staging
 from ._errors import plan_error
@@ -70,7 +71,9 @@ class Staged:
 def writing_to(values: Iterable[Any]) -> Iterator[None]:
     """Inference tensors can be changed only in inference mode, which each thread enters anew."""
     tensors = (local_tensor(part) for value in values for part in parts_of(value))
-    is_inference = any(isinstance(one, torch.Tensor) and one.is_inference() for one in tensors)
+    is_inference = any(
+        isinstance(one, torch.Tensor) and not is_lazy(one) and one.is_inference() for one in tensors
+    )
     with torch.inference_mode(is_inference), torch.no_grad():
         yield
 

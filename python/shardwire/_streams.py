@@ -14,6 +14,7 @@ from ._weights import (
     as_mapping,
     is_object,
     lacks_memory,
+    listed_twice,
     local_tensor,
     map_local,
     parts_of,
@@ -83,10 +84,17 @@ class _Copier:
 def copied(stream: Stream) -> Mapping[str, Any]:
     """Each value as it was when it was yielded."""
     copier = _Copier()
-    return as_mapping(
-        (name, copy.deepcopy(value) if is_object(name, value) else map_local(value, copier))
-        for name, value in stream
-    )
+    made: dict[str, Any] = {}
+    for name, value in stream:
+        new = copy.deepcopy(value) if is_object(name, value) else map_local(value, copier)
+        if name in made and _identities_of(made[name]) != _identities_of(new):
+            raise listed_twice(name)
+        made[name] = new
+    return made
+
+
+def _identities_of(value: Any) -> list[object]:
+    return [(id(local_tensor(part)), getattr(part, "offset", None)) for part in parts_of(value)]
 
 
 def _contents_of(name: str, value: Any) -> list[bytes | None]:

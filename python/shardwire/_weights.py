@@ -79,11 +79,15 @@ def is_object(name: object, value: Any) -> bool:
     )
 
 
+def listed_twice(name: str) -> ArgumentError:
+    return ArgumentError(f"tensor '{name}': it comes twice; give its shards as one list")
+
+
 def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if found.setdefault(name, value) is not value:
-            raise ArgumentError(f"tensor '{name}': it comes twice; give its shards as one list")
+            raise listed_twice(name)
     return found
 
 
@@ -138,7 +142,7 @@ def with_extra_state(weights: Any) -> dict[str, Any]:
 
 def own_tensors(part: Any) -> Iterator[tuple[str, Any]]:
     """The parameters and persistent buffers that one module computes with."""
-    for name, tensor in (part._parameters | part._buffers).items():
+    for name, tensor in (*part._parameters.items(), *part._buffers.items()):
         if tensor is not None and name not in part._non_persistent_buffers_set:
             yield name, tensor
 

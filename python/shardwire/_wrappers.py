@@ -53,8 +53,14 @@ def key_prefix(path: str) -> str:
     return "".join(f"{part}." for part in path.split(".") if part and part not in _NOT_IN_KEYS)
 
 
+def _children(module: Any) -> dict[str, Any]:
+    """TorchScript keeps them in something that is not quite a dict."""
+    children = module._modules
+    return children if isinstance(children, dict) else dict(children.items())
+
+
 def _members(module: Any) -> set[str]:
-    return {*module._modules, *module._parameters, *module._buffers}
+    return {*_children(module), *module._parameters, *module._buffers}
 
 
 def _is_tuner(module: Any) -> bool:
@@ -98,17 +104,17 @@ class Names:
         if path in self._prefixes:  # Resolving the parent has settled this child too.
             return self._prefixes[path]
         # Some wrappers take themselves out of keys already.
-        while module is not None and last not in module._modules:
-            module = module._modules.get(self._wrapped_child(module))
+        while module is not None and last not in _children(module):
+            module = _children(module).get(self._wrapped_child(module) or "")
         if module is None:
             return Prefix(text if last in _ALWAYS_WRAPPED else f"{text}{last}.", None, is_adapter)
-        child, wrapped = module._modules[last], self._wrapped_child(module)
+        child, wrapped = _children(module)[last], self._wrapped_child(module)
         if last == wrapped:
             return Prefix(text, child, is_adapter)
-        if "modules_to_save" in module._modules and not self._keeps_peft:
+        if "modules_to_save" in _children(module) and not self._keeps_peft:
             # PEFT trains a copy of such a module, and computes with that.
             active = next(iter(getattr(module, "active_adapters", ())), None)
-            copies = module._modules["modules_to_save"]._modules
+            copies = _children(module)["modules_to_save"]._modules
             if last == "original_module":
                 return Prefix(f"{text}{SPARE}." if active in copies else text, child, is_adapter)
             if child is not None and active in child._modules:
@@ -117,14 +123,14 @@ class Names:
         return Prefix(f"{text}{last}.", child, is_adapter or wrapped is not None)
 
     def _wrapped_child(self, module: Any) -> str | None:
-        if _MAYBE_WRAPPED.isdisjoint(module._modules):
+        if _MAYBE_WRAPPED.isdisjoint(_children(module)):
             return None
         if id(module) not in self._wrapped:
             self._wrapped[id(module)] = self._find_wrapped_child(module)
         return self._wrapped[id(module)]
 
     def _find_wrapped_child(self, module: Any) -> str | None:
-        children = module._modules
+        children = _children(module)
         if known := _ALWAYS_WRAPPED.intersection(children):
             return known.pop()
         if _is_data_parallel(module):

@@ -250,6 +250,7 @@ def sparse():
         (plain, quantised),
         (quantised, quantised),
         (sparse, sparse),
+        (plain, lambda: nn.LazyLinear(3)),
         (lambda: nn.utils.spectral_norm(plain()), lambda: nn.utils.spectral_norm(plain())),
     ],
 )
@@ -281,6 +282,7 @@ def test_extra_state_of_any_kind_and_size(follows):
         None,
         [torch.ones(2), torch.ones(3)],
         np.ones(2),
+        torch.ones(2, dtype=torch.complex128),
         torch.ones(2, 2, dtype=torch.float16),
     ]
     make = beside_a_plain_layer(lambda: Stateful(torch.tensor(1.0)))
@@ -378,6 +380,13 @@ def test_what_load_state_dict_refuses_is_a_plan_error():
     with pytest.raises(sw.PlanError, match="'0.bias'.*Missing") as caught:
         pull(subscriber)
     assert caught.value.tensor == "0.bias" and subscriber.version is None
+
+
+@pytest.mark.filterwarnings("ignore:.*meta")
+def test_loading_into_the_meta_device_is_refused():
+    publisher = published(unfused())
+    with pytest.raises(sw.PlanError, match="'qk'.*meta"):
+        pull(sw.Subscriber([publisher.handle], Fused(splits=False).to("meta")))
 
 
 def test_a_hook_that_comes_after_the_subscriber_is_not_passed_over():
