@@ -74,7 +74,7 @@ def follows(request):
                 publisher.retract()
                 change(trainer)
                 publisher.publish(version)
-                assert fetch(subscriber) == version
+                assert fetch(subscriber) == subscriber.verify().get() == version
                 reference.load_state_dict(copy.deepcopy(trainer.state_dict()))
                 assert_same(memory_of(generator), memory_of(reference))
         return generator
@@ -305,9 +305,8 @@ def test_a_quantized_module():
     with sw.Publisher(trainer, snapshot=True) as publisher:
         publisher.publish(1)
         subscriber = sw.Subscriber([publisher.handle], generator)
-        pull(subscriber)
+        assert pull(subscriber) == subscriber.verify().get()
     assert torch.equal(generator(torch.eye(3)), trainer(torch.eye(3)))
-    assert subscriber._changed_names() == []
 
 
 def published(weights, version=1, **options):
@@ -405,11 +404,14 @@ def test_loaded_weights_that_were_wiped_are_noticed_and_repaired(make, fetch):
     fetch(subscriber)
     expected = torch.empty(3, 3).copy_(generator.weight.detach())
     fetch(subscriber)
-    assert seen == [1] and subscriber._changed_names() == []
+    assert seen == [1] and subscriber.verify().get() == 1
     getattr(generator.weight, "codes", generator.weight).data[1, 2] = 99
-    assert subscriber._changed_names() == ["weight"]
     assert fetch(subscriber) == 1 and seen == [1, 1]
     assert torch.equal(torch.empty(3, 3).copy_(generator.weight.detach()), expected)
+    getattr(generator.weight, "codes", generator.weight).data[1, 2] = 99
+    with pytest.raises(sw.MismatchError) as caught:
+        subscriber.verify().get()
+    assert caught.value.tensors == ["weight"]
 
 
 def test_inference_tensors_are_loaded():

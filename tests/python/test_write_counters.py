@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import shardwire as sw
 from shardwire._offering import WeightSource
 
 OPTIMIZERS = [{"foreach": False}, {"foreach": True}, {"fused": True}]
@@ -70,3 +71,18 @@ def test_views_have_a_counter_only_if_all_that_shares_it_is_published():
         frozen = torch.zeros(2)
     assert Counts({"half": whole[:2], "frozen": frozen}).now() == [None, None]
     assert Counts({"first": whole[:2], "second": whole[2:]}).now() == [0, 0]
+
+
+@pytest.mark.parametrize("options", OPTIMIZERS)
+def test_a_step_with_no_retract_fails_the_pull_though_it_changes_one_element(options):
+    model, target = nn.Embedding(1 << 20, 1), {"weight": torch.zeros(1 << 20, 1)}
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    publisher = sw.Publisher(model, snapshot=False)
+    subscriber = sw.Subscriber([publisher.handle], target)
+    publisher.publish(1)
+    model(torch.tensor([123_457])).sum().backward()
+    assert subscriber.pull().get() == 1
+    subscriber.invalidate()
+    optimizer.step()
+    with pytest.raises(sw.Error, match="'weight'.*retract"):
+        subscriber.pull().get()
