@@ -167,9 +167,10 @@ future<void> store::put_batch(const std::vector<put_request>& all,
                               const put_options& options) const {
   errand_list puts;
   std::set<std::string_view> seen{""};
+  auto run = current_run(options.run);
   for (const auto& one : all) {
     auto made = seen.insert(one.key).second
-                    ? make_put(home_of(one.key), one, options)
+                    ? make_put(home_of(one.key), one, options, run)
                     : fail_tensor(errc::invalid_argument, one.key,
                                   "a key is empty or comes twice; give each value its own");
     if (!made)
@@ -184,7 +185,7 @@ future<std::vector<stored_value>> store::get_batch(const std::vector<get_request
   auto values = std::make_shared<std::vector<stored_value>>(all.size());
   errand_list gets;
   for (const auto& one : all) {
-    auto made = make_get(home_of(one.key), one, options.stream, {values, &(*values)[gets.size()]});
+    auto made = make_get(home_of(one.key), one, options, {values, &(*values)[gets.size()]});
     if (!made)
       return failed<std::vector<stored_value>>(made.error());
     gets.push_back(std::move(*made));
@@ -267,7 +268,7 @@ future<std::vector<expected<volume_usage>>> store::usage(std::optional<duration>
 }
 
 void store::disown_waiting_shards() const {
-  state_->actor->post([](resident& self) { static_cast<client&>(self).owes_goodbye.clear(); });
+  state_->actor->post([](resident& self) { static_cast<client&>(self).withdraws_at_end = true; });
 }
 
 } // namespace shardwire

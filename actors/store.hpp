@@ -58,17 +58,21 @@ struct put_options {
   /// version.
   int64_t writers = 1;
   /// Tells the writers' shards from those of another value. It must be above the key's, or for a
-  /// lone writer at least equal.
+  /// lone writer at least equal, unless this run began after the key got its value.
   std::optional<int64_t> version;
-  /// Globs of whole tensors that other writers put too, with the same values.
+  /// Globs of whole tensors that other writers put too. Values that differ are an `errc::mismatch`.
   std::vector<std::string> replicated;
   std::optional<duration> timeout;
   gpu_stream stream;
+  /// Only shards of one run make a value. Empty: the launcher's run, as `current_run` gives it.
+  std::string run;
 };
 
 struct get_options {
   std::optional<duration> timeout;
   gpu_stream stream;
+  /// Reads into new host memory first, so that a failed read leaves the destination as it was.
+  bool stage = false;
 };
 
 struct put_request {
@@ -77,8 +81,13 @@ struct put_request {
   weights tensors;
   /// Whether the tensors go to all volumes, and not only to the key's home.
   bool is_spread = false;
-  /// A short text that comes back with the value.
+  /// A short text that comes back with the value. Different ones of several writers come back on a
+  /// line each.
   std::string format;
+  /// Replicas of shards that other writers put. They are compared with those, and not sent.
+  weights replicas;
+  /// Texts that must be equal for all writers that give them, by name. They are not stored.
+  std::map<std::string, std::string> agreed;
 };
 
 /// As in a Python slice: negative numbers count from the end, and both are clamped.
@@ -154,8 +163,8 @@ public:
   /// Of each volume, or why it did not answer.
   future<std::vector<expected<volume_usage>>> usage(std::optional<duration> timeout = {}) const;
 
-  /// For a writer that has failed: its shards that wait for other writers' then end with this
-  /// access, as they do after a crash.
+  /// For a writer that has failed and whose process goes on: its shards that wait for other
+  /// writers' then end with this access, as they do when the process exits with a failure.
   void disown_waiting_shards() const;
 
 private:

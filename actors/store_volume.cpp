@@ -10,8 +10,8 @@ namespace {
 
 class volume final : public resident {
 public:
-  volume(mailbox& box, int64_t capacity)
-      : lines_(box), memory_(box, lines_, capacity), keys_(box, lines_) {
+  volume(mailbox& box, int64_t capacity, uint64_t id)
+      : lines_(box), memory_(box, lines_, capacity), keys_(box, lines_, id) {
     lines_.on_caller_lost = [this](line_id line) { keys_.forget(line); };
     lines_.on_request = [this](const caller& from, request asked) {
       std::visit([&](auto& one) { handle(from, one); }, asked);
@@ -65,8 +65,8 @@ expected<store_volume> store_volume::make(actor_host& host, int64_t capacity) {
     return fail(errc::invalid_argument, "the capacity is {}; give each volume some bytes",
                 capacity);
   volume_handle own{host.transfers().self(), random_id()};
-  auto actor = host.spawn({storage::actor_name(own)}, [capacity](mailbox& box) {
-    return std::make_unique<storage::volume>(box, capacity);
+  auto actor = host.spawn({storage::actor_name(own)}, [capacity, id = own.id](mailbox& box) {
+    return std::make_unique<storage::volume>(box, capacity, id);
   });
   auto made = std::make_shared<state>();
   made->handle = std::move(own);

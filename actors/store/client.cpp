@@ -1,10 +1,49 @@
 #include "shardwire/actors/store/client.hpp"
 
+#include <unistd.h>
+
+#include <fstream>
+
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/forks.hpp"
+#include "shardwire/transport/net/token.hpp"
 #include "shardwire/transport/when_all.hpp"
 
 namespace shardwire::storage {
+namespace {
+
+/// Where the kernel does not tell, it is when this was first asked for.
+struct process_start {
+  process_start() {
+    constexpr size_t start_time_field = 20; // Counted from the end of the program's name.
+    std::string status;
+    std::getline(std::ifstream{"/proc/self/stat"}, status);
+    auto fields = split(std::string_view{status}.substr(status.rfind(')') + 1), ' ');
+    auto ticks =
+        fields.size() > start_time_field ? parse_integer(fields[start_time_field]).value_or(0) : 0;
+    timespec uptime{};
+    if (ticks <= 0 || ::clock_gettime(CLOCK_BOOTTIME, &uptime) != 0)
+      return;
+    // Rounded up, so that nothing from before the start passes for later.
+    auto start = (ticks + 1) * (duration{std::chrono::seconds{1}} / ::sysconf(_SC_CLK_TCK));
+    when -= std::chrono::seconds{uptime.tv_sec} + duration{uptime.tv_nsec} - start;
+  }
+
+  moment when = now();
+};
+
+} // namespace
+
+client::client(mailbox& own, std::vector<place> all)
+    : box(own), lines(own), places(std::move(all)), id(random_id()) {}
+
+duration client::age_in_run(const std::string& chosen_name) {
+  auto began = chosen_name.empty() ? of_this_process<process_start>().when
+                                   : named_runs_.try_emplace(chosen_name, now()).first->second;
+  return now() - began;
+}
 
 void client::start(const std::shared_ptr<errand>& one, std::optional<duration> timeout) {
   auto& core = box.transfers().core();
@@ -37,7 +76,7 @@ void client::advance() {
   for (const auto& one : tasks)
     one();
   if (stopped_ && box.is_due(leave_by_))
-    owes_goodbye.clear();
+    homes_with_shares.clear();
   lines.flush();
 }
 
@@ -46,13 +85,15 @@ void client::stop(const error& reason) {
   leave_by_ = now() + std::chrono::seconds{2};
   for (const auto& one : decltype(errands_){errands_})
     one->abort(reason);
-  for (auto home : owes_goodbye)
-    lines.ask(places[home].volume, goodbye{},
-              [this, home](const auto&) { owes_goodbye.erase(home); });
+  if (!withdraws_at_end)
+    homes_with_shares.clear();
+  for (auto home : homes_with_shares)
+    lines.ask(places[home].volume, withdraw{id},
+              [this, home](const auto&) { homes_with_shares.erase(home); });
 }
 
 bool client::is_quiet() const {
-  return errands_.empty() && owes_goodbye.empty();
+  return errands_.empty() && homes_with_shares.empty();
 }
 
 void errand::transfer_list::add(const place& where, transfer_item item) {

@@ -11,13 +11,16 @@ class errand;
 /// The actor that runs one `store`'s operations.
 class client final : public resident {
 public:
-  client(mailbox& own, std::vector<place> all) : box(own), lines(own), places(std::move(all)) {}
+  client(mailbox& own, std::vector<place> all);
 
   void start(const std::shared_ptr<errand>& one, std::optional<duration> timeout);
   void forget(const std::shared_ptr<errand>& one) { errands_.erase(one); }
 
   /// A function for any thread, that has its argument run in this actor.
   std::function<void(std::function<void()>)> poster();
+
+  /// Since this process began, or for a run that the user named, since this client first saw it.
+  duration age_in_run(const std::string& chosen_name);
 
   line_listener& door() override { return lines; }
   void advance() override;
@@ -28,8 +31,10 @@ public:
   mailbox& box;
   switchboard lines;
   const std::vector<place> places;
+  const uint64_t id;
   /// Homes where its shares may be waiting for other writers'.
-  std::set<size_t> owes_goodbye;
+  std::set<size_t> homes_with_shares;
+  bool withdraws_at_end = false;
 
 private:
   struct inbox {
@@ -39,6 +44,7 @@ private:
 
   std::shared_ptr<inbox> posted_ = std::make_shared<inbox>();
   std::set<std::shared_ptr<errand>> errands_;
+  std::map<std::string, moment> named_runs_;
   std::optional<error> stopped_;
   moment leave_by_;
 };

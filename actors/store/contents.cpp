@@ -17,22 +17,28 @@ contents describe(const weights& tensors, const catalog& copies) {
 
 expected<value_index> value_index::of(const std::vector<share>& shares) {
   value_index index;
-  auto names = std::make_shared<catalog::name_list>();
-  for (const auto& [tensors, map] : shares) {
-    if (!tensors.names.empty())
-      names = std::make_shared<catalog::name_list>();
-    if (!tensors.names.empty() && !decode(tensors.names, *names))
-      return unexpected{unreadable_message()};
-    SHARDWIRE_TRY(listed, sync::decode_entries(tensors.entries, names));
-    for (const auto& entry : listed.entries)
-      if (const auto& name = listed.name_of(entry); !index.tensors.contains(name))
-        index.tensors[name] = {listed.forms[entry.form].memory.type,
-                               listed.forms[entry.form].global_shape};
-    for (const auto& [name, type, shape] : tensors.empties)
-      index.tensors.try_emplace(name, whole_tensor{type, shape});
-    index.catalogs.push_back(std::move(listed));
-  }
+  for (const auto& one : shares)
+    SHARDWIRE_CHECK(index.add(one.tensors));
   return index;
+}
+
+expected<void> value_index::add(const contents& share) {
+  auto names = catalogs.empty() ? catalog{}.names : catalogs.back().names;
+  if (!share.names.empty() && share.names != last_names_) {
+    auto own = std::make_shared<catalog::name_list>();
+    if (!decode(share.names, *own))
+      return unexpected{unreadable_message()};
+    names = std::move(own);
+    last_names_ = share.names;
+  }
+  SHARDWIRE_TRY(listed, sync::decode_entries(share.entries, names));
+  for (const auto& entry : listed.entries)
+    if (const auto& name = listed.name_of(entry); !tensors.contains(name))
+      tensors[name] = {listed.forms[entry.form].memory.type, listed.forms[entry.form].global_shape};
+  for (const auto& [name, type, shape] : share.empties)
+    tensors.try_emplace(name, whole_tensor{type, shape});
+  catalogs.push_back(std::move(listed));
+  return {};
 }
 
 std::vector<const catalog*> value_index::sources() const {

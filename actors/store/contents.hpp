@@ -20,6 +20,8 @@ public:
 
   static expected<value_index> of(const std::vector<share>& shares);
 
+  expected<void> add(const contents& share);
+
   /// Refuses shards that leave a gap or do not belong together.
   expected<void> check_complete() const;
 
@@ -27,6 +29,9 @@ public:
 
   std::vector<catalog> catalogs;
   std::map<std::string, whole_tensor> tensors;
+
+private:
+  std::string last_names_; ///< Writers with equal names share one list.
 };
 
 /// The blobs of one share, ready for transfers.

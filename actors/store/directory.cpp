@@ -1,89 +1,151 @@
 #include "shardwire/actors/store/directory.hpp"
 
-#include "shardwire/actors/store/contents.hpp"
+#include <set>
+
+#include <fmt/format.h>
+
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire::storage {
 
-expected<void> directory::check_version(const begin_put& asked) const {
+expected<void> directory::check_version(const begin_put& asked, moment run_began) const {
   auto found = values_.find(asked.key);
-  auto held = found != values_.end() ? found->second->described.version : std::nullopt;
+  if (found == values_.end() || !found->second->described.version || !asked.version)
+    return {};
+  const auto& held = *found->second;
+  // A job that resumes from a checkpoint goes back. One that was running before is only late.
+  bool is_other_run =
+      asked.run.restarts > 0 || (!asked.run.name.empty() && asked.run.name != held.run);
+  if (is_other_run && run_began > held.appeared)
+    return {};
   // A share that came again after its value had appeared would wait, and join another value.
-  if (held && asked.version &&
-      (*asked.version < *held || (*asked.version == *held && asked.writers > 1)))
+  auto version = *held.described.version;
+  if (*asked.version < version || (*asked.version == version && asked.writers > 1))
     return fail(errc::version_gone,
                 "it has version {}, and this is {}; put a later one, or delete the key first",
-                *held, *asked.version);
+                version, *asked.version);
   return {};
 }
 
+void directory::hear_of_exits() {
+  for (const auto& one : exits_.take_endings())
+    drafts_.end_writer(one);
+}
+
 void directory::handle(const caller& from, begin_put asked) {
-  if (auto fine = check_version(asked); !fine)
+  auto run_began = now() - bounded_wait(duration{asked.run_age});
+  if (auto fine = check_version(asked, run_began); !fine)
     return lines_.refuse(from, fine.error());
-  uploads_.begin(from, std::move(asked));
+  hear_of_exits();
+  drafts_.make_room_for(asked);
+  uploads_.begin(from, std::move(asked), run_began);
 }
 
-void directory::handle(const caller& from, const commit_put& asked) {
+void directory::handle(const caller& from, commit_put asked) {
+  if (asked.exit_line == 0 || exits_.is_open(asked.exit_line))
+    commit(from, std::move(asked));
+  else
+    early_commits_.push_back({from, std::move(asked), box_.watch(exits_.catch_up())});
+}
+
+void directory::commit(const caller& from, commit_put asked) {
+  hear_of_exits();
+  if (asked.exit_line != 0 && !exits_.is_open(asked.exit_line))
+    return lines_.answer(from, false);
   auto done = uploads_.take(asked.id);
-  auto added = done ? add(std::move(*done))
-                    : fail(errc::deadline, "the put outlasted its timeout; allow more time");
-  added ? lines_.answer(from, nothing{}) : lines_.refuse(from, added.error());
-}
-
-expected<void> directory::add(uploads::upload done) {
-  SHARDWIRE_CHECK(check_version(done.asked));
-  for (const auto& one : done.blobs)
+  if (!done)
+    return conclude(from, fail(errc::deadline, "the put outlasted its timeout; allow more time"));
+  if (auto fine = check_version(done->asked, done->run_began); !fine)
+    return conclude(from, fine);
+  for (const auto& one : done->blobs)
     one->seal_it();
-  auto writers = done.asked.writers;
-  draft whole;
-  if (writers <= 1) {
-    whole.push_back(std::move(done));
-    return publish(std::move(whole));
+  done->exit_line = asked.exit_line;
+  done->replicas = std::move(asked.replicas);
+  expected<draft> whole = draft{};
+  if (done->asked.writers > 1)
+    whole = drafts_.add(std::move(*done));
+  else
+    whole->push_back(std::move(*done));
+  if (!whole)
+    return lines_.refuse(from, whole.error());
+  if (whole->empty())
+    return conclude(from, {});
+  // A lone writer has checked that its shards are complete.
+  if (whole->size() == 1 && whole->front().replicas.empty()) {
+    publish(std::move(*whole));
+    return conclude(from, {});
   }
-  auto key = done.asked.key;
-  auto version = done.asked.version.value_or(0);
-  auto& shares = drafts_[key][version];
-  // A writer that tries again does not count twice.
-  std::erase_if(shares, [&](const uploads::upload& one) {
-    return one.from.line == done.from.line && one.asked.tensors.names == done.asked.tensors.names &&
-           one.asked.tensors.entries == done.asked.tensors.entries;
-  });
-  if (!shares.empty() && shares.front().asked.writers != writers)
-    return fail(errc::invalid_argument,
-                "version {} has {} writers in this put and {} in another; give all the same number",
-                version, writers, shares.front().asked.writers);
-  shares.push_back(std::move(done));
-  if (std::ssize(shares) < writers)
-    return {};
-  whole = std::move(drafts_[key].extract(version).mapped());
-  if (drafts_[key].empty())
-    drafts_.erase(key);
-  return publish(std::move(whole));
+  if (auto begun = begin_checking(from, std::move(*whole)); !begun)
+    conclude(from, begun);
 }
 
-expected<void> directory::publish(draft whole) {
-  const auto& first = whole.front().asked;
-  auto made = std::make_shared<value>(value{{first.id, first.version, first.format}});
+expected<void> directory::begin_checking(const caller& from, draft shares) {
+  SHARDWIRE_CHECK(check_agreement(shares));
+  value_index index;
+  for (const auto& one : shares)
+    SHARDWIRE_CHECK(index.add(one.asked.tensors));
+  SHARDWIRE_CHECK(index.check_complete());
+  SHARDWIRE_TRY(check, replica_check::plan(index, shares));
+  auto count = check.questions.size();
+  if (count == 0) {
+    publish(std::move(shares));
+    conclude(from, {});
+    return {};
+  }
+  auto id = shares.back().asked.id;
+  for (size_t i = 0; i < count; ++i)
+    lines_.ask(check.questions[i].where.volume, check.questions[i].asked,
+               [this, id, i](auto answer) { hear_digests(id, i, std::move(answer)); });
+  candidates_[id] = {from, std::move(shares), std::move(check), count};
+  return {};
+}
+
+void directory::hear_digests(uint64_t id, size_t question, expected<std::vector<digest>> answer) {
+  auto found = candidates_.find(id);
+  if (found == candidates_.end())
+    return;
+  auto& [last_writer, shares, check, unanswered] = found->second;
+  if (answer) {
+    check.questions[question].answer = std::move(*answer);
+    if (--unanswered > 0)
+      return;
+  }
+  auto outcome = answer ? check.verdict()
+                        : unexpected{at_volume(check.questions[question].where, answer.error())};
+  // Another value may have appeared meanwhile.
+  if (outcome)
+    outcome = check_version(shares.back().asked, shares.back().run_began);
+  if (outcome)
+    publish(std::move(shares));
+  conclude(last_writer, outcome);
+  candidates_.erase(found);
+}
+
+void directory::publish(draft shares) {
+  const auto& first = shares.front().asked;
+  auto made = std::make_shared<value>(value{{first.id, first.version}, {}, first.run.name, now()});
+  std::set<std::string> formats;
   std::string names;
-  for (auto& one : whole) {
+  for (auto& one : shares) {
     auto& tensors = one.asked.tensors;
     if (tensors.names == names)
       tensors.names.clear();
     else
       names = tensors.names;
+    if (!one.asked.format.empty())
+      formats.insert(one.asked.format);
     made->described.shares.push_back({std::move(tensors), std::move(one.readable)});
     std::move(one.blobs.begin(), one.blobs.end(), std::back_inserter(made->blobs));
   }
-  if (whole.size() > 1) // A lone writer has checked its own.
-    SHARDWIRE_CHECK(value_index::of(made->described.shares).and_then(&value_index::check_complete));
+  made->described.format = fmt::to_string(fmt::join(formats, "\n"));
   remove(first.key);
   values_[first.key] = std::move(made);
-  if (auto open = drafts_.find(first.key); open != drafts_.end() && first.version) {
-    open->second.erase(open->second.begin(), open->second.upper_bound(*first.version));
-    if (open->second.empty())
-      drafts_.erase(open);
-  }
-  return {};
+  if (first.version)
+    drafts_.erase_up_to(first.key, *first.version);
+}
+
+void directory::conclude(const caller& from, const expected<void>& outcome) {
+  outcome ? lines_.answer(from, true) : lines_.refuse(from, outcome.error());
 }
 
 bool directory::remove(const std::string& key) {
@@ -95,17 +157,11 @@ bool directory::remove(const std::string& key) {
 }
 
 void directory::handle(const caller& from, const look_up& asked) {
-  if (auto found = values_.find(asked.key); found != values_.end()) {
-    readers_[asked.id] = {from.line, found->second};
-    return lines_.answer(from, found->second->described);
-  }
-  auto open = drafts_.find(asked.key);
-  if (open == drafts_.end())
-    return lines_.refuse(from, {errc::not_found, "there is no such key; put it first"});
-  const auto& [version, shares] = *open->second.rbegin();
-  lines_.refuse(from, make_failure(errc::not_found,
-                                   "only {} of {} writers have put version {}; wait for the others",
-                                   shares.size(), shares.front().asked.writers, version));
+  auto found = values_.find(asked.key);
+  if (found == values_.end())
+    return lines_.refuse(from, drafts_.explain_absence(asked.key));
+  readers_[asked.id] = {from.line, found->second};
+  lines_.answer(from, found->second->described);
 }
 
 void directory::handle(const caller&, const let_go& asked) {
@@ -113,12 +169,8 @@ void directory::handle(const caller&, const let_go& asked) {
   uploads_.take(asked.id);
 }
 
-void directory::handle(const caller& from, const goodbye&) {
-  for (auto& [key, versions] : drafts_)
-    for (auto& [version, shares] : versions)
-      for (auto& one : shares)
-        if (one.from.line == from.line)
-          one.from.line = 0;
+void directory::handle(const caller& from, const withdraw& asked) {
+  drafts_.withdraw(asked.id);
   lines_.answer(from, nothing{});
 }
 
@@ -139,17 +191,18 @@ void directory::handle(const caller& from, const list_keys& asked) {
   lines_.answer(from, found);
 }
 
-/// A job that crashed may come back to the same version with other values, so its shares must not
-/// wait for that.
 void directory::forget(line_id client) {
   uploads_.forget(client);
   std::erase_if(readers_, [&](const auto& entry) { return entry.second.first == client; });
-  for (auto& [key, versions] : drafts_) {
-    for (auto& [version, shares] : versions)
-      std::erase_if(shares, [&](const uploads::upload& one) { return one.from.line == client; });
-    std::erase_if(versions, [](const auto& entry) { return entry.second.empty(); });
-  }
-  std::erase_if(drafts_, [](const auto& entry) { return entry.second.empty(); });
+}
+
+void directory::advance() {
+  for (; !early_commits_.empty() && early_commits_.front().caught_up.done();
+       early_commits_.pop_front())
+    commit(early_commits_.front().from, std::move(early_commits_.front().asked));
+  hear_of_exits();
+  drafts_.advance();
+  uploads_.advance();
 }
 
 } // namespace shardwire::storage

@@ -35,9 +35,11 @@ expected<box> box_of(const std::vector<index_range>& slice, const dims& shape) {
 
 class getting final : public errand {
 public:
-  getting(size_t home, get_request asked, future<void> ready, std::shared_ptr<stored_value> result)
+  getting(size_t home, get_request asked, bool stages, future<void> ready,
+          std::shared_ptr<stored_value> result)
       : errand(home, asked.key),
         asked_(std::move(asked)),
+        stages_(stages),
         ready_(std::move(ready)),
         result_(std::move(result)) {}
 
@@ -78,6 +80,8 @@ private:
                       to_string(region.shape));
         one = weight::shard_at(key_, one.memory, shape, region.offset);
       }
+    if (stages_)
+      SHARDWIRE_CHECK(stage(all));
     for (const auto& [name, whole] : index.tensors) {
       if (filled.contains(name) || !matches_any(asked_.fetch, name))
         continue;
@@ -88,6 +92,17 @@ private:
       all.push_back(weight::shard_at(name, memory, whole.shape, region.offset));
     }
     return all;
+  }
+
+  /// Puts new host memory in the place of each destination.
+  expected<void> stage(weights& all) {
+    SHARDWIRE_CHECK(catalog_wanted(all));
+    staged_.clear();
+    for (auto& one : all) {
+      SHARDWIRE_TRY(copy, view::allocate(one.memory.geometry.type, one.memory.geometry.shape));
+      staged_.push_back({copy, std::exchange(one.memory, copy)});
+    }
+    return {};
   }
 
   expected<void> read(const record& found) {
@@ -119,6 +134,7 @@ private:
         }
       }
     }
+    may_have_written_ = !stages_ && !asked_.into.empty();
     transfer(direction::read, items, [this](const expected<void>& outcome) { go_on(outcome); });
     return {};
   }
@@ -129,8 +145,13 @@ private:
       failed_ = {record_, outcome.error()};
       return look();
     }
-    if (!outcome || casts_.empty())
+    if (!outcome || (casts_.empty() && staged_.empty()))
       return finish(outcome);
+    if (casts_.empty()) {
+      may_have_written_ = true;
+      return after({convert_in_background(runner_->box.transfers(), std::exchange(staged_, {}))},
+                   [this](const expected<void>& copied) { finish(copied); });
+    }
     if (auto begun = cast_some(); !begun)
       finish(begun);
   }
@@ -162,7 +183,10 @@ private:
     return {};
   }
 
-  void end(expected<void>&) override {
+  void end(expected<void>& outcome) override {
+    if (!outcome && may_have_written_)
+      outcome.error().cause += "; the destination may be partly written";
+    staged_.clear();
     runner_->lines.tell(home().volume, let_go{id_});
     asked_.into.clear();
     casts_.clear();
@@ -171,6 +195,7 @@ private:
 
   const uint64_t id_ = random_id();
   get_request asked_;
+  const bool stages_;
   future<void> ready_;
   std::shared_ptr<stored_value> result_;
   uint64_t record_ = 0;
@@ -178,11 +203,14 @@ private:
   std::deque<cast> casts_;
   std::vector<conversion> converting_;
   std::optional<view> staging_;
+  std::vector<conversion> staged_;
+  bool may_have_written_ = false;
 };
 
 } // namespace
 
-expected<std::shared_ptr<errand>> make_get(size_t home, get_request asked, gpu_stream stream,
+expected<std::shared_ptr<errand>> make_get(size_t home, get_request asked,
+                                           const get_options& options,
                                            std::shared_ptr<stored_value> result) {
   std::vector<view> targets;
   for (auto& one : asked.into) {
@@ -191,8 +219,8 @@ expected<std::shared_ptr<errand>> make_get(size_t home, get_request asked, gpu_s
     targets.push_back(one.memory = cuda::with_deferred_release(std::move(one.memory)));
   }
   SHARDWIRE_TRY(homes, cuda::contexts_of(targets));
-  return std::make_shared<getting>(home, std::move(asked), cuda::work_queued_on(stream, homes),
-                                   std::move(result));
+  return std::make_shared<getting>(home, std::move(asked), options.stage,
+                                   cuda::work_queued_on(options.stream, homes), std::move(result));
 }
 
 } // namespace shardwire::storage

@@ -4,6 +4,8 @@
 // other volumes'. Clients talk only to homes, and read and write the blobs one-sidedly.
 
 #include "shardwire/actors/store.hpp"
+#include "shardwire/tensor/digest.hpp"
+#include "shardwire/transport/run.hpp"
 #include "shardwire/transport/wire_variant.hpp"
 
 namespace shardwire::storage {
@@ -102,14 +104,39 @@ struct begin_put {
   dims sizes;                ///< Of the buffers.
   std::vector<place> places; ///< Where they may go, beginning with the home.
   int64_t timeout = 0;       ///< Nanoseconds, after which a frozen writer's room is taken back.
+  std::map<std::string, std::string> agreed;
+  uint64_t client = 0;
+  run_id run;
+  int64_t run_age = 0; ///< Nanoseconds since the writer became a part of that run.
 
   static void fields(auto& self, auto& visit) {
     visit(self.id, self.key, self.format, self.version, self.writers, self.tensors, self.sizes,
-          self.places, self.timeout);
+          self.places, self.timeout, self.agreed, self.client, self.run, self.run_age);
   }
 };
 
-using commit_put = about_id<struct commit_put_tag>;
+/// A box of `put_request::replicas`.
+struct unstored_replica {
+  std::string name;
+  dims offset;
+  dims shape;
+  digest sum = 0;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.name, self.offset, self.shape, self.sum);
+  }
+};
+
+struct commit_put {
+  /// False if the exit line has broken. The put then stays open, to be committed with a new one.
+  using reply = bool;
+
+  uint64_t id = 0;
+  uint64_t exit_line = 0; ///< Of one of several writers.
+  std::vector<unstored_replica> replicas;
+
+  static void fields(auto& self, auto& visit) { visit(self.id, self.exit_line, self.replicas); }
+};
 
 /// The record's blobs stay until `let_go`, unless it is replaced and they are long in the way.
 struct look_up {
@@ -123,8 +150,8 @@ struct look_up {
 
 /// Ends a look-up, or a put that was not committed.
 using let_go = about_id<struct let_go_tag>;
-/// The client is about to end in good order, so its shares may go on waiting for other writers'.
-using goodbye = about_id<struct goodbye_tag>;
+/// Drops this client's shares that wait for other writers'.
+using withdraw = about_id<struct withdraw_tag>;
 using erase_key = about_key<struct erase_key_tag, bool>;
 using has_key = about_key<struct has_key_tag, bool>;
 using list_keys = about_key<struct list_keys_tag, std::vector<std::string>>;
@@ -153,11 +180,31 @@ using seal = about_id<struct seal_tag>;
 using retire = about_id<struct retire_tag>;
 using free_blob = about_id<struct free_blob_tag>;
 
+struct digest_boxes {
+  using reply = std::vector<digest>;
+
+  struct stored_box {
+    geometry memory; ///< Within the blob.
+    dims global_shape;
+    dims offset;
+
+    static void fields(auto& self, auto& visit) {
+      visit(self.memory, self.global_shape, self.offset);
+    }
+  };
+
+  uint64_t blob = 0;
+  std::vector<stored_box> boxes;
+
+  static void fields(auto& self, auto& visit) { visit(self.blob, self.boxes); }
+};
+
 /// From a shelf to a home. It is never answered, and so fails when the home is lost.
 using await_end = about_id<struct await_end_tag>;
 
-using request = std::variant<begin_put, commit_put, look_up, let_go, goodbye, erase_key, has_key,
-                             list_keys, ask_usage, reserve, seal, retire, free_blob, await_end>;
+using request =
+    std::variant<begin_put, commit_put, look_up, let_go, withdraw, erase_key, has_key, list_keys,
+                 ask_usage, reserve, seal, retire, free_blob, digest_boxes, await_end>;
 
 std::string actor_name(const volume_handle& volume);
 

@@ -1,22 +1,52 @@
 #include "shardwire/actors/store/putting.hpp"
 
 #include "shardwire/actors/store/contents.hpp"
+#include "shardwire/actors/store/exit_lines.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/background_digest.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/net/token.hpp"
 
 namespace shardwire::storage {
 namespace {
 
+/// The boxes of `put_request::replicas`, and the memory of each.
+struct replica_list {
+  static expected<replica_list> of(const weights& tensors) {
+    replica_list made;
+    if (tensors.empty())
+      return made;
+    SHARDWIRE_TRY(listed, catalog_offered(tensors));
+    SHARDWIRE_CHECK(cuda::contexts_of(listed.buffers));
+    for (auto& one : listed.buffers)
+      one = cuda::with_deferred_release(std::move(one));
+    for (const auto& entry : listed.contents.entries) {
+      const auto& form = listed.contents.forms[entry.form];
+      const auto& buffer = listed.buffers[entry.buffer];
+      view memory{buffer.data(), form.memory, buffer.owner, buffer.device};
+      memory.geometry.offset = entry.offset;
+      made.boxes.push_back({listed.contents.name_of(entry), form.region.offset, form.region.shape});
+      made.parts.push_back(digest_part::of(memory, form.global_shape, form.region.offset));
+    }
+    return made;
+  }
+
+  std::vector<unstored_replica> boxes;
+  std::vector<digest_part> parts;
+};
+
 class putting final : public errand {
 public:
-  putting(size_t home, begin_put asked, bool is_spread, std::vector<view> buffers,
-          future<void> ready)
+  putting(size_t home, begin_put asked, bool is_spread, std::string chosen_run,
+          std::vector<view> buffers, replica_list replicas, future<void> ready)
       : errand(home, asked.key),
         id_(asked.id),
+        has_other_writers_(asked.writers > 1),
         asked_(std::move(asked)),
         is_spread_(is_spread),
+        chosen_run_(std::move(chosen_run)),
         buffers_(std::move(buffers)),
+        replicas_(std::move(replicas)),
         ready_(std::move(ready)) {}
 
 private:
@@ -28,11 +58,13 @@ private:
     // The home gives up first, since only it knows which shelf is silent.
     asked_.timeout = (is_spread_ ? timeout_ - timeout_ / 50 : timeout_).count();
     home_deadline_ = now() + duration{asked_.timeout};
-    if (asked_.writers > 1)
-      runner_->owes_goodbye.insert(volume_);
+    asked_.client = runner_->id;
+    if (has_other_writers_)
+      runner_->homes_with_shares.insert(volume_);
     after({ready_}, [this](const expected<void>& ready) {
       if (!ready)
         return finish(ready);
+      asked_.run_age = runner_->age_in_run(chosen_run_).count();
       ask(std::move(asked_), [this](const storage_map& room) {
         if (auto begun = write(room); !begun)
           finish(begun);
@@ -48,16 +80,51 @@ private:
       items.add(blobs.place_of(i), {std::move(target), buffers_[i]});
     }
     transfer(direction::write, items, [this](const expected<void>& written) {
-      if (!written)
-        return finish(written);
-      is_committing_ = true;
-      ask(commit_put{id_}, [this](nothing) { finish({}); });
+      written ? digest_replicas() : finish(written);
     });
     return {};
   }
 
+  void digest_replicas() {
+    if (replicas_.parts.empty())
+      return find_exit_line();
+    auto sums = digest_in_background(
+        runner_->box.transfers(),
+        std::make_shared<std::vector<digest_part>>(std::exchange(replicas_.parts, {})));
+    after({end_of(sums)}, [this, sums](const expected<void>& done) {
+      if (!done)
+        return finish(done);
+      auto values = *sums.get();
+      for (size_t i = 0; i < values.size(); ++i)
+        replicas_.boxes[i].sum = values[i];
+      find_exit_line();
+    });
+  }
+
+  void find_exit_line(uint64_t broken = 0) {
+    if (!has_other_writers_)
+      return commit(0);
+    auto line = open_exit_line(runner_->box.transfers(), home().volume, broken);
+    after({end_of(line)}, [this, line](const expected<void>& opened) {
+      opened ? commit(*line.get()) : finish(unexpected{at_volume(home(), opened.error())});
+    });
+  }
+
+  void commit(uint64_t exit_line) {
+    is_committing_ = true;
+    ask(commit_put{id_, exit_line, replicas_.boxes}, [this, exit_line](bool is_committed) {
+      is_committed ? finish({}) : find_exit_line(exit_line);
+    });
+  }
+
+  template <class T>
+  static future<void> end_of(const future<T>& work) {
+    return work.then([](const T&) { return expected<void>{}; });
+  }
+
   void end(expected<void>& outcome) override {
     buffers_.clear();
+    replicas_ = {};
     if (outcome)
       return;
     runner_->lines.tell(home().volume, let_go{id_});
@@ -71,9 +138,12 @@ private:
   }
 
   uint64_t id_;
+  bool has_other_writers_;
   begin_put asked_;
   bool is_spread_;
+  std::string chosen_run_;
   std::vector<view> buffers_;
+  replica_list replicas_;
   future<void> ready_;
   moment home_deadline_ = moment::max();
   bool is_committing_ = false;
@@ -82,7 +152,7 @@ private:
 } // namespace
 
 expected<std::shared_ptr<errand>> make_put(size_t home, const put_request& asked,
-                                           const put_options& options) {
+                                           const put_options& options, const run_id& run) {
   if (options.writers < 1)
     return fail(errc::invalid_argument, "writers is {}; count this one", options.writers);
   if (options.writers > 1 && !options.version)
@@ -94,6 +164,8 @@ expected<std::shared_ptr<errand>> make_put(size_t home, const put_request& asked
   SHARDWIRE_CHECK(cuda::contexts_of(listed.buffers));
   begin_put first{random_id(),     asked.key,       asked.format,
                   options.version, options.writers, describe(asked.tensors, listed.contents)};
+  first.agreed = asked.agreed;
+  first.run = run;
   bool has_shards = std::any_of(asked.tensors.begin(), asked.tensors.end(),
                                 [](const weight& one) { return one.part || one.partial; });
   if (options.writers == 1 && (has_shards || listed.contents.names->size() < asked.tensors.size()))
@@ -106,9 +178,13 @@ expected<std::shared_ptr<errand>> make_put(size_t home, const put_request& asked
     first.sizes.push_back(one.geometry.bytes());
     one = cuda::with_deferred_release(std::move(one));
   }
-  auto ready = cuda::work_queued_on(options.stream, listed.buffers);
-  return std::make_shared<putting>(home, std::move(first), asked.is_spread,
-                                   std::move(listed.buffers), ready);
+  SHARDWIRE_TRY(replicas, replica_list::of(asked.replicas));
+  auto read = listed.buffers;
+  for (const auto& one : replicas.parts)
+    read.push_back(one.memory);
+  return std::make_shared<putting>(home, std::move(first), asked.is_spread, options.run,
+                                   std::move(listed.buffers), std::move(replicas),
+                                   cuda::work_queued_on(options.stream, read));
 }
 
 } // namespace shardwire::storage

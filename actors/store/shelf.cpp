@@ -1,6 +1,7 @@
 #include "shardwire/actors/store/shelf.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/background_digest.hpp"
 #include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire::storage {
@@ -30,7 +31,7 @@ expected<reserve::reply> shelf::grant(const reserve& asked) {
   SHARDWIRE_TRY(memory, allocate(asked.bytes));
   SHARDWIRE_TRY(writable, box_.transfers().expose(memory, {access_rights::read_write}));
   SHARDWIRE_TRY(readable, box_.transfers().expose(memory));
-  blobs_[asked.id] = {asked.home.id, asked.bytes, writable, readable};
+  blobs_[asked.id] = {asked.home.id, asked.bytes, memory, writable, readable};
   live_ += asked.bytes;
   if (watched_.insert(asked.home.id).second)
     watch(asked.home);
@@ -85,7 +86,31 @@ void shelf::handle(const switchboard::caller& from, const free_blob& asked) {
   lines_.answer(from, nothing{});
 }
 
+void shelf::handle(const switchboard::caller& from, const digest_boxes& asked) {
+  auto found = blobs_.find(asked.blob);
+  if (found == blobs_.end())
+    return lines_.refuse(from, {errc::stale_handle, "a writer's shards have gone"});
+  auto parts = std::make_shared<std::vector<digest_part>>();
+  for (const auto& [memory, global_shape, offset] : asked.boxes) {
+    auto within = found->second.memory.with(memory);
+    auto hull = check_readable(within);
+    if (!hull || hull->begin < 0 || hull->end > found->second.bytes ||
+        !box{offset, memory.shape}.fits(global_shape))
+      return lines_.refuse(from, unreadable_message());
+    parts->push_back(digest_part::of(std::move(within), global_shape, offset));
+  }
+  digesting_.emplace_back(from, box_.watch(digest_in_background(box_.transfers(), parts)));
+}
+
 void shelf::advance() {
+  digesting_.remove_if([&](const auto& one) {
+    const auto& [from, pending] = one;
+    if (!pending.done())
+      return false;
+    auto sums = pending.get();
+    sums ? lines_.answer(from, *sums) : lines_.refuse(from, sums.error());
+    return true;
+  });
   claims_.remove_if([&](const claim& one) { return decide(one); });
 }
 

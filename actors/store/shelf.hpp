@@ -17,6 +17,7 @@ public:
   void handle(const switchboard::caller& from, const seal& asked);
   void handle(const switchboard::caller& from, const retire& asked);
   void handle(const switchboard::caller& from, const free_blob& asked);
+  void handle(const switchboard::caller& from, const digest_boxes& asked);
 
   void advance();
 
@@ -27,6 +28,7 @@ private:
   struct kept_blob {
     uint64_t home = 0;
     int64_t bytes = 0;
+    view memory;
     buffer writable;
     buffer readable;
     bool is_retired = false;
@@ -53,6 +55,7 @@ private:
   int64_t live_ = 0; ///< Of blobs that are neither retired nor dropped.
   std::unordered_map<uint64_t, kept_blob> blobs_;
   std::list<claim> claims_;
+  std::list<std::pair<switchboard::caller, future<std::vector<digest>>>> digesting_;
   std::set<uint64_t> watched_;
 };
 

@@ -14,7 +14,7 @@ owned_blob::~owned_blob() {
   lines_.insist(volume_, free_blob{id}, [](bool) {});
 }
 
-void uploads::begin(const switchboard::caller& from, begin_put asked) {
+void uploads::begin(const switchboard::caller& from, begin_put asked, moment run_began) {
   if (asked.places.empty())
     return lines_.refuse(from, unreadable_message());
   auto deadline = now() + bounded_wait(duration{asked.timeout});
@@ -22,6 +22,8 @@ void uploads::begin(const switchboard::caller& from, begin_put asked) {
   auto& one = open_[asked.id];
   auto home = asked.places.front().volume;
   one = {from, std::move(asked), deadline, std::move(home)};
+  one.begun = now();
+  one.run_began = run_began;
   place_blobs(one);
 }
 

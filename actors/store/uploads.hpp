@@ -36,12 +36,18 @@ public:
     blob_list blobs;
     size_t unanswered = 0;
     uint64_t attempt = 0;
+    moment begun;
+    moment run_began; ///< For its writer.
+    // From the commit on:
+    uint64_t exit_line = 0;
+    std::vector<unstored_replica> replicas;
+    std::optional<moment> writer_ended;
   };
 
   uploads(mailbox& box, switchboard& lines) : box_(box), lines_(lines) {}
 
   /// Answers once every shelf has made room.
-  void begin(const switchboard::caller& from, begin_put asked);
+  void begin(const switchboard::caller& from, begin_put asked, moment run_began);
 
   /// Ends it. Nothing if it had ended already, or has no room yet.
   std::optional<upload> take(uint64_t id);

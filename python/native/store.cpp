@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
+#include "shardwire/actors/store/exit_lines.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
 #include "shardwire/tensor/text.hpp"
 
@@ -14,19 +15,20 @@ using namespace nb::literals;
 using store_object = own<store>;
 using texts = std::vector<std::string>;
 using seconds = std::optional<double>;
-using put_item = std::tuple<std::string, const own<weights>*, bool, std::string>;
+using put_item = std::tuple<std::string, const own<weights>*, const own<weights>*, bool,
+                            std::string, std::vector<std::pair<std::string, std::string>>>;
 using get_item = std::tuple<std::string, const own<weights>*, texts, texts,
                             std::vector<std::pair<int64_t, int64_t>>>;
 
 future_object put(const store_object& self, const std::vector<put_item>& items, int64_t writers,
-                  std::optional<int64_t> version, texts replicated, seconds timeout,
-                  intptr_t stream) {
+                  std::optional<int64_t> version, texts replicated, std::string run,
+                  seconds timeout, intptr_t stream) {
   std::vector<put_request> all;
   all.reserve(items.size());
-  for (const auto& [key, tensors, is_spread, format] : items)
-    all.push_back({key, **tensors, is_spread, format});
-  put_options options{writers, version, std::move(replicated), to_duration(timeout),
-                      stream_at(stream)};
+  for (const auto& [key, tensors, replicas, is_spread, format, agreed] : items)
+    all.push_back({key, **tensors, is_spread, format, **replicas, {agreed.begin(), agreed.end()}});
+  put_options options{writers,           version,       std::move(replicated), to_duration(timeout),
+                      stream_at(stream), std::move(run)};
   const auto& open = *self;
   return wrap(without_gil([&] { return open.put_batch(all, options); }));
 }
@@ -42,15 +44,15 @@ nb::object list_values(const std::vector<stored_value>& values) {
   return all;
 }
 
-future_object get(const store_object& self, const std::vector<get_item>& items, seconds timeout,
-                  intptr_t stream) {
+future_object get(const store_object& self, const std::vector<get_item>& items, bool stage,
+                  seconds timeout, intptr_t stream) {
   std::vector<get_request> all;
   for (const auto& [key, into, fetch, ignore, slice] : items) {
     auto& one = all.emplace_back(get_request{key, **into, fetch, ignore});
     for (auto [begin, end] : slice)
       one.slice.push_back({begin, end});
   }
-  get_options options{to_duration(timeout), stream_at(stream)};
+  get_options options{to_duration(timeout), stream_at(stream), stage};
   const auto& open = *self;
   return wrap(without_gil([&] { return open.get_batch(all, options); }), list_values);
 }
@@ -73,6 +75,7 @@ void bind_store(nb::module_& core) {
   core.def("spawn_store", [](const own<proc_mesh>& procs, const std::string& name, int64_t bytes) {
     return handle_bytes(spawn_store(*procs, name, bytes));
   });
+  core.def("announce_exit", storage::announce_exit);
   core.def("parse_bytes", [](const std::string& text) { return parse_bytes(text).value_or(-1); });
   core.def("find_store", [](const own<proc_mesh>& procs, const std::string& name) {
     return handle_bytes(find_store(*procs, name));
@@ -84,10 +87,9 @@ void bind_store(nb::module_& core) {
                     return store_object{or_raise(runtime->wire.open_store(volumes))};
                   })
       .def("home_of", [](self_type self, const std::string& key) { return self->home_of(key); })
-      .def("disown_waiting_shards", [](self_type self) { self->disown_waiting_shards(); })
-      .def("put", put, "items"_a, "writers"_a, "version"_a.none(), "replicated"_a,
+      .def("put", put, "items"_a, "writers"_a, "version"_a.none(), "replicated"_a, "run"_a,
            "timeout"_a.none(), "stream"_a)
-      .def("get", get, "items"_a, "timeout"_a.none(), "stream"_a)
+      .def("get", get, "items"_a, "stage"_a, "timeout"_a.none(), "stream"_a)
       .def(
           "erase",
           [](self_type self, const texts& keys, seconds timeout) {

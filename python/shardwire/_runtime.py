@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import os
-import sys
 import threading
 import time
 import traceback
@@ -144,12 +143,8 @@ def init(
 
 @atexit.register
 def _close() -> None:
-    if _current is None:
-        return
-    if hasattr(sys, "last_value"):  # An exception was not caught.
-        for store in _current.stores.values():
-            store.disown_waiting_shards()
-    _current.close()
+    if _current is not None:
+        _current.close()
 
 
 def _forget_parent() -> None:

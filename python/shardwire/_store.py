@@ -1,18 +1,23 @@
 """A store of tensors in the memory of a mesh's processes, with no controller."""
 
+import functools
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from . import _core, _runtime
 from . import _stored_values as values
+from ._containers import fill
+from ._destinations import count_writes_to
 from ._errors import ArgumentError
 from ._futures import Future
 from ._meshes import ProcMesh
 from ._sync import as_globs
 from ._tensors import current_stream
-from ._weights import Listing, is_dtensor, live, offered, with_extra_state
+from ._weights import Listing, as_mapping, is_dtensor, offered, with_extra_state
+from ._wrappers import is_module
 
 T = TypeVar("T")
 
@@ -32,6 +37,32 @@ def _keys(keys: str | Iterable[str]) -> list[str]:
 
 def _stream(listings: Iterable[Listing]) -> int:
     return current_stream({gpu for one in listings for gpu in one.torch_gpus})
+
+
+@functools.cache
+def _announce_abrupt_exit() -> None:
+    """multiprocessing ends a forked child with `os._exit`, which would pass for a crash."""
+    end = os._exit
+
+    def announce_and_end(status: int) -> Any:
+        _core.announce_exit(status)
+        end(status)
+
+    os._exit = announce_and_end  # type: ignore[assignment]
+
+
+def _is_multiprocessing_child() -> bool:
+    return "multiprocessing" in sys.modules and bool(
+        sys.modules["multiprocessing"].parent_process()
+    )
+
+
+def _destination_of(into: Any) -> tuple[Mapping[str, Any], Callable[[Mapping[Any, Any]], None]]:
+    if is_module(into):
+        from ._stored_modules import destination_of
+
+        return destination_of(into)
+    return {} if into is None else as_mapping(into), lambda _: None
 
 
 class Store:
@@ -76,14 +107,18 @@ class Store:
         *,
         version: int | None = None,
         writers: int | None = None,
+        run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
         """Stores a tensor, a shard of one, or anything that can be pickled.
 
         A value of several `writers` needs a `version`, and appears when the last has put its shard.
-        For DTensors, the writers are by default all ranks of the job.
+        For DTensors, the writers are by default all ranks of the job. Only shards of one `run`
+        make a value, and by default that is the launcher's.
         """
-        return self.put_batch({key: value}, version=version, writers=writers, timeout=timeout)
+        return self.put_batch(
+            {key: value}, version=version, writers=writers, run=run, timeout=timeout
+        )
 
     def put_batch(
         self,
@@ -91,10 +126,11 @@ class Store:
         *,
         version: int | None = None,
         writers: int | None = None,
+        run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
         encoded = {key: values.encode_value(_checked(key), one) for key, one in items.items()}
-        return self._put(encoded, False, version, writers, [], timeout)
+        return self._put(encoded, False, version, writers, [], run, timeout)
 
     def put_state_dict(
         self,
@@ -104,11 +140,13 @@ class Store:
         version: int | None = None,
         writers: int | None = None,
         replicated: Sequence[str] = (),
+        run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
         """Spreads a module's state, or a dict that may be nested, over all volumes.
 
-        `replicated` has globs of the plain tensors that other writers put too.
+        `replicated` has globs of the plain tensors that other writers put too. Copies that differ,
+        and other values that differ and cannot be merged, are a `MismatchError`.
         """
         extra = {
             name: values.Pickled(part.get_extra_state())
@@ -116,23 +154,34 @@ class Store:
         }
         encoded = {_checked(key): values.encode_state_dict({**offered(state), **extra})}
         globs = [*as_globs(replicated), values.REST]
-        return self._put(encoded, True, version, writers, globs, timeout)
+        return self._put(encoded, True, version, writers, globs, run, timeout)
 
     def get(
-        self, key: str, into: Any = None, *, part: Any = None, timeout: float | None = None
+        self,
+        key: str,
+        into: Any = None,
+        *,
+        part: Any = None,
+        stage: bool = False,
+        timeout: float | None = None,
     ) -> Future[Any]:
-        """Gives the value, or fills and gives `into`: a tensor, a DTensor or a `LocalShard`.
+        """Gives the value, or fills and gives `into`: a tensor, a shard, or a list or dict of them.
 
-        `part` is such as `np.s_[2:4, :8]`, and only that is read.
+        `part` is such as `np.s_[2:4, :8]`, and only that is read. With `stage`, a failed read
+        leaves `into` as it was.
         """
-        return self._get({_checked(key): into}, part, timeout, operator.itemgetter(key))
+        return self._get({_checked(key): into}, part, stage, timeout, operator.itemgetter(key))
 
     def get_batch(
-        self, keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None = None
+        self,
+        keys: Iterable[str] | Mapping[str, Any],
+        *,
+        stage: bool = False,
+        timeout: float | None = None,
     ) -> Future[dict[str, Any]]:
         """Takes keys, or a dict of each key's `into`, and gives each key's value."""
         targets = keys if isinstance(keys, Mapping) else dict.fromkeys(_keys(keys))
-        return self._get(targets, None, timeout, dict)
+        return self._get(targets, None, stage, timeout, dict)
 
     def get_state_dict(
         self,
@@ -140,13 +189,15 @@ class Store:
         into: Any = None,
         *,
         ignore: Sequence[str] = (),
+        stage: bool = False,
         timeout: float | None = None,
     ) -> Future[dict[Any, Any]]:
         """Gives the dict. With `into`, a module or a dict in any sharding, its tensors are those.
 
         A stored tensor that `into` lacks is a `PlanError`, unless it fits a glob of `ignore`.
         """
-        filled = {} if into is None else values.destinations(live(into))
+        targets, load = _destination_of(into)
+        filled = values.destinations(targets)
         listing = Listing(filled, are_written=True)
         fetch = ["*" if into is None else values.REST]
         asked = _checked(key), listing.native, fetch, as_globs(ignore), ()
@@ -155,13 +206,14 @@ class Store:
             ((fetched, _, format),) = done.result()
             if format == "pickle":
                 raise ArgumentError(f"'{key}' was stored by put; read it with get")
-            state = values.decode_state_dict(fetched, format, filled)
-            for name, part in with_extra_state(into).items():
-                if name in state:
-                    part.set_extra_state(state[name])
+            state = values.decode_state_dict(fetched, format, filled, as_globs(ignore))
+            count_writes_to(filled.values())
+            values.fill_pickled(targets, state)
+            load(state)
             return state
 
-        return Future(self._native().get([asked], timeout, listing.stream()), finish, cancels=True)
+        pending = self._native().get([asked], stage, timeout, listing.stream())
+        return Future(pending, finish, cancels=True)
 
     def delete(self, keys: str | Iterable[str], timeout: float | None = None) -> Future[int]:
         """Gives how many of them existed."""
@@ -196,6 +248,7 @@ class Store:
         version: int | None,
         writers: int | None,
         replicated: list[str],
+        run: str | None,
         timeout: float | None,
     ) -> Future[None]:
         is_whole_job = writers is None and any(
@@ -203,43 +256,58 @@ class Store:
         )
         if writers is None:
             writers = sys.modules["torch"].distributed.get_world_size() if is_whole_job else 1
+        if not isinstance(run, str | None):
+            raise TypeError(f"run is {run!r}; use text")
+        if writers > 1 and _is_multiprocessing_child():
+            _announce_abrupt_exit()
         items, listings = [], []
-        for key, (tensors, format) in encoded.items():
-            wanted = values.without_spare_replicas(tensors) if is_whole_job else tensors
-            listings.append(Listing(wanted, are_written=False))
-            items.append((key, listings[-1].native, is_spread, format))
+        for key, value in encoded.items():
+            sent: dict[str, Any] = {}
+            replicas: dict[str, Any] = {}
+            for name, one in value.tensors.items():
+                (replicas if is_whole_job and values.is_spare_replica(one) else sent)[name] = one
+            listings += [Listing(sent, are_written=False), Listing(replicas, are_written=False)]
+            agreed = value.agreed() if writers > 1 else {}
+            natives = [one.native for one in listings[-2:]]
+            items.append((key, *natives, is_spread, value.format, list(agreed.items())))
         stream = _stream(listings)
-        pending = self._native().put(items, writers, version, replicated, timeout, stream)
+        pending = self._native().put(
+            items, writers, version, replicated, run or "", timeout, stream
+        )
         return Future(pending, cancels=True)
 
     def _get(
         self,
         targets: Mapping[str, Any],
         part: Any,
+        stage: bool,
         timeout: float | None,
         pick: Callable[[dict[str, Any]], T],
     ) -> Future[T]:
         targets = {_checked(key): into for key, into in targets.items()}
-        listings = {
-            key: Listing({} if into is None else {key: into}, are_written=True)
+        direct = {
+            key: {} if into is None or values.is_filled_by_copying(into) else {key: into}
             for key, into in targets.items()
         }
+        listings = {key: Listing(one, are_written=True) for key, one in direct.items()}
         ranges = values.ranges_of(part)
         items = [
-            (key, listings[key].native, ["*"] if into is None else [], (), ranges)
-            for key, into in targets.items()
+            (key, listings[key].native, [] if direct[key] else ["*"], (), ranges) for key in targets
         ]
 
         def finish(done: _core.Future) -> T:
-            found = zip(targets.items(), done.result(), strict=True)
-            return pick(
-                {
-                    key: values.decode_value(key, fetched, format) if into is None else into
-                    for (key, into), (fetched, _, format) in found
-                }
-            )
+            found = {}
+            for (key, into), (fetched, _, format) in zip(
+                targets.items(), done.result(), strict=True
+            ):
+                value = into if direct[key] else values.decode_value(key, fetched, format)
+                count_writes_to(direct[key].values())
+                if into is not None and not direct[key]:
+                    fill(into, value, key)
+                found[key] = value if into is None else into
+            return pick(found)
 
-        pending = self._native().get(items, timeout, _stream(listings.values()))
+        pending = self._native().get(items, stage, timeout, _stream(listings.values()))
         return Future(pending, finish, cancels=True)
 
     def _to_plain(self) -> dict[str, str]:

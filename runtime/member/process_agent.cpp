@@ -1,5 +1,6 @@
 #include "shardwire/runtime/member/process_agent.hpp"
 
+#include "shardwire/actors/store/exit_lines.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -47,8 +48,10 @@ void process_agent::open(const json& earlier) {
   if (const auto& record = mesh_access::directory(procs_)->record; !record.keepers.empty())
     watch_liveness(calls_, record.keepers[record.keeper_of(own_.rank)],
                    [ended = ended_](liveness found) {
-                     if (found == liveness::gone)
-                       ended.set({});
+                     if (found != liveness::gone)
+                       return true;
+                     storage::count_exit_as_failure();
+                     ended.set({});
                      return true;
                    });
 }
@@ -74,6 +77,7 @@ future<json> process_agent::answer(const std::string& endpoint, const json& argu
     });
   json result;
   if (endpoint == "exit") {
+    storage::count_exit_as_failure();
     ended_.set({});
   } else if (endpoint == "types") {
     for (const auto& [name, type] : types_.by_name)

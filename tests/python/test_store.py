@@ -3,8 +3,6 @@
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import uuid
 
 import numpy as np
@@ -113,20 +111,6 @@ def test_a_value_outlives_its_writer_and_half_a_value_does_not(procs, store, spa
     assert store.get("halves").get().tolist() == [[1, 1], [2, 2]]
 
 
-@pytest.mark.parametrize("ending, keys", [("pass", ["halves"]), ("1 / 0", [])])
-def test_half_a_value_waits_only_after_a_clean_exit(store, ending, keys):
-    code = f"""
-import numpy as np, shardwire as sw
-half = sw.LocalShard(np.ones(2), [4], [0])
-sw.Store.from_bytes({store.to_bytes()!r}).put("halves", half, writers=2, version=1).get()
-print("put")
-{ending}"""
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout == b"put\n"
-    wait_until(lambda: sum(one["used_bytes"] for one in store.usage().get()) == 16 * len(keys))
-    store.put("halves", sw.LocalShard(np.ones(2), [4], [2]), writers=2, version=1).get()
-    assert store.keys().get() == keys
-
-
 def test_nothing_is_dropped_or_left_unfilled_in_silence(store):
     class Counting(torch.nn.Linear):
         steps = 0
@@ -142,9 +126,6 @@ def test_nothing_is_dropped_or_left_unfilled_in_silence(store):
     store.put_state_dict("module", source).get()
     store.get_state_dict("module", target).get()
     assert target[0].steps == 7 and torch.equal(target[0].bias, source[0].bias)
-    store.put_state_dict("listed", {"parts": [torch.ones(2)]}).get()
-    with pytest.raises(sw.ArgumentError, match="'parts'.*list"):
-        store.get_state_dict("listed", {"parts": [torch.zeros(2)]})
     store.put("masked", np.ma.array([1, 2], mask=[0, 1])).get()
     assert store.get("masked").get().tolist() == [1, None]
 
