@@ -4,6 +4,8 @@
 
 #include "shardwire/actors/tables/resharder.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/background_digest.hpp"
+#include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/sealed.hpp"
 
 namespace shardwire {
@@ -12,6 +14,19 @@ namespace {
 constexpr sealed_format tables_format{"SWT", 1, "handle of tables"};
 
 const error tables_closed{errc::cancelled, "the tables were closed"};
+
+/// In the actor, which holds the engine. It fails once that has ended.
+future<digest> digest_through(resident_ref& actor, const std::shared_ptr<tables::assembly>& seat,
+                              digest_part part) {
+  promise<digest> result;
+  part.memory = cuda::with_deferred_release(std::move(part.memory));
+  actor.post([seat, result, parts = std::make_shared<std::vector<digest_part>>(1, part)](auto&) {
+    digest_in_background(*seat->transfers, parts).on_done([result](const auto& sums) {
+      result.set(sums.map([](const std::vector<digest>& all) { return all.front(); }));
+    });
+  });
+  return result.get_future();
+}
 
 } // namespace
 
@@ -91,6 +106,9 @@ expected<table_set> table_set::make(tables::services wire, std::vector<embedding
                   return tables::assembly::seat(box, others);
                 }));
   made->actor = actor;
+  made->rank->wire.digest_of = [actor, others](const digest_part& part) {
+    return digest_through(*actor, others, part);
+  };
   return table_set{std::move(made)};
 }
 
@@ -107,15 +125,16 @@ expected<std::vector<table_shard>> table_set::shards() const {
 }
 
 future<reshard_report> table_set::reshard(const table_plan& plan, std::optional<duration> timeout,
-                                          gpu_stream stream) const {
-  return state_->start<reshard_report>(
-      timeout, [plan, stream](auto& rank, auto& call) { return rank.reshard(call, plan, stream); });
+                                          gpu_stream stream, std::optional<int64_t> step) const {
+  return state_->start<reshard_report>(timeout, [plan, stream, step](auto& rank, auto& call) {
+    return rank.reshard(call, plan, stream, step);
+  });
 }
 
-future<reshard_report> table_set::refuse(const error& reason,
-                                         std::optional<duration> timeout) const {
-  return state_->start<reshard_report>(timeout, [reason](auto& rank, auto& call) {
-    return rank.reshard(call, unexpected{reason}, {});
+future<reshard_report> table_set::refuse(const error& reason, std::optional<duration> timeout,
+                                         std::optional<int64_t> step) const {
+  return state_->start<reshard_report>(timeout, [reason, step](auto& rank, auto& call) {
+    return rank.reshard(call, unexpected{reason}, {}, step);
   });
 }
 
@@ -129,7 +148,12 @@ table_status table_set::status() const {
 }
 
 future<void> table_set::close() const {
-  return state_->actor->stop(tables_closed);
+  auto checked = state_->rank->old_shards().check();
+  promise<void> result;
+  state_->actor->stop(tables_closed).on_done([result, checked](const auto&) {
+    result.set(checked);
+  });
+  return result.get_future();
 }
 
 } // namespace shardwire

@@ -92,20 +92,24 @@ public:
   expected<void> connect(std::vector<tables_handle> ranks) const;
 
   /// A shard's memory is freed only once these views have gone. It fails from the end of `drain`
-  /// until `rebuild`.
+  /// until `rebuild`. A write through a view of a shard that has moved is lost, so the next call of
+  /// this, `reshard` or `close` is then an `errc::mismatch`.
   expected<std::vector<table_shard>> shards() const;
 
   /// Every rank calls it with the same plan, which may leave out the tables that stay. After an
   /// error the rank has its old shards, unless that is `errc::unknown_outcome`: see `settle`.
-  /// The stream's work, with what `drain` adds to it, is waited for.
+  /// The stream's work, with what `drain` adds to it, is waited for. Only calls with the same
+  /// `step`, such as the training step, are paired.
   future<reshard_report> reshard(const table_plan& plan, std::optional<duration> timeout = {},
-                                 gpu_stream stream = {}) const;
+                                 gpu_stream stream = {}, std::optional<int64_t> step = {}) const;
 
   /// In place of `reshard`, on a rank that could not make the plan. All ranks fail with the reason.
-  future<reshard_report> refuse(const error& reason, std::optional<duration> timeout = {}) const;
+  future<reshard_report> refuse(const error& reason, std::optional<duration> timeout = {},
+                                std::optional<int64_t> step = {}) const;
 
   /// Ends the phases `in_doubt` and `offloaded`, and says whether the last reshard took effect.
-  /// A choice counts only while the votes leave the outcome open; make the same one on every rank.
+  /// A choice counts only while the votes leave the outcome open. One that conflicts with another
+  /// rank's is an `errc::plan`.
   future<bool> settle(plan_choice choice = plan_choice::by_votes,
                       std::optional<duration> timeout = {}) const;
 

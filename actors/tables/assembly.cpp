@@ -18,6 +18,7 @@ class delegate final : public resident, line_listener {
 public:
   delegate(mailbox& box, std::shared_ptr<assembly> shared) : box_(box), all_(std::move(shared)) {
     std::lock_guard lock{all_->mutex};
+    all_->transfers = &box.transfers();
     all_->wake = box.waker();
     all_->wake(); // It may have been connected already.
   }
@@ -88,7 +89,7 @@ private:
     }
   }
 
-  std::string bulletin_of(int64_t round, bool with_proposal) const {
+  std::string bulletin_of(round_id round, bool with_proposal) const {
     auto news = all_->ballots.at(round).tell(with_proposal);
     news.sender = all_->own.id;
     news.round = round;
@@ -107,16 +108,16 @@ private:
     if (sender == rank_by_id_.end())
       return;
     auto rank = sender->second;
-    auto round = news.round;
     if (line == peers_[rank].line) {
       all_->lost[rank] = false;
       peers_[rank].pause = peer{}.pause;
-    } else if (round == bulletin::greeting) {
+    } else if (!news.round) {
       box_.send(line, encode(bulletin{all_->own.id}));
       tell_all(line);
     }
-    if (round < all_->first_round)
+    if (!news.round || *news.round < all_->first_round)
       return;
+    auto round = *news.round;
     auto& votes = all_->ballot_of(round);
     bool was_open = votes.verdict() == vote::unknown;
     if (!votes.hear(rank, std::move(news)))
@@ -149,7 +150,7 @@ private:
   std::vector<peer> peers_;
   std::map<uint64_t, size_t> rank_by_id_;
   std::vector<std::pair<line_id, bulletin>> unread_;
-  std::set<int64_t> gossip_;
+  std::set<round_id> gossip_;
   moment gossip_time_;
 };
 

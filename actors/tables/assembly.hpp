@@ -11,12 +11,12 @@ std::string actor_name(uint64_t id);
 /// What a rank knows of the others. Its actor keeps it current and passes votes on, also while the
 /// reshard's thread is busy or has given up. All members are for holders of `mutex`.
 struct assembly {
-  ballot& ballot_of(int64_t round) {
+  ballot& ballot_of(round_id round) {
     return ballots.try_emplace(round, own.rank, ranks.size()).first->second;
   }
 
   /// Has the actor send this rank's knowledge of a round to all.
-  void announce(int64_t round, bool with_proposal = false) {
+  void announce(round_id round, bool with_proposal = false) {
     news[round] = news[round] || with_proposal;
     wake();
   }
@@ -34,10 +34,12 @@ struct assembly {
   std::vector<bool> lost;
   bool should_redial = false;
   /// From the last round that committed, since nobody can be in doubt about earlier ones.
-  std::map<int64_t, ballot> ballots;
-  int64_t first_round = 0;
-  round_counter rounds;
-  std::map<int64_t, bool> news;
+  std::map<round_id, ballot> ballots;
+  round_id first_round;
+  std::map<int64_t, round_counter> counters; ///< By step.
+  std::vector<uint64_t> failed_plans;
+  engine* transfers = nullptr; ///< For the actor's thread alone.
+  std::map<round_id, bool> news;
   bool is_busy = false;
   std::optional<error> closed;
 };

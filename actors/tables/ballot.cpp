@@ -1,5 +1,7 @@
 #include "shardwire/actors/tables/ballot.hpp"
 
+#include <algorithm>
+
 namespace shardwire::tables {
 
 bool ballot::hear(size_t rank, bulletin news) {
@@ -10,11 +12,19 @@ bool ballot::hear(size_t rank, bulletin news) {
     sender.proposed = std::move(news.proposed);
   if (news.offer)
     sender.offer = std::move(news.offer);
+  sender.sums.merge(news.sums);
   if (news.votes.empty())
     return false;
   sender.lost = std::move(news.lost);
   sender.knows_own_vote = sender.knows_own_vote || news.votes[own_] != vote::unknown;
-  bool is_news = false;
+  sender.knows_own_wish = std::max(sender.knows_own_wish, news.heard_wishes[own_]);
+  bool is_news = news.own_wish.serial > sender.wished.serial;
+  if (is_news)
+    sender.wished = news.own_wish;
+  if (news.settled && !settled) {
+    settle(*news.settled);
+    is_news = true;
+  }
   for (size_t i = 0; i < voters.size(); ++i) {
     auto cast = news.votes[i];
     if (i == own_ || voters[i].cast != vote::unknown ||
@@ -36,16 +46,30 @@ void ballot::cast(const expected<void>& outcome) {
     objection = outcome.error();
 }
 
+void ballot::settle(bool commits) {
+  settled = settled.value_or(commits);
+  if (!*settled && !objection)
+    objection = error{errc::cancelled, "ranks that were in doubt have settled on the old plan"};
+}
+
 bulletin ballot::tell(bool with_proposal) const {
   bulletin news{.offer = voters[own_].offer, .objection = objection};
   if (with_proposal)
     news.proposed = voters[own_].proposed;
-  for (const auto& one : voters)
+  news.sums = voters[own_].sums;
+  news.own_wish = voters[own_].wished;
+  news.settled = settled;
+  for (const auto& one : voters) {
+    if (one.wished.serial > 0)
+      news.heard_wishes[news.votes.size()] = one.wished.serial;
     news.votes.push_back(one.cast);
+  }
   return news;
 }
 
 vote ballot::verdict() const {
+  if (settled == true && voters[own_].cast == vote::yes)
+    return vote::yes;
   if (objection)
     return vote::no;
   for (const auto& one : voters)

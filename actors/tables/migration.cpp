@@ -2,6 +2,7 @@
 
 #include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/sealed.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire::tables {
@@ -22,9 +23,61 @@ view part_of(const view& memory, const box& shard, const box& region) {
 
 } // namespace
 
+migration::migration(const services& wire, const table_list& tables, shard_keeper& keeper,
+                     const table_layout& from, const table_layout& to, int64_t rank)
+    : moves(table_moves::between(from, to, rank)),
+      wire_(wire),
+      tables_(tables),
+      keeper_(keeper),
+      rank_(rank) {
+  for (auto table : moves.changed_tables) {
+    const auto& shards = from[table]; // Equal boxes are neighbours.
+    for (size_t first = 0, end = 0; first < shards.size(); first = end) {
+      bool is_holder = false;
+      for (; end < shards.size() && shards[end].region == shards[first].region; ++end)
+        is_holder = is_holder || shards[end].rank == rank;
+      if (is_holder && end - first > 1)
+        replicas_.push_back(
+            {{table, shards[first].region}, shards[first].rank, table << 32 | first});
+    }
+  }
+}
+
 migration::~migration() {
   if (offered_)
     static_cast<void>(offered_->close().get());
+}
+
+expected<void> migration::digest_replicas(sitting& call) {
+  replica_sums told;
+  for (auto& one : replicas_) {
+    wire_writer sums;
+    for (const auto& tensor : keeper_.shards.at(one.shard)) {
+      const auto& shape = tensor.memory.geometry.shape;
+      SHARDWIRE_TRY(
+          sum,
+          call.finish(wire_.digest_of(digest_part::of(tensor.memory, shape, dims(shape.size())))));
+      sums(sum);
+    }
+    one.sum = short_fingerprint(sums.bytes);
+    if (one.first_holder == rank_)
+      told[one.key] = one.sum;
+  }
+  if (!told.empty())
+    call.tell_sums(std::move(told));
+  return {};
+}
+
+expected<void> migration::compare_replicas(sitting& call) const {
+  for (const auto& one : replicas_) {
+    SHARDWIRE_TRY(first, call.sum_of(one.first_holder, one.key));
+    if (first != one.sum)
+      return fail_tensor(errc::mismatch, tables_[one.shard.table].name,
+                         "ranks {} and {} hold replicas of {} that differ in weights or states; "
+                         "make them equal first",
+                         one.first_holder, rank_, to_string(one.shard.region));
+  }
+  return {};
 }
 
 /// Each run of columns has row-wise state of its own, and so a name of its own for it.
@@ -47,7 +100,8 @@ expected<void> migration::offer(sitting& call) {
   }
   if (all.empty())
     return {};
-  SHARDWIRE_TRY(made, wire_.make_publisher(all, {.stages_on_host = true}));
+  // The votes say which ranks belong together, whichever launchers started them.
+  SHARDWIRE_TRY(made, wire_.make_publisher(all, {.stages_on_host = true, .run = "tables"}));
   offered_ = made;
   SHARDWIRE_CHECK(call.finish(made.publish(0, {}, gpu_stream::none())));
   call.offer(made.handle());
@@ -126,6 +180,7 @@ expected<void> migration::merge(sitting& call, const row_merge& rows) const {
 }
 
 expected<void> migration::run(sitting& call) {
+  SHARDWIRE_CHECK(digest_replicas(call));
   SHARDWIRE_TRY(offloaded, keeper_.make_room(moves));
   report.offloaded_bytes = offloaded;
   SHARDWIRE_CHECK(offer(call));
@@ -135,7 +190,7 @@ expected<void> migration::run(sitting& call) {
     copying.push_back(wire_.convert(from, to));
     report.copied_bytes += to.geometry.bytes();
   }
-  auto filled = pull(call);
+  auto filled = compare_replicas(call).and_then([&] { return pull(call); });
   for (const auto& one : copying)
     if (auto copied = call.finish(one); filled)
       filled = copied;

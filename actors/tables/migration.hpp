@@ -9,15 +9,15 @@ namespace shardwire::tables {
 /// plans and reads what the new ones need from other ranks.
 class migration {
 public:
-  migration(const services& wire, const table_list& tables, shard_keeper& keeper, table_moves todo)
-      : moves(std::move(todo)), wire_(wire), tables_(tables), keeper_(keeper) {}
+  migration(const services& wire, const table_list& tables, shard_keeper& keeper,
+            const table_layout& from, const table_layout& to, int64_t rank);
   migration(const migration&) = delete;
 
   /// Stops offering the old shards.
   ~migration();
 
   /// Offloads, offers, allocates and fills, in that order. Only the last waits for other ranks, so
-  /// full ranks cannot deadlock.
+  /// full ranks cannot deadlock. Replicas that differ are refused, whether or not they are read.
   expected<void> run(sitting& call);
 
   const table_moves moves;
@@ -38,6 +38,16 @@ private:
     std::vector<row_share> shares;
   };
 
+  /// An old shard of this rank that others hold too. Each compares its own with the first holder's.
+  struct replica {
+    shard_id shard;
+    int64_t first_holder = 0;
+    uint64_t key = 0; ///< The table, and the first holder's place in its layout.
+    digest sum = 0;
+  };
+
+  expected<void> digest_replicas(sitting& call);
+  expected<void> compare_replicas(sitting& call) const;
   weight weight_of(size_t table, size_t tensor, const box& old_shard, const box& region,
                    view memory) const;
   expected<void> offer(sitting& call);
@@ -49,6 +59,8 @@ private:
   const services& wire_;
   const table_list& tables_;
   shard_keeper& keeper_;
+  const int64_t rank_;
+  std::vector<replica> replicas_;
   std::optional<publisher> offered_;
   weights wanted_;
   std::vector<std::pair<view, view>> copies_;

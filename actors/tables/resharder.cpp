@@ -58,13 +58,14 @@ void resharder::enter(table_phase phase) {
   phase_ = phase;
 }
 
-expected<table_layout> resharder::check(const expected<table_plan>& plan) const {
+expected<table_layout> resharder::check(const expected<table_plan>& plan) {
   if (phase_ != table_phase::settled)
     return fail(errc::invalid_argument, "its last reshard is not over; call settle there");
   SHARDWIRE_CHECK(plan);
   SHARDWIRE_TRY(next, lay_out(tables_, *plan, layout_));
   SHARDWIRE_CHECK(check_ranks(tables_, next, std::ssize(others->ranks)));
   SHARDWIRE_CHECK(keeper_.check_budget(next, options_.rank));
+  SHARDWIRE_CHECK(old_shards().check());
   return next;
 }
 
@@ -107,6 +108,7 @@ expected<void> resharder::move(sitting& call, gpu_stream stream) {
   SHARDWIRE_CHECK(call.check());
   if (auto* home = keeper_.room->home())
     SHARDWIRE_CHECK(call.finish(cuda::work_queued_on(stream, std::span{&home, 1})));
+  SHARDWIRE_CHECK(keeper_.watch(migration_->moves.leaving));
   try {
     return migration_->run(call);
   } catch (const std::exception& problem) {
@@ -117,6 +119,7 @@ expected<void> resharder::move(sitting& call, gpu_stream stream) {
 expected<void> resharder::conclude(bool commits) {
   has_committed_ = commits;
   enter(table_phase::resharding);
+  old_shards().conclude(commits);
   if (commits) {
     auto leaving = migration_->moves.leaving;
     auto arrived = std::move(migration_->arrived);
@@ -127,6 +130,8 @@ expected<void> resharder::conclude(bool commits) {
     if (others->ballot_of(open_round_).verdict() == vote::yes) {
       others->first_round = open_round_;
       others->ballots.erase(others->ballots.begin(), others->ballots.find(open_round_));
+      others->counters.erase(others->counters.begin(),
+                             others->counters.lower_bound(open_round_.step));
     }
   } else {
     migration_.reset();
@@ -147,16 +152,17 @@ expected<void> resharder::conclude(bool commits) {
 }
 
 expected<reshard_report> resharder::reshard(sitting& call, const expected<table_plan>& plan,
-                                            gpu_stream stream) {
+                                            gpu_stream stream, std::optional<int64_t> step) {
+  SHARDWIRE_CHECK(call.check_step(step));
   auto next = check(plan);
-  auto round = call.propose(proposal_of(next));
+  call.propose(proposal_of(next), step);
   if (auto agreed = call.agree(tables_); !agreed) {
     call.cast(agreed);
     has_committed_ = false;
     return unexpected{with_losses(agreed.error())};
   }
-  open_round_ = round;
-  migration_.emplace(wire, tables_, keeper_, table_moves::between(layout_, *next, options_.rank));
+  open_round_ = call.round();
+  migration_.emplace(wire, tables_, keeper_, layout_, *next, options_.rank);
   changing_.clear();
   for (auto table : migration_->moves.changed_tables)
     changing_.push_back(tables_[table].name);
@@ -193,12 +199,12 @@ expected<bool> resharder::settle(sitting& call, plan_choice choice) {
   if (phase_ == table_phase::settled)
     return has_committed_;
   call.resume(open_round_);
-  if (choice != plan_choice::by_votes)
-    call.cancel({errc::cancelled, "a plan was chosen"});
-  auto commits = phase_ == table_phase::offloaded ? false : call.verdict({});
-  if (!commits && choice == plan_choice::by_votes)
+  auto commits = phase_ == table_phase::offloaded  ? false
+                 : choice == plan_choice::by_votes ? call.verdict({})
+                                                   : call.choose(choice == plan_choice::new_plan);
+  if (!commits)
     return unexpected{with_losses(commits.error())};
-  SHARDWIRE_CHECK(conclude(commits.value_or(choice == plan_choice::new_plan)));
+  SHARDWIRE_CHECK(conclude(*commits));
   return has_committed_;
 }
 
@@ -208,6 +214,7 @@ expected<std::vector<table_shard>> resharder::shards() {
     return fail(errc::unknown_outcome, "this rank is in doubt between two plans; call settle");
   if (phase_ == table_phase::resharding)
     return fail(errc::invalid_argument, "the shards are moving; ask in the rebuild hook, or later");
+  SHARDWIRE_CHECK(old_shards().check());
   return keeper_.lend();
 }
 

@@ -16,17 +16,18 @@ public:
 
   /// A plan that is an error still takes its turn, so that the other ranks hear of it.
   expected<reshard_report> reshard(sitting& call, const expected<table_plan>& plan,
-                                   gpu_stream stream);
+                                   gpu_stream stream, std::optional<int64_t> step);
   expected<bool> settle(sitting& call, plan_choice choice);
 
   expected<std::vector<table_shard>> shards();
   table_status status() const;
+  old_shard_watch& old_shards() { return keeper_.old_shards; }
 
-  const services wire;
+  services wire;
   const std::shared_ptr<assembly> others = std::make_shared<assembly>();
 
 private:
-  expected<table_layout> check(const expected<table_plan>& plan) const;
+  expected<table_layout> check(const expected<table_plan>& plan);
   proposal proposal_of(const expected<table_layout>& next) const;
   expected<void> run_hook(const table_hook& hook, std::string_view name) const;
   expected<void> move(sitting& call, gpu_stream stream);
@@ -39,7 +40,7 @@ private:
   shard_keeper keeper_;
   std::optional<migration> migration_;
   std::vector<std::string> changing_;
-  int64_t open_round_ = -1; ///< The last round that got as far as moving.
+  round_id open_round_; ///< The last round that got as far as moving.
   bool has_committed_ = false;
 
   /// For writing these, and for reading them or lending shards from another thread.

@@ -1,5 +1,9 @@
 #include "shardwire/actors/tables/round_counter.hpp"
 
+#include <algorithm>
+
+#include "shardwire/transport/sealed.hpp"
+
 namespace shardwire::tables {
 namespace {
 
@@ -17,19 +21,44 @@ bool may_be_for(const ballot& round, const proposal& own, size_t own_rank) {
   return !has_other_plan;
 }
 
+/// How many calls ago `second` failed on the plan of `first`, or else the largest number.
+size_t lag_of(const proposal& first, const proposal& second) {
+  const auto& failed = second.failed_plans;
+  auto mark = plan_mark(first);
+  auto found = std::find(failed.rbegin(), failed.rend(), mark);
+  return mark == 0 || found == failed.rend() ? SIZE_MAX : found - failed.rbegin() + 1;
+}
+
 } // namespace
 
-int64_t round_counter::enter(const std::map<int64_t, ballot>& known, const proposal& own,
-                             size_t own_rank) {
-  auto fits = [&](int64_t round) {
-    return !known.contains(round) || may_be_for(known.at(round), own, own_rank);
+uint64_t plan_mark(const proposal& one) {
+  return one.to == one.from ? 0 : short_fingerprint(encode(one.to));
+}
+
+std::optional<size_t> place_behind(const proposal& other, const proposal& own) {
+  bool is_retry = lag_of(other, other) == 1;
+  auto lag = lag_of(other, own);
+  if (is_retry || other.from != own.from || lag >= lag_of(own, other))
+    return std::nullopt;
+  return own.failed_plans.size() - lag;
+}
+
+round_id round_counter::enter(const std::map<round_id, ballot>& known, int64_t step,
+                              const proposal& own, size_t own_rank) {
+  auto fits = [&](int64_t attempt) {
+    auto found = known.find({step, attempt});
+    return found == known.end() || may_be_for(found->second, own, own_rank);
   };
-  auto has_failed = [&](int64_t round) {
-    return known.contains(round) && known.at(round).verdict() == vote::no;
+  auto has_failed = [&](int64_t attempt) {
+    auto found = known.find({step, attempt});
+    return found != known.end() && found->second.verdict() == vote::no;
   };
   auto counted = last_ + 1;
   // Rounds that the others have left without this rank cannot have committed.
-  auto latest = known.empty() ? counted : std::max(counted, known.rbegin()->first);
+  auto latest = counted;
+  for (auto one = known.lower_bound({step, counted}); one != known.end() && one->first.step == step;
+       ++one)
+    latest = one->first.attempt;
   bool is_retry = std::exchange(last_plan_, own.to) == own.to;
   bool should_join_latest = fits(latest) && (is_retry || !has_failed(latest));
   if (fits(counted) && !should_join_latest)
@@ -38,7 +67,7 @@ int64_t round_counter::enter(const std::map<int64_t, ballot>& known, const propo
     last_ = has_failed(latest) && came_late_ ? latest + 1 : latest;
   came_late_ = has_failed(last_);
   skipped_ += last_ - counted;
-  return last_;
+  return {step, last_};
 }
 
 } // namespace shardwire::tables

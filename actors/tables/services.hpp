@@ -3,6 +3,7 @@
 #include "shardwire/actors/publisher.hpp"
 #include "shardwire/actors/subscriber.hpp"
 #include "shardwire/actors/sync/actor_host.hpp"
+#include "shardwire/tensor/digest.hpp"
 
 namespace shardwire::tables {
 
@@ -18,6 +19,8 @@ struct services {
       make_subscriber;
   std::function<future<void>(const view& source, const view& target)> convert;
   std::function<void()> release_idle_registrations;
+  /// Set by the tables themselves, once they have an actor.
+  std::function<future<digest>(const digest_part&)> digest_of;
 };
 
 } // namespace shardwire::tables

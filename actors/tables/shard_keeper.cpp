@@ -15,8 +15,10 @@ using namespace std::chrono_literals;
 view lent_view(kept_tensor& tensor) {
   auto lent = tensor.memory;
   lent.owner = tensor.lent.lock();
-  if (!lent.owner) // Reset by hand, since the weak reference keeps the deleter.
-    lent.owner = {lent.base, [kept = tensor.memory.owner](void*) mutable { kept.reset(); }};
+  if (!lent.owner) {
+    tensor.last_loan = std::make_shared<loan>(tensor.memory);
+    lent.owner = {lent.base, [open = tensor.last_loan](void*) { open->end(); }};
+  }
   tensor.lent = lent.owner;
   return lent;
 }
@@ -79,6 +81,14 @@ std::vector<table_shard> shard_keeper::lend() {
       one.states[table.states[i].name] = lent_view(tensors[i + 1]);
   }
   return all;
+}
+
+expected<void> shard_keeper::watch(const std::vector<shard_id>& leaving) {
+  for (const auto& id : leaving)
+    for (const auto& tensor : shards.at(id))
+      if (tensor.last_loan)
+        SHARDWIRE_CHECK(old_shards.add(tables_[id.table].name, id.region, tensor.last_loan));
+  return {};
 }
 
 int64_t shard_keeper::bytes_held() const {

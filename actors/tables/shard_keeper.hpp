@@ -2,6 +2,7 @@
 
 #include "shardwire/actors/table_set.hpp"
 #include "shardwire/actors/tables/device_room.hpp"
+#include "shardwire/actors/tables/old_shard_watch.hpp"
 #include "shardwire/actors/tables/services.hpp"
 #include "shardwire/tensor/table_moves.hpp"
 
@@ -12,6 +13,7 @@ struct kept_tensor {
   bool is_offloaded = false;
   /// The owner in the user's views, which tells them from those of transfers that are ending.
   std::weak_ptr<void> lent;
+  std::shared_ptr<loan> last_loan;
 };
 
 /// In the order of `tensors_of`.
@@ -23,6 +25,7 @@ class shard_keeper {
 public:
   shard_keeper(const services& wire, const table_list& tables, cuda::context home, int64_t budget)
       : room(std::make_shared<device_room>(home, budget)),
+        old_shards(wire),
         wire_(wire),
         tables_(tables),
         budget_(budget) {}
@@ -33,6 +36,9 @@ public:
   expected<void> check_budget(const table_layout& layout, int64_t rank) const;
 
   std::vector<table_shard> lend();
+
+  /// Has `old_shards` watch those of their tensors that the user still refers to.
+  expected<void> watch(const std::vector<shard_id>& leaving);
 
   /// Offloads as little of the leaving shards as lets the arriving ones fit. Gives its bytes.
   expected<int64_t> make_room(const table_moves& moves);
@@ -49,6 +55,7 @@ public:
 
   const std::shared_ptr<device_room> room;
   shard_map shards;
+  old_shard_watch old_shards;
 
 private:
   struct stray {

@@ -9,6 +9,12 @@ namespace {
 
 using voter = ballot::voter;
 
+constexpr size_t most_failed_plans = 16;
+
+/// A frozen rank holds a choice up for this long. It hears of the choice before it can make its
+/// own.
+constexpr duration wish_patience = std::chrono::seconds{5};
+
 expected<void> compare(const proposal& own, const proposal& other, const table_list& tables,
                        const std::string& both) {
   if (own.ranks != other.ranks)
@@ -50,7 +56,7 @@ void sitting::stir() {
   all_->changed.notify_all();
 }
 
-void sitting::resume(int64_t round) {
+void sitting::resume(round_id round) {
   std::lock_guard lock{all_->mutex};
   round_ = round;
   // Each gets a fresh try before it counts as lost again.
@@ -59,13 +65,29 @@ void sitting::resume(int64_t round) {
   all_->wake();
 }
 
-int64_t sitting::propose(proposal own) {
+expected<void> sitting::check_step(std::optional<int64_t> step) const {
+  std::lock_guard lock{all_->mutex};
+  if (auto least = std::max<int64_t>(all_->first_round.step, 0); step && *step < least)
+    return fail(errc::invalid_argument,
+                "the step is {}; give one from {} up, since steps never go back", *step, least);
+  return {};
+}
+
+void sitting::propose(proposal own, std::optional<int64_t> step) {
   resume(round_);
   std::lock_guard lock{all_->mutex};
-  round_ = all_->rounds.enter(all_->ballots, own, all_->own.rank);
+  has_step_ = step.has_value();
+  if (!has_step_)
+    own.failed_plans = all_->failed_plans;
+  auto number = step.value_or(all_->first_round.step);
+  auto round = all_->counters[number].enter(all_->ballots, number, own, all_->own.rank);
+  enter_round(round, std::move(own));
+}
+
+void sitting::enter_round(round_id round, proposal own) {
+  round_ = round;
   votes().voters[all_->own.rank].proposed = std::move(own);
   all_->announce(round_, true);
-  return round_;
 }
 
 std::optional<error> sitting::interruption() const {
@@ -106,18 +128,83 @@ expected<void> sitting::check() {
 
 expected<void> sitting::agree(const table_list& tables) {
   auto agreed = compare_proposals(tables);
+  while (!agreed && go_on_for_ranks_behind(agreed.error()))
+    agreed = compare_proposals(tables);
   std::lock_guard lock{all_->mutex};
-  if (agreed)
-    all_->rounds.confirm();
-  else if (agreed.error().code == errc::plan)
-    all_->rounds.refute();
+  auto& counter = all_->counters[round_.step];
+  auto& failed = all_->failed_plans;
+  if (agreed) {
+    counter.confirm();
+    failed.clear();
+    return agreed;
+  }
+  if (agreed.error().code == errc::plan)
+    counter.refute();
+  failed.push_back(plan_mark(*votes().voters[all_->own.rank].proposed));
+  if (failed.size() > most_failed_plans)
+    failed.erase(failed.begin());
   return agreed;
+}
+
+bool sitting::go_on_for_ranks_behind(const error& failure) {
+  std::unique_lock lock{all_->mutex};
+  if (has_step_ || failure.code != errc::plan || all_->failed_plans.empty())
+    return false;
+  // Another rank's objection may have overtaken some of the proposals that it is about.
+  auto has_all = [&] {
+    return std::ranges::all_of(votes().voters, [](auto& one) { return one.proposed.has_value(); });
+  };
+  if (!all_->changed.wait_for(lock, std::min<duration>(time_left(), std::chrono::seconds{1}),
+                              has_all))
+    return false;
+  auto own = *votes().voters[all_->own.rank].proposed;
+  std::optional<size_t> earliest;
+  for (const auto& one : votes().voters) {
+    if (one.proposed->refusal)
+      return false;
+    if (one.proposed->to == own.to)
+      continue;
+    auto place = place_behind(*one.proposed, own);
+    if (!place)
+      return false;
+    earliest = std::min(earliest.value_or(*place), *place);
+  }
+  if (!earliest)
+    return false;
+  votes().cast(unexpected{blame(all_->own.rank, failure)});
+  all_->announce(round_);
+  // Each failed plan is waited for once, so that a rank that never catches up holds up no more.
+  auto& failed = all_->failed_plans;
+  failed.erase(failed.begin(), failed.begin() + static_cast<ptrdiff_t>(*earliest) + 1);
+  own.failed_plans = failed;
+  enter_round(all_->counters[round_.step].go_on(round_), std::move(own));
+  return true;
+}
+
+/// A rank that waits at a later step will not come back to this one.
+std::optional<error> sitting::find_rank_ahead() const {
+  for (auto later = all_->ballots.upper_bound({round_.step, INT64_MAX});
+       later != all_->ballots.end(); ++later) {
+    const auto& [round, theirs] = *later;
+    if (theirs.verdict() != vote::unknown)
+      continue;
+    for (size_t rank = 0; rank < theirs.voters.size(); ++rank)
+      if (theirs.voters[rank].proposed && !votes().voters[rank].proposed)
+        return make_failure(errc::plan,
+                            "rank {} is at step {}, and rank {} {}; call reshard at the same steps "
+                            "on every rank",
+                            rank, round.step, all_->own.rank,
+                            has_step_ ? fmt::format("at step {}", round_.step) : "gave no step");
+  }
+  return std::nullopt;
 }
 
 expected<void> sitting::compare_proposals(const table_list& tables) {
   auto is_missing = [](const voter& one) { return !one.proposed; };
+  std::optional<error> ahead;
   auto waited = wait("waiting for the plans", [&] {
-    return std::none_of(votes().voters.begin(), votes().voters.end(), is_missing);
+    ahead = find_rank_ahead();
+    return ahead || std::none_of(votes().voters.begin(), votes().voters.end(), is_missing);
   });
   std::lock_guard lock{all_->mutex};
   const auto& voters = votes().voters;
@@ -132,6 +219,8 @@ expected<void> sitting::compare_proposals(const table_list& tables) {
       SHARDWIRE_CHECK(compare(*voters[own].proposed, *other, tables,
                               fmt::format("ranks {} and {}", own, rank)));
   }
+  if (ahead)
+    return unexpected{*ahead};
   if (!waited && waited.error().code == errc::deadline && !votes().objection &&
       std::any_of(voters.begin(), voters.end(), is_missing))
     return fail(errc::deadline,
@@ -157,6 +246,19 @@ expected<std::vector<publisher_handle>> sitting::offers_of(const dims& ranks) {
   return offers;
 }
 
+void sitting::tell_sums(replica_sums sums) {
+  std::lock_guard lock{all_->mutex};
+  votes().voters[all_->own.rank].sums = std::move(sums);
+  all_->announce(round_);
+}
+
+expected<uint64_t> sitting::sum_of(int64_t rank, uint64_t key) {
+  SHARDWIRE_CHECK(wait(fmt::format("waiting to compare replicas with rank {}", rank),
+                       [&] { return votes().voters[rank].sums.contains(key); }));
+  std::lock_guard lock{all_->mutex};
+  return votes().voters[rank].sums.at(key);
+}
+
 void sitting::cast(const expected<void>& outcome) {
   std::lock_guard lock{all_->mutex};
   votes().cast(outcome.map_error([&](const error& one) { return blame(all_->own.rank, one); }));
@@ -174,6 +276,41 @@ expected<bool> sitting::verdict(duration grace) {
               "this rank voted yes and has no vote from {}, so it is in doubt and keeps the shards "
               "of both plans; call settle",
               ranks_where([](const voter& one) { return one.cast == vote::unknown; }));
+}
+
+expected<bool> sitting::choose(bool commits) {
+  std::unique_lock lock{all_->mutex};
+  auto& voters = votes().voters;
+  auto& own = voters[all_->own.rank].wished;
+  // Of two ranks that choose at once, at least one hears the other's wish before its own is known.
+  auto is_known_to_all = [&] {
+    for (int64_t rank = 0; rank < std::ssize(voters); ++rank)
+      if (rank != all_->own.rank && !all_->lost[rank] && voters[rank].cast == vote::yes &&
+          voters[rank].knows_own_wish < own.serial)
+        return false;
+    return true;
+  };
+  own = {own.serial + 1, commits};
+  all_->announce(round_);
+  all_->changed.wait_for(lock, wish_patience, [&] {
+    return votes().verdict() != vote::unknown || is_known_to_all() || interruption();
+  });
+  own = {own.serial + 1, std::nullopt};
+  all_->announce(round_);
+  const char* other_plan = commits ? "old" : "new";
+  if (votes().settled == !commits)
+    return fail(errc::plan, "another rank has settled on the {0} plan; settle on the {0} one too",
+                other_plan);
+  if (auto result = votes().verdict(); result != vote::unknown)
+    return result == vote::yes;
+  if (auto reason = interruption())
+    return unexpected{*reason};
+  auto disagrees = [&](const voter& one) { return one.wished.commits == !commits; };
+  if (std::ranges::any_of(voters, disagrees))
+    return fail(errc::plan, "{} chose the {} plan; settle again, with one choice on every rank",
+                ranks_where(disagrees), other_plan);
+  votes().settle(commits);
+  return commits;
 }
 
 error sitting::objection() {

@@ -13,15 +13,22 @@ public:
   /// From any thread.
   void cancel(const error& reason);
 
-  /// Enters a round, and gives its number.
-  int64_t propose(proposal own);
-  void resume(int64_t round);
+  expected<void> check_step(std::optional<int64_t> step) const;
 
-  /// Waits for every proposal, and fails unless all are equal.
+  /// Enters a round of that step, or with none of the step of the last reshard that took effect.
+  void propose(proposal own, std::optional<int64_t> step);
+  void resume(round_id round);
+  round_id round() const { return round_; }
+
+  /// Waits for every proposal, and fails unless all are equal. It waits on in later rounds for
+  /// ranks that are behind.
   expected<void> agree(const table_list& tables);
 
   void offer(const publisher_handle& shards);
   expected<std::vector<publisher_handle>> offers_of(const dims& ranks);
+
+  void tell_sums(replica_sums sums);
+  expected<uint64_t> sum_of(int64_t rank, uint64_t key);
 
   /// Fails once this rank should vote no.
   expected<void> check();
@@ -48,6 +55,10 @@ public:
   /// True for all yes, and false for a no. An `errc::unknown_outcome` if it stays open.
   expected<bool> verdict(duration grace);
 
+  /// As `verdict`, but while the votes leave it open the choice decides, unless another rank has
+  /// made or is making the opposite one.
+  expected<bool> choose(bool commits);
+
   /// The first reason for a no that this rank has heard of.
   error objection();
 
@@ -59,6 +70,9 @@ public:
 private:
   ballot& votes() const { return all_->ballot_of(round_); }
   expected<void> compare_proposals(const table_list& tables);
+  std::optional<error> find_rank_ahead() const;
+  bool go_on_for_ranks_behind(const error& failure);
+  void enter_round(round_id round, proposal own);
   std::optional<error> interruption() const;
   std::optional<error> trouble() const;
   std::string ranks_where(const std::function<bool(const ballot::voter&)>& test) const;
@@ -66,7 +80,8 @@ private:
   std::shared_ptr<assembly> all_;
   duration timeout_;
   moment deadline_;
-  int64_t round_ = 0;
+  round_id round_;
+  bool has_step_ = false;
   std::optional<error> cancelled_;
 };
 

@@ -60,18 +60,21 @@ void bind_tables(nb::module_& core) {
       .def("shards", shards_of)
       .def(
           "reshard",
-          [](self_type self, nb::handle plan, seconds timeout, intptr_t stream) {
+          [](self_type self, nb::handle plan, seconds timeout, intptr_t stream,
+             std::optional<int64_t> step) {
             auto parsed = parse_table_plan(from_python(plan));
-            return wrap(parsed ? self->reshard(*parsed, to_duration(timeout), stream_at(stream))
-                               : self->refuse(parsed.error(), to_duration(timeout)));
+            return wrap(parsed
+                            ? self->reshard(*parsed, to_duration(timeout), stream_at(stream), step)
+                            : self->refuse(parsed.error(), to_duration(timeout), step));
           },
-          "plan"_a, "timeout"_a.none(), "stream"_a)
+          "plan"_a, "timeout"_a.none(), "stream"_a, "step"_a.none())
       .def(
           "refuse",
-          [](self_type self, const std::string& cause, seconds timeout) {
-            return wrap(self->refuse({errc::invalid_argument, cause}, to_duration(timeout)));
+          [](self_type self, const std::string& cause, seconds timeout,
+             std::optional<int64_t> step) {
+            return wrap(self->refuse({errc::invalid_argument, cause}, to_duration(timeout), step));
           },
-          "cause"_a, "timeout"_a.none())
+          "cause"_a, "timeout"_a.none(), "step"_a.none())
       .def(
           "settle",
           [](self_type self, std::optional<bool> keeps_new, seconds timeout) {

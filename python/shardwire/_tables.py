@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import operator
 import re
 import sys
 import threading
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self
 from . import _core, _runtime
 from ._errors import ArgumentError, Error
 from ._futures import Future
+from ._old_shards import LentShards
 from ._shardings import Placed, Sharding, Table
 from ._tensors import current_stream, to_usual
 
@@ -77,6 +79,8 @@ class Tables:
         self._gpu = _gpu_of(device)
         self._has_budget = budget is not None
         self._hooks = {"drain": drain, "rebuild": rebuild}
+        self._rank = rank
+        self._lent = LentShards()
         self._box = _core.Mailbox.open()
         self._turn = threading.Lock()
         described = _plain(tables, Table), _plain(plan, Sharding)
@@ -93,10 +97,14 @@ class Tables:
         self._native.connect(list(handles))
 
     def shards(self, table: str | None = None) -> list[TableShard]:
-        """With no copy. A shard's memory is freed only once its tensors have gone."""
+        """With no copy. A shard's memory is freed only once its tensors have gone.
+
+        A write to a shard that has moved is lost, so the next call of this, `reshard` or `close` is
+        then a `MismatchError`. A PyTorch optimizer raises that before it writes.
+        """
         if table is not None and table not in self._native.status()["plan"]:
             raise ArgumentError(f"there is no table {table!r}; `status` lists them")
-        return [
+        shards = [
             TableShard(
                 name,
                 (offset[0], offset[1]),
@@ -106,22 +114,31 @@ class Tables:
             for name, offset, weights, states in self._native.shards()
             if table in (None, name)
         ]
+        for one in shards:
+            place = Placed(self._rank, one.offset, tuple(one.weights.shape))
+            self._lent.add(one.table, place, [one.weights, *one.states.values()])
+        return shards
 
-    def reshard(self, plan: Mapping[str, Sharding], timeout: float | None = None) -> dict[str, Any]:
+    def reshard(
+        self, plan: Mapping[str, Sharding], timeout: float | None = None, *, step: int | None = None
+    ) -> dict[str, Any]:
         """Every rank calls it with the same plan, which may leave out the tables that stay.
 
         It returns a report. After an error the rank has its old shards, unless that is an
-        `InDoubtError` or comes from `rebuild`.
+        `InDoubtError` or comes from `rebuild`. Only calls with the same `step`, such as the
+        training step, are paired.
         """
+        if step is not None and not 0 <= (step := operator.index(step)) < 2**63:
+            raise ArgumentError(f"the step is {step}; give a whole number from 0 up")
         stream = current_stream([self._gpu]) if "torch" in sys.modules else 0
         refusals: list[Exception] = []
 
         def start() -> _core.Future:
             try:
-                return self._native.reshard(_plain(plan, Sharding), timeout, stream)
+                return self._native.reshard(_plain(plan, Sharding), timeout, stream, step)
             except Exception as refusal:  # The other ranks must hear of it.
                 refusals.append(refusal)
-                return self._native.refuse(str(refusal), timeout)
+                return self._native.refuse(str(refusal), timeout, step)
 
         try:
             report: dict[str, Any] = self._run(start)
@@ -137,7 +154,8 @@ class Tables:
     ) -> bool:
         """Ends a doubt, and says whether the last reshard took effect.
 
-        `keep` counts only while the votes leave the outcome open. Choose the same on every rank.
+        `keep` counts only while the votes leave the outcome open. A choice that conflicts with
+        another rank's is a `PlanError`, and with no choice this rank follows another's.
         """
         if keep not in (None, "old", "new"):
             raise ArgumentError(f"keep is {keep!r}; use 'old', 'new', or None to await the votes")
@@ -191,6 +209,8 @@ class Tables:
             return
         name, changing = asked
         try:
+            if name == "rebuild":
+                self._lent.retire_all_but(self.status()["plan"])
             if hook := self._hooks[name]:
                 hook(changing)
             if name == "drain" and self._has_budget:

@@ -90,6 +90,16 @@ def test_weights_and_state_follow_the_plan(start):
     assert ranks.held.call().get()[2:] == [[("b", 0, 0, 30, 8)]] * 2
 
 
+def test_ranks_of_different_runs_may_share_tables(start):
+    ranks = start()
+    ranks.run.call(lambda _: os.environ.update(SHARDWIRE_RUN=str(sw.current_rank()))).get()
+    try:
+        ranks.reshard.call({"a": Sharding.table_wise(2)}).get()
+    finally:
+        ranks.run.call(lambda _: os.environ.pop("SHARDWIRE_RUN")).get()
+    assert ranks.held.call().get()[2] == [("a", 0, 0, 40, 12)]
+
+
 def test_one_ranks_mistake_fails_all_and_loses_nothing(start):
     ranks = start(budget=4440)
     before = ranks.held.call().get()
@@ -210,3 +220,40 @@ def test_torchrecs_own_plans_are_followed(start):
 def test_bad_arguments_name_their_mend(arguments, error, words):
     with pytest.raises(error, match=words):
         sw.Tables(**{"tables": TABLES, "plan": FIRST, "rank": 0, **arguments})
+
+
+@pytest.fixture
+def alone():
+    """One rank can reshard too: it cuts its table in another way."""
+    tables = sw.Tables({"a": sw.Table(8, 4)}, {"a": Sharding.table_wise(0)}, rank=0)
+    tables.connect([tables.handle])
+    return tables
+
+
+def test_an_optimizer_stops_before_it_updates_an_old_shard(alone):
+    bag = torch.nn.EmbeddingBag.from_pretrained(alone.shards()[0].weights, freeze=False)
+    optimizer = torch.optim.SGD(bag.parameters(), lr=1)
+    bag(torch.tensor([[1]])).sum().backward()
+    alone.reshard({"a": Sharding.table_wise(0)}, step=1)
+    optimizer.step()
+    alone.reshard({"a": Sharding.row_wise([0, 0])}, step=2)
+    with pytest.raises(sw.MismatchError, match="'a'.*rebuild hook"):
+        optimizer.step()
+    assert alone.shards()[0].weights[1].tolist() == [-1] * 4
+    with pytest.raises(sw.ArgumentError, match="from 2 up"):
+        alone.reshard({}, step=1)
+
+
+def test_a_fused_update_of_an_old_shard_is_reported(alone):
+    """TorchRec's kernel updates in the backward pass, with no optimizer step."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    spec = 8, 4, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
+    fused = ops.SplitTableBatchedEmbeddingBagsCodegen([spec], learning_rate=1)
+    fused.weights_host.data = alone.shards()[0].weights.view(-1)
+    alone.reshard({"a": Sharding.row_wise([0, 0])})
+    alone.shards()
+    fused(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+    with pytest.raises(sw.MismatchError, match="update is lost") as caught:
+        alone.reshard({"a": Sharding.table_wise(0)})
+    assert caught.value.tensors == ["a"]

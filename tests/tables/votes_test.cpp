@@ -206,6 +206,46 @@ TEST_F(doubt, a_choice_ends_it) {
   EXPECT_TRUE(all.is_whole());
 }
 
+TEST_F(doubt, a_choice_that_conflicts_is_refused) {
+  EXPECT_TRUE(must(all.ranks[0].settle(plan_choice::new_plan).get()));
+  EXPECT_TRUE(fails_with(all.ranks[1].settle(plan_choice::old_plan).get(), errc::plan,
+                         "settled on the new plan"));
+  EXPECT_EQ(all.ranks[1].status().phase, table_phase::in_doubt);
+  EXPECT_TRUE(must(all.ranks[1].settle().get()));
+  all.follow(swapped);
+  EXPECT_TRUE(all.is_whole());
+}
+
+TEST_F(doubt, opposite_choices_at_once_leave_one_plan) {
+  std::vector pending{all.ranks[0].settle(plan_choice::old_plan),
+                      all.ranks[1].settle(plan_choice::new_plan)};
+  auto first = pending[0].get();
+  auto second = pending[1].get();
+  ASSERT_FALSE(first && second);
+  EXPECT_TRUE(fails_with(first ? second : first, errc::plan));
+  bool commits = second.has_value();
+  settle_both(commits ? plan_choice::new_plan : plan_choice::old_plan, commits);
+  EXPECT_TRUE(all.is_whole());
+}
+
+TEST(votes, replicas_that_differ_are_refused) {
+  crew all{
+      {{"a", 640, 16, dtype::f32, {{"m"}}}}, {{"a", sharding::replicated({0, 1})}}, {{}, {}, {}}};
+  // With the first plan, no rank reads from another.
+  for (const auto& how : {sharding::row_wise({0, 1}), sharding::table_wise(2)})
+    for (bool is_state : {false, true}) {
+      auto shard = must(all.ranks[1].shards()).front();
+      auto& changed = (is_state ? shard.states.at("m") : shard.weights).data<float>()[4321];
+      changed += 1;
+      for (const auto& one : all.reshard({{"a", how}}))
+        EXPECT_TRUE(fails_with(one, errc::mismatch, "replicas"));
+      changed -= 1;
+      EXPECT_TRUE(all.is_whole());
+    }
+  must(all.reshard({{"a", sharding::row_wise({1, 2})}})[0]);
+  EXPECT_TRUE(all.is_whole());
+}
+
 TEST(votes, only_shards_with_no_live_replica_are_lost) {
   crew all{two, {{"a", sharding::replicated({0, 1})}, {"b", sharding::row_wise({0, 1})}}, {{}, {}}};
   must(all.ranks[1].close().get());
