@@ -15,49 +15,6 @@ constexpr unsigned digest_threads = 256;
 constexpr int64_t units_per_task = 128 * digest_threads;
 constexpr int64_t sampled_units_per_task = 8 * digest_threads; // Each waits for memory.
 
-struct digest_kit {
-  CUfunction digest = nullptr;
-  pinned_memory digest_table;
-};
-
-expected<digest_kit> load_digest_kit(context home) {
-  constexpr const char* text =
-#include "kernels.inc"
-      ;
-  entered in{home};
-  SHARDWIRE_CHECK(in.status);
-  SHARDWIRE_TRY(table, pin_now(home, sizeof(digest_table)));
-  digest_kit made{.digest_table = table};
-  CUmodule module = nullptr;
-  SHARDWIRE_CHECK(check(api().cuModuleLoadData(&module, text), "load its kernels"));
-  SHARDWIRE_CHECK(
-      check(api().cuModuleGetFunction(&made.digest, module, "shardwire_digest"), "load a kernel"));
-  return made;
-}
-
-/// What digests keep in one context. It is for the polling thread.
-struct digest_shop {
-  static expected<digest_shop*> of(context home) {
-    static auto* all = new std::map<const workshop*, digest_shop>;
-    SHARDWIRE_TRY(shop, workshop::of(home));
-    return &all->try_emplace(shop, digest_shop{home}).first->second;
-  }
-
-  /// Loads them in the background at the first call, and again after a failure.
-  future<digest_kit> kernels() {
-    if (!kit || (kit->done() && !kit->get())) {
-      promise<digest_kit> loaded;
-      kit = loaded.get_future();
-      closing_thread().post([loaded, in = home] { loaded.set(load_digest_kit(in)); });
-    }
-    return *kit;
-  }
-
-  context home = nullptr;
-  std::optional<future<digest_kit>> kit;
-  bool is_digest_table_taken = false;
-};
-
 /// `context_of` for many views, which asks the driver only once about each allocation that small
 /// ones share.
 class context_finder {
@@ -126,7 +83,7 @@ private:
     if (auto stopped = stop_.get_future(); stopped.done())
       return unexpected{stopped.get().error()};
     if (!kernels_) {
-      SHARDWIRE_TRY(own, digest_shop::of(home_));
+      SHARDWIRE_TRY(own, workshop::of(home_));
       kernels_ = (shop_ = own)->kernels();
     }
     if (!kernels_->done() || shop_->is_digest_table_taken)
@@ -200,8 +157,8 @@ private:
   uint64_t seed_;
   std::span<digest> sums_;
   promise<void> stop_;
-  digest_shop* shop_ = nullptr;
-  std::optional<future<digest_kit>> kernels_;
+  workshop* shop_ = nullptr;
+  std::optional<future<kernel_set>> kernels_;
   digest_table* table_ = nullptr;
   size_t next_ = 0;
   int64_t units_done_ = 0;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/cuda/digest_kernel.hpp"
 
 namespace shardwire::cuda {
 namespace {
@@ -69,11 +70,13 @@ expected<kernel_set> load_kernels(context home) {
   entered in{home};
   SHARDWIRE_CHECK(in.status);
   SHARDWIRE_TRY(mailbox, pin_now(home, sizeof(uint64_t)));
-  kernel_set made{.mailbox = mailbox};
+  SHARDWIRE_TRY(table, pin_now(home, sizeof(digest_table)));
+  kernel_set made{.mailbox = mailbox, .digest_table = table};
   CUmodule module = nullptr;
   SHARDWIRE_CHECK(check(api().cuModuleLoadData(&module, kernel_text), "load its kernels"));
-  for (auto [kernel, name] :
-       {std::pair{&made.copy, "shardwire_copy"}, {&made.atomic, "shardwire_atomic"}})
+  for (auto [kernel, name] : {std::pair{&made.copy, "shardwire_copy"},
+                              {&made.atomic, "shardwire_atomic"},
+                              {&made.digest, "shardwire_digest"}})
     SHARDWIRE_CHECK(check(api().cuModuleGetFunction(kernel, module, name), "load a kernel"));
   return made;
 }

@@ -32,7 +32,9 @@ private:
 struct kernel_set {
   CUfunction copy = nullptr;
   CUfunction atomic = nullptr;
+  CUfunction digest = nullptr;
   pinned_memory mailbox; ///< Where an atomic leaves its result.
+  pinned_memory digest_table;
 };
 
 /// What Shardwire keeps in one context, for as long as that lives.
@@ -43,9 +45,10 @@ public:
   /// Loads them in the background at the first call, and again after a failure. Thread-safe.
   future<kernel_set> kernels();
 
-  /// These two are for the polling thread, in this context.
+  /// These three are for the polling thread, in this context.
   expected<CUstream> stream(size_t lane);
   bool is_mailbox_taken = false;
+  bool is_digest_table_taken = false;
 
 private:
   context home_ = nullptr;
