@@ -38,6 +38,8 @@ public:
       own_.note_taken(filled_->outcome);
     if (!state_.is_staging)
       done ? own_.hold(filled_->outcome) : own_.hold_nothing();
+    if (!done && std::ranges::find(state_.touched, true) != state_.touched.end())
+      done.error().cause += " (the weights may be partly overwritten, and hold no version)";
     if (!done && done.error().code != errc::cancelled)
       ++own_.failed_pulls;
     state_.report.plans = own_.sources.plans_made() - plans_before_;

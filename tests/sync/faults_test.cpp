@@ -192,7 +192,8 @@ TEST_P(mid_pull, losing_the_trainer_leaves_no_version_and_quiet_memory) {
   source.call("step", {{"version", 1}});
   auto pull = reader.in.pull({}, 8s);
   strike(source, reader);
-  EXPECT_TRUE(fails_with(pull.get(), GetParam() ? errc::peer_lost : errc::deadline));
+  EXPECT_TRUE(
+      fails_with(pull.get(), GetParam() ? errc::peer_lost : errc::deadline, "partly overwritten"));
   EXPECT_EQ(reader.in.version(), std::nullopt);
   for (const auto& one : reader.tensors)
     fill(one.memory, -1);
