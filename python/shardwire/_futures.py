@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -6,7 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from . import _core, _runtime
-from ._errors import ArgumentError, DeadlineError
+from ._errors import ArgumentError, CancelledError, DeadlineError, Error
 
 T = TypeVar("T")
 
@@ -14,8 +15,22 @@ T = TypeVar("T")
 _SLICE = 0.05
 
 
+def _log_unread_error(done: _core.Future) -> None:
+    try:
+        done.result()
+    except CancelledError:
+        pass
+    except Error as failure:
+        import logging  # Slow to import, and most ranks never need it.
+
+        logging.getLogger("shardwire").error("nobody read this result: %s", failure)
+
+
 class Future(Generic[T]):
-    """The result of an operation under way. It can be awaited. Dropping it cancels nothing."""
+    """The result of an operation under way. It can be awaited.
+
+    Dropping it cancels nothing. The error of a dropped transfer or pull is logged.
+    """
 
     def __init__(
         self,
@@ -32,8 +47,19 @@ class Future(Generic[T]):
         self._lock = threading.Lock()
         self._value: tuple[T] | None = None
         self._release = release
+        self._is_unread = cancels
         if release and not self.done():
             _runtime.current().when_done(native, release)  # The future may be dropped.
+
+    def __del__(self) -> None:
+        if self._is_unread:
+            # The runtime may have ended, or belong to the process that forked this one.
+            with contextlib.suppress(Exception):
+                if self._native.wait(0):
+                    _log_unread_error(self._native)
+                else:
+                    report = functools.partial(_log_unread_error, self._native)
+                    _runtime.current().when_done(self._native, report)
 
     def done(self) -> bool:
         if (is_done := self._native.wait(0)) and self._release:
@@ -99,12 +125,14 @@ class Future(Generic[T]):
         return True
 
     def _stop(self, expired_after: float | None) -> None:
+        self._is_unread = False
         self._native.cancel(expired_after)
         # Memory is quiet far sooner. After that it waits for a user's hook, which may never end.
         if not self._native.wait(2):
             self._wait(math.inf)
 
     def _result(self) -> T:
+        self._is_unread = False
         if self._release:
             self._release()
         _core.release_objects()

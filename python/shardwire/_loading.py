@@ -33,7 +33,16 @@ from ._weights import (
     places_of,
     state_of,
 )
-from ._wrappers import SPARE, Names, is_instance, key_prefix, unwrapped
+from ._wrappers import (
+    SPARE,
+    Names,
+    is_instance,
+    is_within,
+    key_prefix,
+    merged_adapters,
+    prefix_among,
+    unwrapped,
+)
 
 _Module = torch.nn.Module
 # Their loading code renames keys, reshards or upgrades old files, and changes no value.
@@ -71,20 +80,6 @@ def _derives(part: Any) -> bool:
     return bool(hooks) and _does_more_than_copy(*hooks.values())
 
 
-def _prefix_among(name: str, prefixes: Any) -> str | None:
-    """The longest."""
-    end = len(name)
-    while prefixes and end >= 0:
-        end = name.rfind(".", 0, end)
-        if name[: end + 1] in prefixes:
-            return name[: end + 1]
-    return None
-
-
-def _is_within(name: str, prefixes: set[str]) -> bool:
-    return _prefix_among(name, prefixes) is not None
-
-
 def _form_of(value: Any) -> Any:
     """What a staging tensor is modelled on. It keeps no whole copy that a hook has made."""
     if not isinstance(value, torch.Tensor | LocalShard) or torch.nn.parameter.is_lazy(value):
@@ -120,7 +115,7 @@ class ModuleDestination(StagingDestination):
             self._aliases = {
                 name: one.detach()
                 for name, one in tensors.items()
-                if _is_within(name, self._deriving) and not self._is_staged(name)
+                if is_within(name, self._deriving) and not self._is_staged(name)
             }
         self._forms: dict[str, Any] = {}
         self._metadata = None
@@ -165,7 +160,7 @@ class ModuleDestination(StagingDestination):
         self._singles.update(
             name
             for name, one in tensors.items()
-            if id(one) in staged and not _is_within(name, self._transforming)
+            if id(one) in staged and not is_within(name, self._transforming)
         )
         return tensors
 
@@ -180,16 +175,16 @@ class ModuleDestination(StagingDestination):
                     self._long_names[name] = long_name
 
     def _is_staged(self, name: str) -> bool:
-        return name in self._singles or _is_within(name, self._transforming)
+        return name in self._singles or is_within(name, self._transforming)
 
     def _direct_tensors(self) -> dict[str, Any]:
         found = dict(self._aliases)
         for path, part in parts_of_module(self._root):
             if (prefix := self._prefixes.get(path)) is None:
                 prefix = self._prefixes[path] = Names(self._root).prefix(path).text
-            if self._runs_load and _is_within(prefix, self._transforming):
+            if self._runs_load and is_within(prefix, self._transforming):
                 continue
-            is_deriving = self._runs_load and _is_within(prefix, self._deriving)
+            is_deriving = self._runs_load and is_within(prefix, self._deriving)
             if (part._load_state_dict_pre_hooks and _transforms(part)) or (
                 part._load_state_dict_post_hooks and not is_deriving and _derives(part)
             ):
@@ -228,7 +223,7 @@ class ModuleDestination(StagingDestination):
                 layout[source] = forms[source]
             found.add(name)
         for name in sorted(self._singles - found - self._optional):
-            if not (fits(name, self._ignore) or _is_within(name, self._transforming)):
+            if not (fits(name, self._ignore) or is_within(name, self._transforming)):
                 raise plan_error(name, "no source offers it; publish it, or list it in ignore")
         return layout
 
@@ -256,10 +251,17 @@ class ModuleDestination(StagingDestination):
     def _key_of(self, name: str) -> str:
         if name in self._keys:
             return self._keys[name]
-        prefix = _prefix_among(name, self._key_prefixes) or ""
+        prefix = prefix_among(name, self._key_prefixes) or ""
         return self._key_prefixes.get(prefix, "") + name.removeprefix(prefix)
 
     def load(self, staged: Mapping[str, Any]) -> bool:
+        for name in sorted(merged_adapters(self._root)):
+            if not fits(f"{name}weight", self._ignore):
+                raise plan_error(
+                    f"{name}*",
+                    "it is merged, so the model would not apply it to the weights that have "
+                    "arrived; call unmerge_adapter() before the pull",
+                )
         if not self._runs_load:
             return False
         self._left_alone = {

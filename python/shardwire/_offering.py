@@ -25,7 +25,7 @@ from ._weights import (
     parts_of,
     state_of,
 )
-from ._wrappers import SPARE, is_module
+from ._wrappers import SPARE, is_module, is_within, merged_adapters
 
 ALWAYS_REPLICATED = [EXTRA_STATE, f"*.{EXTRA_STATE}", f"*.{SPARE}"]
 """These cannot be sharded, so all ranks that offer one must agree on it."""
@@ -51,7 +51,7 @@ class Offer:
         self,
         weights: Mapping[str, Any],
         is_of_module: bool,
-        is_zero_copy: bool,
+        counts_writes: bool,
         last_pickles: Mapping[str, bytearray],
     ) -> None:
         self.listing = Listing({}, are_written=False)
@@ -60,7 +60,7 @@ class Offer:
         self.pickles: dict[str, bytearray] = {}
         self._last_pickles = last_pickles
         self._is_of_module = is_of_module
-        self._is_zero_copy = is_zero_copy and "torch" in sys.modules
+        self._counts_writes = counts_writes and "torch" in sys.modules
         self._counted: list[tuple[int, Any, Any]] = []
         plain = getattr(sys.modules.get("torch"), "Tensor", None)
         for name, value in weights.items():
@@ -100,7 +100,7 @@ class Offer:
 
     def _add_memory(self, name: str, part: Any, tensor: Any) -> None:
         index = self.listing.add(name, part, tensor)
-        if self._is_zero_copy and index is not None and is_torch(tensor):
+        if self._counts_writes and index is not None and is_torch(tensor):
             # An operation in place raises the counter of the outermost tensor alone.
             self._counted.append((index, part.tensor if type(part) is LocalShard else part, tensor))
 
@@ -142,12 +142,11 @@ class Offer:
 class WeightSource:
     """Gives a publisher's weights as they are now."""
 
-    def __init__(self, weights: Weights, is_zero_copy: bool) -> None:
+    def __init__(self, weights: Weights) -> None:
         if isinstance(weights, Iterator):
             is_safe = _streams.only_lists(weights)
             weights = as_mapping(weights) if is_safe else _streams.captured(weights)
         self._weights = weights
-        self._is_zero_copy = is_zero_copy
         self._pickles: dict[str, bytearray] = {}
         self._captured: tuple[Offer, StorageWatch] | None = None
 
@@ -168,15 +167,20 @@ class WeightSource:
     def read(self) -> Offer:
         if self._captured:
             return self._captured[0]
-        is_of_module, is_zero_copy = is_module(self._weights), self._is_zero_copy
+        is_of_module, counts_writes = is_module(self._weights), True
         if is_of_module:
             weights: Mapping[str, Any] = state_of(self._weights)
+            # They are part of the base weights now, and a generator would apply them again.
+            if merged := merged_adapters(self._weights):
+                weights = {
+                    name: one for name, one in weights.items() if not is_within(f"{name}.", merged)
+                }
         else:
             given = self._weights() if callable(self._weights) else self._weights
             if isinstance(given, Iterator) and not _streams.only_lists(given):
-                weights, is_zero_copy = _streams.copied(given), False
+                weights, counts_writes = _streams.copied(given), False
             else:
                 weights = as_mapping(lambda: given)
-        offer = Offer(weights, is_of_module, is_zero_copy, self._pickles)
+        offer = Offer(weights, is_of_module, counts_writes, self._pickles)
         self._pickles = offer.pickles
         return offer

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from . import _core, _runtime, _weights
 from ._destinations import Destination, Layout, needs_staging
-from ._errors import ArgumentError, PlanError
+from ._errors import ArgumentError, MismatchError, PlanError
 from ._futures import Future
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
@@ -96,7 +96,7 @@ class Publisher:
         rounded: Iterable[str] = (),
         run: str | None = None,
     ) -> None:
-        self._weights = WeightSource(weights, is_zero_copy=not snapshot)
+        self._weights = WeightSource(weights)
         first = self._weights.first()
         self._native = _core.Publisher.make(
             _runtime.current().native,
@@ -113,6 +113,7 @@ class Publisher:
             "" if run is None else str(run),
         )
         self._step_watch: object = None
+        self._is_zero_copy = not snapshot
 
     @property
     def handle(self) -> PublisherHandle:
@@ -129,7 +130,8 @@ class Publisher:
             version, offer.listing.native, as_globs(unchanged), offer.listing.stream()
         )
         Future[None](pending, cancels=True).get()
-        self._step_watch = offer.counters and offer.counters.watch_optimizers()
+        if self._is_zero_copy and offer.counters:
+            self._step_watch = offer.counters.watch_optimizers()
 
     def retract(self) -> None:
         """With no snapshots, call this before changing the tensors. It waits for readers."""
@@ -288,8 +290,17 @@ class Subscriber:
 
         It moves no tensor data. If they differ it raises `MismatchError`, and gives up the version.
         """
-        self._check_storage()
-        return _future(self._native.verify(timeout, self._stream()))
+        self._check_storage(checks_values=False)
+        pending = self._native.verify(timeout, self._stream())
+
+        def finish(done: _core.Future) -> int:
+            try:
+                return int(done.result())
+            except MismatchError:  # The next pull is meant to overwrite the change.
+                self._destination.forget()
+                raise
+
+        return Future(pending, finish, cancels=True)
 
     def available(self, newer_than: int | None = None, timeout: float | None = None) -> Future[int]:
         """Waits for a version that every needed source offers. It moves no bytes.
@@ -332,10 +343,10 @@ class Subscriber:
     def _stream(self) -> int:
         return current_stream(self._destination.gpus)
 
-    def _check_storage(self) -> None:
+    def _check_storage(self, checks_values: bool = True) -> None:
         self._refuse_in_hook()
         complaint = self._destination.complaint()
-        if not complaint and self._is_at_rest():
+        if not complaint and checks_values and self._is_at_rest():
             complaint = self._destination.complaint_at_rest()
         if complaint:
             _future(self._native.invalidate()).get()

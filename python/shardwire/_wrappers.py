@@ -146,3 +146,31 @@ class Names:
                 return "base_model"
             return "base_model" if is_instance(module, "peft", "PeftModel") else None
         return "model" if _is_tuner(module) else None
+
+
+def merged_adapters(module: Any) -> set[str]:
+    """The names of PEFT's adapters that are merged into their base layers, each with a last dot."""
+    if "peft" not in sys.modules:
+        return set()
+    names = Names(root := unwrapped(module))
+    return {
+        f"{names.of_key(f'{path}.{holder}.{adapter}'.lstrip('.'))}."
+        for path, part in root.named_modules(remove_duplicate=False)
+        for adapter in vars(part).get("merged_adapters", ())
+        for holder in part.adapter_layer_names
+        if adapter in getattr(part, holder, ())
+    }
+
+
+def prefix_among(name: str, prefixes: Any) -> str | None:
+    """The longest."""
+    end = len(name)
+    while prefixes and end >= 0:
+        end = name.rfind(".", 0, end)
+        if name[: end + 1] in prefixes:
+            return name[: end + 1]
+    return None
+
+
+def is_within(name: str, prefixes: set[str]) -> bool:
+    return prefix_among(name, prefixes) is not None

@@ -1,4 +1,4 @@
-"""PyTorch's version counters, by which a zero-copy publisher notices writes to its tensors."""
+"""PyTorch's version counters, which show a write to a published tensor, or to one replica alone."""
 
 import contextlib
 import functools

@@ -58,6 +58,16 @@ def test_a_merged_trainer_fills_a_plain_generator(options):
     trainer = llama("q_proj", "v_proj", **options)
     trainer.merge_adapter()
     assert_computes_alike(sync(trainer, llama(), ignore=["*.lora_*"]), trainer)
+    assert_computes_alike(sync(trainer, llama()), trainer)
+
+
+def test_a_merged_adapter_is_applied_neither_twice_nor_never():
+    merged = llama("q_proj")
+    merged.merge_adapter()
+    with pytest.raises(sw.PlanError, match="lora_A.*no source offers it"):
+        sync(merged, llama("q_proj"))
+    with pytest.raises(sw.PlanError, match="lora_A.*unmerge_adapter"):
+        sync(llama("q_proj"), merged)
 
 
 @pytest.mark.parametrize("adapted", [(), ("q_proj",)])

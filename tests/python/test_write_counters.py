@@ -14,7 +14,7 @@ OPTIMIZERS = [{"foreach": False}, {"foreach": True}, {"fused": True}]
 
 class Counts:
     def __init__(self, weights):
-        self.offer = WeightSource(weights, is_zero_copy=True).first()
+        self.offer = WeightSource(weights).first()
         self.watch = self.offer.counters.watch_optimizers()
         self._before = self.now()
 
