@@ -11,7 +11,7 @@ set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 
 shardwire_add_test_program(gpu_test
   SOURCES copies_test.cpp digests_test.cpp remap_test.cpp routes_test.cpp
-          tables_test.cpp weights_test.cpp
+          sleep_test.cpp tables_test.cpp weights_test.cpp
   LIBRARIES fake_verbs table_crew)
 add_dependencies(gpu_test agent fake_cuda)
 add_dependencies(conformance_test fake_cuda)
