@@ -3,6 +3,8 @@
 #include <cstring>
 #include <map>
 
+#include <caf/actor_registry.hpp>
+
 #include "shardwire/actors/inline_actor.hpp"
 #include "shardwire/tensor/fail.hpp"
 

@@ -41,7 +41,12 @@ namespace {
 using namespace std::chrono_literals;
 
 struct tls_config : configured {
-  tls_config() { load<caf::openssl::manager>(); }
+  tls_config() {
+    load<caf::openssl::manager>();
+    // These tests have no certificates. CAF 0.17 then picks such a cipher by itself, and 1.1 does
+    // not.
+    caf::put(content, "caf.openssl.cipher-list", "AECDH-AES256-SHA@SECLEVEL=0");
+  }
 };
 
 /// Two applications that have linked through Shardwire first, and then through TLS.
@@ -86,6 +91,10 @@ TEST_F(own_routes, an_actor_of_such_a_route_is_refused_inside_a_message_to_a_thi
   auto far = must(client.wire->find_actor(third.wire->address(), "doubler").get());
   EXPECT_TRUE(fails_with(ask<void>(far, caf::put_atom_v, secure).get(20s), errc::invalid_argument,
                          "CAF's own connections"));
+  std::vector<caf::actor> mixed{client.served, secure};
+  EXPECT_TRUE(
+      fails_with(ask<void>(far, mixed).get(20s), errc::invalid_argument, "CAF's own connections"));
+  EXPECT_EQ(must(ask<int32_t>(far, 1).get(20s)), 2);
 }
 
 } // namespace

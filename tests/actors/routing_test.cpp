@@ -24,6 +24,10 @@ struct routing : ::testing::Test {
   node third{"actors", first.system.node()};
 };
 
+// CAF 1.1 deprecates exit handlers, but they are the one way that both versions have.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 /// Links itself to the actor that it is sent, and passes each exit message on.
 caf::behavior link_watcher(caf::event_based_actor* self, const caf::actor& listener) {
   self->set_exit_handler([self, listener](const caf::exit_msg& exit) {
@@ -38,6 +42,8 @@ caf::behavior link_watcher(caf::event_based_actor* self, const caf::actor& liste
           },
           [](caf::get_atom) { return caf::ok_atom_v; }};
 }
+
+#pragma GCC diagnostic pop
 
 TEST_F(routing, each_name_leads_to_the_runtime_that_was_asked) {
   std::array<node*, 3> nodes{&first, &second, &third};
@@ -150,12 +156,12 @@ TEST_F(routing, a_large_message_that_is_sent_just_before_the_end_arrives) {
 TEST_F(routing, only_a_runtime_that_says_so_or_refuses_a_dial_has_gone) {
   auto remote = find(first, second);
   stop_actor(second.served);
-  must(end_of(remote).get(20s));
+  ASSERT_TRUE(end_of(remote).get(20s));
   EXPECT_FALSE(ask<int32_t>(remote, 1).get(20s).error().is_peer_gone);
 
   remote = find(first, third);
   third.wire.reset();
-  must(end_of(remote).get(20s));
+  ASSERT_TRUE(end_of(remote).get(20s));
   EXPECT_TRUE(ask<int32_t>(remote, 1).get(20s).error().is_peer_gone);
   EXPECT_TRUE(first.wire->find_actor(third.wire_address, "doubler").get().error().is_peer_gone);
 }
