@@ -44,8 +44,8 @@ void operation::staging_ended(std::list<staged>::iterator entry,
   }
   if (outcome || failure_)
     return finish_if_quiet();
-  if (!is_at_owner || outcome.error().cause != connection_lost().cause ||
-      ++origin.failures == max_lost_connections)
+  bool may_reconnect = outcome.error().code == errc::peer_lost && !outcome.error().is_peer_gone;
+  if (!is_at_owner || !may_reconnect || ++origin.failures == max_lost_connections)
     return fail_leg(origin, outcome.error());
   ++core_.retries;
   route(std::move(origin));

@@ -60,18 +60,36 @@ int free_port() {
              : 29500;
 }
 
+/// The numbers in one line of a process's status file.
+dims status_field(const std::filesystem::path& process, const std::string& label) {
+  std::ifstream file{process / "status"};
+  dims numbers;
+  for (std::string line; numbers.empty() && std::getline(file, line);)
+    if (line.starts_with(label + ":"))
+      for (auto part : split(line, '\t'))
+        if (auto number = parse_integer(part))
+          numbers.push_back(*number);
+  return numbers;
+}
+
+/// A process's pid in the namespace of /proc, and then in each one nested in that, down to its own.
+dims pids_of(const std::filesystem::path& process) {
+  auto nested = status_field(process, "NSpid");
+  return nested.empty() ? status_field(process, "Pid") : nested;
+}
+
+/// By their pids in this process's namespace, which need not be the one that /proc shows.
 std::vector<pid_t> children() {
   std::vector<pid_t> found;
+  auto own = pids_of("/proc/self");
   std::error_code problem;
-  for (std::filesystem::directory_iterator entry{"/proc", problem}, end; !problem && entry != end;
-       entry.increment(problem)) {
-    auto pid = parse_integer(entry->path().filename().string());
-    std::string status;
-    if (std::ifstream file{entry->path() / "stat"}; !pid || !std::getline(file, status, '\0'))
+  for (std::filesystem::directory_iterator entry{"/proc", problem}, end;
+       !own.empty() && !problem && entry != end; entry.increment(problem)) {
+    if (!parse_integer(entry->path().filename().string()) ||
+        status_field(entry->path(), "PPid") != dims{own.front()})
       continue;
-    auto fields = split(std::string_view{status}.substr(status.rfind(')') + 1), ' ');
-    if (fields.size() > 2 && parse_integer(fields[2]) == ::getpid())
-      found.push_back(static_cast<pid_t>(*pid));
+    if (auto pids = pids_of(entry->path()); pids.size() >= own.size())
+      found.push_back(static_cast<pid_t>(pids[own.size() - 1]));
   }
   return found;
 }

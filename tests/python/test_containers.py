@@ -78,5 +78,12 @@ def test_pulls_tables_and_the_store_reach_the_right_peer():
     subprocess.run([*CONTAINER, sys.executable, __file__], check=True, timeout=120)
 
 
+def test_a_keeper_ends_orphans_though_proc_is_of_another_namespace(tmp_path):
+    rank = 'setsid sh -c "echo \\$\\$ > orphan; exec sleep 600" & until [ -s orphan ]; do :; done'
+    script = '"$0" -m shardwire launch --mesh n=1 -- sh -c "$1" && ! kill -0 "$(cat orphan)"'
+    command = [*CONTAINER, "sh", "-c", script, sys.executable, rank]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
+
+
 if __name__ == "__main__":
     drive()
