@@ -48,7 +48,7 @@ def _announce_abrupt_exit() -> None:
         _core.announce_exit(status)
         end(status)
 
-    os._exit = announce_and_end  # type: ignore[assignment]
+    os._exit = announce_and_end
 
 
 def _is_multiprocessing_child() -> bool:
@@ -266,10 +266,10 @@ class Store:
             replicas: dict[str, Any] = {}
             for name, one in value.tensors.items():
                 (replicas if is_whole_job and values.is_spare_replica(one) else sent)[name] = one
-            listings += [Listing(sent, are_written=False), Listing(replicas, are_written=False)]
-            agreed = value.agreed() if writers > 1 else {}
-            natives = [one.native for one in listings[-2:]]
-            items.append((key, *natives, is_spread, value.format, list(agreed.items())))
+            own, compared = (Listing(one, are_written=False) for one in (sent, replicas))
+            listings += own, compared
+            agreed = list(value.agreed().items()) if writers > 1 else []
+            items.append((key, own.native, compared.native, is_spread, value.format, agreed))
         stream = _stream(listings)
         pending = self._native().put(
             items, writers, version, replicated, run or "", timeout, stream
