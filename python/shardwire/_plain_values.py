@@ -31,7 +31,7 @@ def mismatch(name: str, cause: str) -> MismatchError:
     return failure
 
 
-def _are_named_groups(path: Path, value: Any) -> bool:
+def are_named_groups(path: Path, value: Any) -> bool:
     """Whether these are an optimizer's groups, with names for their parameters.
 
     Numbers would mean other parameters on each writer, and so cannot be merged.
@@ -68,7 +68,7 @@ def texts_to_agree_on(leaves: Iterable[tuple[Path, Any]]) -> dict[str, str]:
     """Lets the store refuse a put whose simple values `merge` would refuse to a reader."""
     values = {}
     for path, value in leaves:
-        if _are_named_groups(path, value):
+        if are_named_groups(path, value):
             for group in value:
                 for name in group["params"]:
                     values[name_of((*path, name))] = _settings_of(group)
@@ -178,7 +178,7 @@ def merge(writers: Iterable[Iterable[tuple[Path, Leaf]]]) -> tuple[dict[Path, Le
                 conflicts.append(path)
         elif all(_are_same(first, one) for one in others):
             merged[path] = first
-        elif all(_are_named_groups(path, one) for one in values) and (
+        elif all(are_named_groups(path, one) for one in values) and (
             groups := _merged_groups([one for one in values if one is not None])
         ):
             merged[path] = [groups]

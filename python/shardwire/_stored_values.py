@@ -15,7 +15,16 @@ from . import _core
 from ._containers import fill, has_destinations, is_array, is_composite, replaced
 from ._errors import ArgumentError, plan_error
 from ._messages import pickle_apart, unpickle_with
-from ._plain_values import Leaf, Path, is_empty_dict, merge, mismatch, name_of, texts_to_agree_on
+from ._plain_values import (
+    Leaf,
+    Path,
+    are_named_groups,
+    is_empty_dict,
+    merge,
+    mismatch,
+    name_of,
+    texts_to_agree_on,
+)
 from ._tensors import is_torch, to_array, to_torch, to_usual, why_not_plain
 from ._weights import LocalShard, is_dtensor, parts_of
 
@@ -163,6 +172,10 @@ def _part(state: Mapping[Any, Any]) -> tuple[dict[str, Any], list[tuple[Path, Le
     leaves: list[tuple[Path, Leaf]] = []
     for path, value in _leaves(state):
         name = name_of(path)
+        if are_named_groups(path, value):
+            # A rate that is a tensor goes with its group, whose place may change in a merge.
+            leaves.append((path, [value]))
+            continue
         if not is_tensor(value):
             leaves.append((path, [replaced(value, _LISTED + name, take_out)]))
             continue
@@ -180,7 +193,7 @@ def destinations(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 def fill_pickled(into: Mapping[Any, Any], state: dict[Any, Any]) -> None:
     for path, target in _leaves(into):
-        if is_tensor(target) or not has_destinations(target):
+        if is_tensor(target) or are_named_groups(path, target) or not has_destinations(target):
             continue
         parent: Any = state
         for key in path[:-1]:

@@ -145,6 +145,17 @@ def test_the_optimizers_of_pipeline_stages_load_into_the_whole_model(store):
     assert optimizer.param_groups[2]["lr"] == 0.5
 
 
+def test_rates_that_are_tensors_stay_with_their_groups(store):
+    def state(name, rate):
+        return {"param_groups": [{"params": [name], "lr": torch.tensor(rate)}]}
+
+    put_all(store, state("b", 2), state("a", 1))
+    into = state("b", 0)
+    got = store.get_state_dict("state", into).get()
+    assert got["param_groups"] == [{"params": ["a"], "lr": 1}, {"params": ["b"], "lr": 2}]
+    assert into == state("b", 0)
+
+
 @pytest.mark.parametrize(
     "first, second, where",
     [
