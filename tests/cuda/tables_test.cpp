@@ -12,6 +12,18 @@ TEST_F(gpu, tables_follow_random_plans) {
     check_random_plans({.transport = transport}, 12, 0);
 }
 
+TEST_F(gpu, a_write_to_an_old_shard_is_reported) {
+  crew all{{{"a", 64, 16}}, {{"a", sharding::table_wise(0)}}, {{.gpu = 0}, {.gpu = 1}}};
+  auto kept = must(all.ranks[0].shards());
+  must(all.reshard({{"a", sharding::table_wise(1)}})[0]);
+  must(all.ranks[0].shards());
+  auto zeros = must(view::allocate(dtype::f32, {1}));
+  copy_with_gpu(kept[0].weights.data(), zeros.data(), kept[0].weights.with(zeros.geometry));
+  kept.clear();
+  EXPECT_TRUE(fails_with(all.ranks[0].shards(), errc::mismatch));
+  EXPECT_TRUE(eventually([&] { return all.ranks[0].status().device_bytes == 0; }));
+}
+
 TEST_F(gpu, the_store_takes_and_fills_device_memory) {
   store_setup all;
   auto tensor = make({300, 200}, 1, dtype::f32);
