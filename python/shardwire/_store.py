@@ -260,7 +260,8 @@ class Store:
             raise TypeError(f"run is {run!r}; use text")
         if writers > 1 and _is_multiprocessing_child():
             _announce_abrupt_exit()
-        items, listings = [], []
+        items = []
+        listings: list[Listing] = []
         for key, value in encoded.items():
             sent: dict[str, Any] = {}
             replicas: dict[str, Any] = {}
