@@ -1,7 +1,5 @@
 #include "shardwire/transport/page_probe.hpp"
 
-#include <unistd.h>
-
 #include <cstring>
 #include <ranges>
 #include <unordered_set>
@@ -25,9 +23,24 @@ uint64_t make_marker() {
   return marker;
 }
 
+/// No system has smaller ones, and a larger page merely gets several markers.
+constexpr uintptr_t smallest_page = 4096;
+
 uintptr_t page_start(const std::byte* address) {
-  static const auto page = static_cast<uintptr_t>(::getpagesize());
-  return reinterpret_cast<uintptr_t>(address) & ~(page - 1);
+  return reinterpret_cast<uintptr_t>(address) / smallest_page * smallest_page;
+}
+
+/// An estimate, which is exact enough for long runs.
+size_t pages_in(const std::vector<transfer_piece*>& pieces) {
+  size_t pages = 0;
+  for (const auto* piece : pieces)
+    pages += piece->pattern.bytes() / smallest_page + 2;
+  return pages;
+}
+
+/// Nearly all markers are whole, and a size that the compiler knows lets cache misses overlap.
+void copy_marker(void* to, const void* from, uint32_t size) {
+  size == marker_bytes ? std::memcpy(to, from, marker_bytes) : std::memcpy(to, from, size);
 }
 
 bool needs_probe(const transfer_piece& piece, int64_t last_old_region) {
@@ -51,8 +64,10 @@ page_probe::page_probe(const std::vector<transfer_piece*>& pieces, int64_t last_
     const auto& piece = *pieces[i];
     if (!needs_probe(piece, last_old_region))
       continue;
-    if (marks_.empty())
+    if (marks_.empty()) {
       marker_ = make_marker();
+      marks_.reserve(pages_in(pieces));
+    }
     for (run_cursor cursor{piece.pattern, {0, piece.pattern.bytes()}}; !cursor.done();) {
       auto run = cursor.peek();
       auto* begin = piece.local.data() + run.target;
@@ -63,17 +78,16 @@ page_probe::page_probe(const std::vector<transfer_piece*>& pieces, int64_t last_
 }
 
 void page_probe::mark_run(address_range run, uint32_t piece) {
-  const auto page = static_cast<uintptr_t>(::getpagesize());
   while (!run.empty()) {
     auto start = page_start(run.begin);
-    auto in_page = run.within({run.begin, reinterpret_cast<std::byte*>(start + page)});
+    auto in_page = run.within({run.begin, reinterpret_cast<std::byte*>(start + smallest_page)});
     run.begin = in_page.end;
     if (!marks_.empty() && marks_.back().piece == piece && marks_.back().size == marker_bytes &&
         page_start(marks_.back().address) == start)
       continue;
     mark made{in_page.begin, 0, piece, std::min<uint32_t>(in_page.size(), marker_bytes)};
-    std::memcpy(&made.covered, made.address, made.size);
-    std::memcpy(made.address, &marker_, made.size);
+    copy_marker(&made.covered, made.address, made.size);
+    copy_marker(made.address, &marker_, made.size);
     marks_.push_back(made);
   }
 }
@@ -84,7 +98,9 @@ bool page_probe::is_intact(const mark& one) const {
 
 page_probe::findings page_probe::check(const std::vector<transfer_piece*>& pieces) const {
   auto survives = [this](const mark& one) {
-    return std::memcmp(one.address, &marker_, std::min(one.size, common_marker_bytes)) == 0;
+    return one.size >= common_marker_bytes
+               ? std::memcmp(one.address, &marker_, common_marker_bytes) == 0
+               : is_intact(one);
   };
   if (std::ranges::none_of(marks_, survives))
     return {};
