@@ -96,12 +96,12 @@ class Handle:
         memory, gpu = borrow(local)
         runtime = _runtime.current().native
         stream = current_stream([gpu])
-        hold = StorageHold([local])
         pending = _core.transfer(runtime, is_write, self._native, memory, timeout, stream)
         if not is_write:
             note_write(local)
-        if pending.wait(0):
+        if pending.wait(0):  # A small read needs no hold beyond this call.
             return Future(pending, cancels=True)
+        hold = StorageHold([local])
         written = [] if is_write else [local]
 
         def finish(done: _core.Future) -> Any:

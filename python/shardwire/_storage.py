@@ -67,7 +67,8 @@ class StorageHold:
     """
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        kept, fixed = [], []
+        kept: list[Any] = []
+        fixed: list[Any] = []
         self._kept: object = None
         self._refusals: list[object] = []
         for tensor in tensors:
@@ -93,45 +94,40 @@ class StorageHold:
 
 
 class YieldingHold(StorageHold):
-    """For a use that can be given up. It refuses nothing, and a storage's `resize_`, which is how
-    offloading frees memory, first calls `give_up`. That may release the hold."""
+    """For a use that can be given up, so it refuses nothing.
+
+    A storage's `resize_`, which is how offloading frees memory, first calls `give_up`. That may
+    release the hold.
+    """
 
     def __init__(self, tensors: Iterable[Any], give_up: Callable[[], None]) -> None:
         super().__init__(tensors)
         self.allow_resizing()
         self.give_up = give_up
-        self._watches = [_ResizeWatch.of(one) for one in self._storages]
-        for watch in self._watches:
-            watch.holds.append(weakref.ref(self))
+        self.storage_ids = {id(one) for one in self._storages}  # PyTorch has one object for each.
+        if self._storages:
+            _watch_resizes()
+            _yielding_holds.add(weakref.ref(self, _yielding_holds.discard))
 
     def release(self) -> None:
-        watches, self._watches = self._watches, []
-        for watch in watches:
-            watch.forget(self)
+        self.storage_ids = set()
         super().release()
 
 
-class _ResizeWatch:
-    """Takes the place of one storage's `resize_`. PyTorch has one Python object for a storage."""
+_yielding_holds: set[weakref.ref[YieldingHold]] = set()
 
-    def __init__(self, storage: Any) -> None:
-        self._storage = weakref.ref(storage)
-        self.holds: list[weakref.ref[YieldingHold]] = []
 
-    @classmethod
-    def of(cls, storage: Any) -> "_ResizeWatch":
-        watch: _ResizeWatch = vars(storage).setdefault("resize_", cls(storage))
-        watch.holds = [one for one in watch.holds if one() is not None]
-        return watch
+@functools.cache
+def _watch_resizes() -> None:
+    """On the class, since an object for each storage would set off the garbage collector."""
+    storage_type = sys.modules["torch"].UntypedStorage
+    resize = storage_type.resize_
 
-    def forget(self, hold: YieldingHold) -> None:
-        self.holds = [one for one in self.holds if one() not in (None, hold)]
-        if not self.holds and (storage := self._storage()) is not None:
-            vars(storage).pop("resize_", None)
-
-    def __call__(self, size: int) -> Any:
-        storage: Any = self._storage()
-        for one in list(self.holds):
-            if (hold := one()) is not None and one in self.holds:
+    @functools.wraps(resize)
+    def give_up_and_resize(storage: Any, size: int) -> Any:
+        for one in _yielding_holds.copy():
+            if (hold := one()) and id(storage) in hold.storage_ids:
                 hold.give_up()
-        return type(storage).resize_(storage, size)
+        return resize(storage, size)
+
+    storage_type.resize_ = give_up_and_resize
