@@ -2,9 +2,11 @@
 
 #include <arpa/inet.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <iostream>
+#include <set>
 
 #include "shardwire/runtime/command/commands.hpp"
 #include "shardwire/runtime/command/doctor_gpus.hpp"
@@ -111,6 +113,26 @@ json describe_limits(const settings& options) {
           {"yama_ptrace_scope", has_yama ? json(scope) : json{}}};
 }
 
+/// Only their names, since a value may be a secret.
+std::set<std::string> ignored_variables() {
+  constexpr std::string_view prefix = "SHARDWIRE_";
+  // These are no settings, and say how a process is launched.
+  const std::set<std::string_view> for_launching{
+      "CONFIG",  "COORDINATES", "DEVICE",          "GENERATION", "JOB_UID", "KEEPER",     "MESH",
+      "MESH_ID", "MESH_NAME",   "OUTER_LAUNCHERS", "PROGRAM",    "RANK",    "RENDEZVOUS", "RUN"};
+  auto known = settings{}.describe();
+  known.try_emplace("token");
+  std::set<std::string> ignored;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view text = *entry;
+    auto name = text.substr(0, text.find('='));
+    if (name.starts_with(prefix) && !for_launching.contains(name.substr(prefix.size())) &&
+        !known.contains(to_lower(name.substr(prefix.size()))))
+      ignored.emplace(name);
+  }
+  return ignored;
+}
+
 std::vector<std::string> advise(const json& report, const settings& options) {
   std::vector<std::string> advice;
   const auto& limits = report["limits"];
@@ -187,6 +209,9 @@ void print_report(const json& report, const settings& options) {
   for (const auto& [key, value] : options.describe())
     if (value != defaults[key])
       std::cout << std::exchange(heading, "") << fmt::format("  {} = {}\n", key, printable(value));
+  heading = "Ignored variables\n";
+  for (const auto& name : report["ignored_variables"])
+    std::cout << std::exchange(heading, "") << "  " << printable(name.get<std::string>()) << '\n';
   std::cout << "What to change\n" << (report["advice"].empty() ? "  nothing\n" : "");
   for (const auto& line : report["advice"])
     std::cout << "  - " << printable(line.get<std::string>()) << '\n';
@@ -200,7 +225,8 @@ expected<void> run_doctor(const settings& options, bool as_json) {
               {"gpus", describe_gpus(for_trials(options))},
               {"nics", nics},
               {"limits", describe_limits(options)},
-              {"settings", options.describe()}};
+              {"settings", options.describe()},
+              {"ignored_variables", ignored_variables()}};
   report["advice"] = advise(report, options);
   if (as_json)
     std::cout << dump(report) << '\n';

@@ -21,6 +21,16 @@ def test_doctor_says_the_same_in_words_and_in_json():
         assert line in words
 
 
+def test_doctor_lists_the_variables_that_it_ignores():
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SHARDWIRE_")}
+    env |= {"SHARDWIRE_TOKEN": "a secret", "SHARDWIRE_RUN": "first", "SHARDWIRE_FAN_OUT": "4"}
+    assert "Ignored" not in run("doctor", env=env).stdout
+    env |= {"SHARDWIRE_PASSPHRASE": "hunter2"}
+    assert run_json("doctor", env=env)["ignored_variables"] == ["SHARDWIRE_PASSPHRASE"]
+    words = run("doctor", env=env).stdout
+    assert "Ignored variables\n  SHARDWIRE_PASSPHRASE\n" in words and "hunter2" not in words
+
+
 def test_doctor_tries_the_addresses():
     assert "cannot listen" in str(run_json("doctor", "--set", "listen=192.0.2.77")["advice"])
     assert "not an address" in str(run_json("doctor", "--set", "advertise=host:x")["advice"])
