@@ -7,8 +7,8 @@ namespace {
 using clock = std::chrono::steady_clock;
 
 /// On the loop. A rank that is known to be gone, or whose queue is full, fails before this returns.
-void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
-          const std::string& actor, std::string letter, each_result each) {
+void send_letter(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
+                 const std::string& actor, std::string letter, each_result each) {
   struct callees {
     std::vector<peer_id> addresses;
     std::vector<std::tuple<size_t, int64_t, mesh_directory::load*>> places;
@@ -38,6 +38,16 @@ void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> 
             rank, all->addresses[callee], result.error(),
             [each, index = index](error why) { each(index, unexpected{std::move(why)}); });
       });
+}
+
+/// For messages whose results somebody reads.
+void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
+          const std::string& actor, std::string letter, each_result each) {
+  send_letter(mesh, ranks, actor, std::move(letter),
+              [mesh, actor, ranks = dims{ranks.begin(), ranks.end()}, each = std::move(each)](
+                  size_t index, expected<json> said) {
+                each(index, mesh->with_failed_broadcast(actor, ranks[index], std::move(said)));
+              });
 }
 
 int64_t least_loaded(mesh_directory& mesh, const dims& ranks, const std::string& actor) {
@@ -114,17 +124,24 @@ future<void> actor_mesh::broadcast(const std::string& endpoint, const json& argu
       *this, endpoint, arguments, [*this, endpoint, kept](std::string letter, const auto& result) {
         for (auto rank : processes())
           ++directory_->open_broadcasts[rank];
-        send(directory_, processes(), actor_, std::move(letter),
-             [*this, result, kept, what = actor_ + "." + endpoint](size_t index,
-                                                                   const expected<json>& said) {
-               --directory_->open_broadcasts[processes()[index]];
-               if (said || said.error().code == errc::cancelled)
-                 return;
-               if (result.get_future().done())
-                 directory_->log->warn(
-                     fmt::format("a broadcast of {} failed: {}", what, to_string(said.error())));
-               result.set(unexpected{said.error()});
-             });
+        auto is_queued = std::make_shared<bool>(false);
+        send_letter(directory_, processes(), actor_, std::move(letter),
+                    [*this, result, kept, is_queued, what = actor_ + "." + endpoint](
+                        size_t index, const expected<json>& said) {
+                      --directory_->open_broadcasts[processes()[index]];
+                      if (said || said.error().code == errc::cancelled)
+                        return;
+                      if (!*is_queued && !result.get_future().done())
+                        return result.set(unexpected{said.error()});
+                      auto failure = said.error();
+                      failure.cause =
+                          fmt::format("a broadcast of {} failed: {}", what, failure.cause);
+                      if (*is_queued)
+                        directory_->note_failed_broadcast(actor_, processes()[index], failure);
+                      else // The future has failed already, for another rank.
+                        directory_->log->warn(to_string(failure));
+                    });
+        *is_queued = true;
         result.set({});
       });
 }
@@ -146,7 +163,10 @@ future<void> actor_mesh::stream(const std::string& endpoint, const json& argumen
 future<void> actor_mesh::stop() const {
   return mesh_access::services(*this)
       .call("stop_actor", {{"name", actor_}})
-      .then([](const call_results& all) { return all.check(); });
+      .then([*this](const call_results& all) {
+        directory_->forget_failed_broadcasts(actor_, processes());
+        return all.check();
+      });
 }
 
 } // namespace shardwire

@@ -82,8 +82,9 @@ public:
   /// Calls the rank with the fewest open calls.
   future<json> choose(const std::string& endpoint, const json& arguments = {}) const;
 
-  /// Done once it is queued for every rank. A later failure is only logged. `kept`, such as a
-  /// buffer whose handle is an argument, lives until all have answered.
+  /// Done once it is queued for every rank. If it fails on a rank later, `on_change` hears of it,
+  /// and that rank's next answer is replaced by the error. `kept`, such as a buffer whose handle is
+  /// an argument, lives until all have answered.
   future<void> broadcast(const std::string& endpoint, const json& arguments = {},
                          const std::shared_ptr<void>& kept = {}) const;
 
@@ -135,8 +136,8 @@ public:
   /// Done when `states` is current.
   future<void> refresh() const;
 
-  /// Hears of each of these ranks that is not running now, and then of every change. It runs on one
-  /// of Shardwire's threads, and must not block or throw.
+  /// Hears of each of these ranks that is not running now, and then of every change and every
+  /// failed broadcast. It runs on one of Shardwire's threads, and must not block or throw.
   void on_change(std::function<void(const rank_state&)> listener) const;
 
   /// Done when every rank has joined. It fails if one has ended.

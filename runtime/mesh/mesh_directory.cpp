@@ -277,6 +277,38 @@ future<call_results> mesh_directory::confirm_broadcasts() {
   return gather(pending);
 }
 
+void mesh_directory::note_failed_broadcast(const std::string& actor, int64_t rank,
+                                           const error& failure) {
+  log->warn(to_string(failure));
+  failed_broadcasts_.try_emplace({actor, rank}, failure);
+  auto news = state(rank);
+  news.failed_broadcast = failure;
+  for (const auto& changed : listeners_)
+    changed(news);
+}
+
+expected<json> mesh_directory::with_failed_broadcast(const std::string& actor, int64_t rank,
+                                                     expected<json> result) {
+  auto found = failed_broadcasts_.empty() ? failed_broadcasts_.end()
+                                          : failed_broadcasts_.find({actor, rank});
+  // A call's own failure comes first, and the broadcast's waits for the next call.
+  if (!result || found == failed_broadcasts_.end())
+    return result;
+  auto failure = std::move(failed_broadcasts_.extract(found).mapped());
+  failure.cause = "this call ran, but before it " + failure.cause;
+  failure.is_peer_gone = false; // It has just answered.
+  return unexpected{std::move(failure)};
+}
+
+void mesh_directory::forget_failed_broadcasts(const std::string& actor, const dims& ranks) {
+  calls->loop().post([self = shared_from_this(), actor,
+                      ranks = std::set<int64_t>{ranks.begin(), ranks.end()}] {
+    std::erase_if(self->failed_broadcasts_, [&](const auto& entry) {
+      return (actor.empty() || entry.first.first == actor) && ranks.contains(entry.first.second);
+    });
+  });
+}
+
 void mesh_directory::close() {
   is_closed_ = true;
   auto ended = std::exchange(waiters_, {});

@@ -63,6 +63,17 @@ public:
   /// On the loop. Done when the ranks have received the broadcasts that they have not answered.
   future<call_results> confirm_broadcasts();
 
+  /// On the loop. Tells the log and the listeners, and keeps the failure for
+  /// `with_failed_broadcast`.
+  void note_failed_broadcast(const std::string& actor, int64_t rank, const error& failure);
+
+  /// On the loop. Gives a call's result, or once the failure of an earlier broadcast to that actor.
+  expected<json> with_failed_broadcast(const std::string& actor, int64_t rank,
+                                       expected<json> result);
+
+  /// For actors that were ended on purpose. An empty name stands for all.
+  void forget_failed_broadcasts(const std::string& actor, const dims& ranks);
+
   void close();
 
   /// What `choose` goes by.
@@ -104,6 +115,8 @@ private:
   std::vector<listener> listeners_;
   std::list<waiter> waiters_;
   std::map<size_t, error> losses_;
+  /// By actor and rank, the first that no call has reported.
+  std::map<std::pair<std::string, int64_t>, error> failed_broadcasts_;
   std::map<size_t, timer> retries_;
   std::list<std::shared_ptr<turn>> queue_;
   std::vector<int64_t> versions_; ///< The latest heard from each keeper.

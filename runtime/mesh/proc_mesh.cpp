@@ -162,18 +162,22 @@ future<void> proc_mesh::respawn(duration timeout) const {
     return failed_future<void>(
         {errc::invalid_argument,
          "another launcher started this mesh; restart its ranks through that one"});
-  return chain(ask_keepers(*directory_, processes(), "respawn"),
-               [mesh = directory_, timeout](const expected<call_results>& all) {
-                 using generations = std::map<int64_t, int64_t>;
-                 auto lists = all.and_then(
-                     [](const auto& said) { return said.template values<generations>(); });
-                 if (!lists)
-                   return failed_future<void>(lists.error());
-                 generations next;
-                 for (auto& one : *lists)
-                   next.merge(one);
-                 return await_joins(mesh, next, timeout);
-               });
+  return chain(
+      ask_keepers(*directory_, processes(), "respawn"),
+      [mesh = directory_, view = view_, timeout](const expected<call_results>& all) {
+        using generations = std::map<int64_t, int64_t>;
+        auto lists =
+            all.and_then([](const auto& said) { return said.template values<generations>(); });
+        if (!lists)
+          return failed_future<void>(lists.error());
+        generations next;
+        for (auto& one : *lists)
+          next.merge(one);
+        return chain(await_joins(mesh, next, timeout), [mesh, view](const expected<void>& joined) {
+          mesh->forget_failed_broadcasts({}, view->processes);
+          return future<void>::of(joined);
+        });
+      });
 }
 
 future<void> proc_mesh::stop() const {

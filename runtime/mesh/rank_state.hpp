@@ -34,6 +34,8 @@ struct rank_state {
   int signal = 0;
   std::string exception; ///< One that nothing caught.
   std::vector<std::string> last_lines;
+  /// Set only for `on_change`, when the news is that a broadcast of this process failed there.
+  std::optional<error> failed_broadcast;
 
   bool has_ended() const { return phase >= rank_phase::finished; }
 

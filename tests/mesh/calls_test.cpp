@@ -158,6 +158,30 @@ TEST_F(Mesh, AStreamDoesNotWaitForTheSlowest) {
   EXPECT_EQ(order.at(2), 0);
 }
 
+TEST_F(Mesh, AFailedBroadcastIsReported) {
+  auto all = probes("n=2");
+  promise<rank_state> heard;
+  all.procs().on_change([heard](const rank_state& news) {
+    if (news.failed_broadcast)
+      heard.set(news);
+  });
+  auto second = must(all.slice("n", 1));
+  done(second.broadcast("raise", "oh"));
+  auto news = done(heard.get_future());
+  EXPECT_EQ(news.rank, 1);
+  EXPECT_EQ(news.phase, rank_phase::running);
+  EXPECT_EQ(news.failed_broadcast.value_or(error{}).code, errc::actor);
+  auto next = done(all.call("rank"));
+  EXPECT_EQ(next.by_rank.at(0), 0);
+  EXPECT_TRUE(fails_with(next.by_rank.at(1), errc::actor, "a broadcast of probe.raise failed"));
+  EXPECT_EQ(done(second.call_one("rank")), 1);
+
+  second.broadcast("exit", 1);
+  EXPECT_FALSE(second.call_one("rank").get());
+  done(second.procs().respawn());
+  EXPECT_EQ(done(second.call_one("rank")), 1) << "a respawn on request starts afresh";
+}
+
 TEST_F(Mesh, MeshesAndHandlesTravel) {
   auto first = probes("n=2");
   auto tensors = done(launch("m=2").spawn("tensors", "tensors"));

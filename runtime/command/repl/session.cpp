@@ -47,7 +47,8 @@ void session::use(const proc_mesh& mesh) {
     return;
   used.push_back(mesh);
   mesh.on_change([say = output, shape = mesh.shape()](const rank_state& news) {
-    if (news.phase != rank_phase::running && news.phase != rank_phase::stopped)
+    if (!news.failed_broadcast && news.phase != rank_phase::running &&
+        news.phase != rank_phase::stopped)
       say({{}, true, printable(rank_news(shape, news))});
   });
 }
