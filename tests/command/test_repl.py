@@ -169,7 +169,15 @@ def test_the_prompt(own_meshes):
     enter('call probe[dp=0,tp=1].say ["hello", 1]', r"\[1\] hello")
     terminal.expect("> ")
     wait_until(lambda: not terminal.echoes())
-    terminal.type("\x04")
+    for answer in ["\r", "\x04"]:
+        terminal.type("\x04")
+        terminal.expect(r"(?s)Leaving ends 4 ranks.*?> ")
+        wait_until(lambda: not terminal.echoes())
+        assert len(holders_of(own_meshes)) >= 5, "a keeper and four ranks"
+        terminal.type(answer)
+        if answer == "\r":
+            terminal.expect(r"\n\S+> ")
+            wait_until(lambda: not terminal.echoes())
     assert terminal.process.wait(20) == 0 and not holders_of(own_meshes)
 
     terminal = Terminal(PROGRAM, "repl")

@@ -24,6 +24,8 @@ expected<json> spawn(session& own, std::string_view rest) {
   options.wait_for_join = true;
   options.on_output = own.output;
   SHARDWIRE_TRY(mesh, finish(spawn_procs(own.wire, arguments.mesh, options)));
+  if (!options.detach)
+    own.owned.push_back(mesh);
   return adopt(own, mesh);
 }
 

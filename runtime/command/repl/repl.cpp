@@ -163,16 +163,33 @@ expected<void> run_script(session& own) {
   return outcome;
 }
 
+int64_t ranks_that_would_end(const session& own) {
+  int64_t count = 0;
+  for (const auto& mesh : own.owned)
+    for (const auto& rank : mesh.states())
+      count += rank.has_ended() ? 0 : 1;
+  return count;
+}
+
 void run_prompt(session& own, line_editor& editor) {
   std::cout << "Type `help` for the commands.\n";
+  bool has_asked = false;
   while (!own.is_over && resume_after_interrupt()) {
     auto line =
         editor.read(!own.current ? "shardwire> "
                                  : (own.current->name().empty() ? to_string(own.current->shape())
                                                                 : own.current->name()) +
                                        "> ");
-    if (!line)
-      return;
+    if (!line) {
+      auto count = ranks_that_would_end(own);
+      if (count == 0 || !resume_after_interrupt() || std::exchange(has_asked, true))
+        return;
+      std::cout << fmt::format(
+          "Leaving ends {} rank{} spawned here. Leave? Press Ctrl-D again, or Enter to stay.\n",
+          count, count == 1 ? "" : "s");
+      continue;
+    }
+    has_asked = false;
     if (auto done = execute(own, *line); !done)
       std::cerr << "error: " + printable(to_string(done.error())) + "\n";
   }

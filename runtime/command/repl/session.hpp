@@ -26,6 +26,7 @@ struct session {
   output_handler output;
   std::optional<proc_mesh> current;
   std::vector<proc_mesh> used;
+  std::vector<proc_mesh> owned; ///< Those that end with the REPL.
   std::optional<store> current_store;
   variables values;
   bool is_over = false;
