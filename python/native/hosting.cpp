@@ -2,6 +2,7 @@
 
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/join.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -45,21 +46,38 @@ actor_type type_of(void* object) {
   return type;
 }
 
+/// A rank that another launcher started has no keeper, and is not respawned.
+std::optional<parcel_shelf> shelf_of(const actor_context& context) {
+  const auto& record = mesh_access::directory(context.procs)->record;
+  if (record.keepers.empty())
+    return std::nullopt;
+  auto rank = context.peers.processes().at(context.rank);
+  return parcel_shelf{record.keepers[record.keeper_of(rank)], rank};
+}
+
 actor_types python_types(const std::shared_ptr<mailbox>& makers,
                          const std::shared_ptr<parcel_office>& office) {
   actor_types types;
   auto& type = types.by_name["python"];
   type.of_object = type_of;
   type.make = [=](const actor_context& context, const json& arguments) {
-    auto asked = or_refuse(office->unpack(arguments, context.device).get());
+    auto shelf = shelf_of(context);
+    auto or_give_up = [&]<class T>(expected<T> result) {
+      if (!result && shelf)
+        office->unshelve(arguments, *shelf);
+      return or_refuse(std::move(result));
+    };
+    auto asked = or_give_up(
+        shelf ? office->unpack_and_shelve(arguments, context.device, *shelf, context.generation > 0)
+              : office->unpack(arguments, context.device).get());
     asked.value = {{"arguments", std::move(asked.value)},
                    {"peers", context.peers},
                    {"procs", context.procs},
                    {"rank", context.rank},
                    {"generation", context.generation},
                    {"device", context.device}};
-    auto box = or_refuse(mailbox::open());
-    auto description = or_refuse(makers->ask(std::move(asked), box).get());
+    auto box = or_give_up(mailbox::open());
+    auto description = or_give_up(makers->ask(std::move(asked), box).get());
     return std::shared_ptr<python_actor>{
         new python_actor{box, office, context.device, std::move(description)}};
   };

@@ -1,8 +1,11 @@
 // A caller's side of meshes.
 
+#include <set>
+
 #include "objects.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire::python {
@@ -17,6 +20,15 @@ nb::object to_object(const Mesh& mesh) {
   return nb::cast(own<Mesh>{mesh});
 }
 
+/// Where the mesh's hosts listen, each name or address once.
+std::vector<std::string> hosts_of(const mesh_record& record) {
+  std::set<std::string> hosts;
+  for (const auto& peer : record.keepers.empty() ? record.processes : record.keepers)
+    for (const auto& where : peer.endpoints)
+      hosts.insert(where.host);
+  return {hosts.begin(), hosts.end()};
+}
+
 template <class Mesh>
 auto bind_basic_mesh(nb::module_& core, const char* name) {
   using self_type = const own<Mesh>&;
@@ -28,6 +40,8 @@ auto bind_basic_mesh(nb::module_& core, const char* name) {
                   })
       .def("to_plain", [](self_type self) { return to_python(self->to_json()); })
       .def_prop_ro("name", [](self_type self) { return self->name(); })
+      .def_prop_ro("hosts",
+                   [](self_type self) { return hosts_of(mesh_access::directory(*self)->record); })
       .def_prop_ro("dimensions", [](self_type self) { return self->shape().names; })
       .def_prop_ro("sizes", [](self_type self) { return self->shape().sizes; })
       .def("slice",
@@ -48,6 +62,8 @@ struct sending {
         arguments(from_python(value)),
         kept(packed != nullptr ? **packed : parcel{}) {
     kept.attach_to(arguments);
+    if (arguments.contains("$python")) // So that a large result is freed if this process is lost.
+      arguments["caller"] = runtime->wire.address().incarnation;
   }
 
   future<message> answer_to(const future<json>& asked) const {
@@ -204,13 +220,14 @@ expected<launch_options> launch_options_of(const json& given) try {
 }
 
 parcel_object pack(const runtime_object& runtime,
-                   const std::vector<std::pair<const tensor_object*, intptr_t>>& given) {
+                   const std::vector<std::pair<const tensor_object*, intptr_t>>& given,
+                   bool is_for_other_hosts) {
   std::vector<std::pair<view, gpu_stream>> tensors;
   tensors.reserve(given.size());
   for (auto [tensor, stream] : given)
     tensors.emplace_back((*tensor)->memory, stream_at(stream));
-  return parcel_object{or_raise(
-      without_gil([&office = *runtime->parcels, &tensors] { return office.pack(tensors); }))};
+  return parcel_object{or_raise(without_gil(
+      [&, &office = *runtime->parcels] { return office.pack(tensors, is_for_other_hosts); }))};
 }
 
 } // namespace
@@ -218,12 +235,12 @@ parcel_object pack(const runtime_object& runtime,
 void bind_meshes(nb::module_& core) {
   nb::class_<parcel_object>(core, "Parcel")
       .def_static("pack", pack)
-      .def("leave_with",
-           [](const parcel_object& self, const runtime_object& runtime, nb::handle value) {
-             auto answer = from_python(value);
-             runtime->parcels->hold_for_pickup(*self).attach_to(answer);
-             return to_python(answer);
-           });
+      .def("leave_with", [](const parcel_object& self, const runtime_object& runtime,
+                            nb::handle value, uint64_t caller) {
+        auto answer = from_python(value);
+        runtime->parcels->hold_for_pickup(*self, caller).attach_to(answer);
+        return to_python(answer);
+      });
   bind_actor_mesh(core);
   bind_proc_mesh(core);
   core.def("spawn_procs", [](const runtime_object& runtime, const std::string& mesh,

@@ -2,17 +2,32 @@
 
 #include "objects.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
+#include "shardwire/runtime/member/placement.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/net/sockets.hpp"
 
 namespace shardwire::python {
 namespace {
 
-expected<running> start(const std::map<std::string, std::string>& changes, bool is_rank) {
+/// Whether the user said where to listen, which holds even if that is the default.
+bool has_chosen_address(const std::map<std::string, std::string>& changes) {
+  auto file = read_variable("SHARDWIRE_CONFIG");
+  return changes.contains("listen") || !read_variable("SHARDWIRE_LISTEN").empty() ||
+         (!file.empty() &&
+          read_json_file(file, "settings file").value_or(json{}).contains("listen"));
+}
+
+expected<running> start(const std::map<std::string, std::string>& changes, bool is_rank,
+                        bool is_for_other_hosts) {
   SHARDWIRE_TRY(options, is_rank ? mesh_settings() : settings::from_environment());
   for (const auto& [key, value] : changes)
     SHARDWIRE_CHECK(options.set(key, value));
+  bool may_listen_widely = options.listen == settings{}.listen && options.advertise.empty() &&
+                           !has_chosen_address(changes);
+  if (is_for_other_hosts && may_listen_widely)
+    options.listen = any_address();
   auto hosted = std::make_unique<hosted_runtime>(options);
-  SHARDWIRE_TRY(parcels, parcel_office::open(hosted->wire));
+  SHARDWIRE_TRY(parcels, parcel_office::open(hosted->wire, may_listen_widely));
   auto wire = hosted->wire.ref();
   // Only `close` ends it. A process that skips that is about to end anyway.
   return running{wire, parcels, [whole = hosted.release()] { delete whole; }};
@@ -20,11 +35,12 @@ expected<running> start(const std::map<std::string, std::string>& changes, bool 
 
 void bind_runtime(nb::module_& core) {
   nb::class_<runtime_object>(core, "Runtime")
-      .def_static(
-          "start",
-          [](const std::map<std::string, std::string>& changes, bool is_rank) {
-            return runtime_object{or_raise(without_gil([&] { return start(changes, is_rank); }))};
-          })
+      .def_static("start",
+                  [](const std::map<std::string, std::string>& changes, bool is_rank,
+                     bool is_for_other_hosts) {
+                    return runtime_object{or_raise(
+                        without_gil([&] { return start(changes, is_rank, is_for_other_hosts); }))};
+                  })
       .def("metrics", [](const runtime_object& self) { return wrap(self->wire.metrics()); })
       .def("close", [](const runtime_object& self) {
         if (auto close = std::exchange(self->close, {}))

@@ -122,7 +122,10 @@ class Endpoint:
         return Future(self._mesh.choose(*self._message(args, kwargs)), _one_answer)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> Future[None]:
-        """Calls every rank, and is done once that is queued. A later failure is only logged."""
+        """Calls every rank, and is done once that is queued.
+
+        If it fails on a rank later, that rank's next answer to this process is the error.
+        """
         runtime, name, value, parcel = self._message(args, kwargs)
         if self._is_python:
             value["unheard"] = True
@@ -137,7 +140,7 @@ class Endpoint:
     ) -> tuple[_core.Runtime, str, Any, _core.Parcel | None]:
         runtime = _runtime.current().native
         if self._is_python:
-            return runtime, self._name, *_messages.pack((args, kwargs))
+            return runtime, self._name, *_messages.pack((args, kwargs), to=self._mesh)
         named = dict(zip(self._parameters, args, strict=False))
         if len(named) < len(args) or named.keys() & kwargs.keys():
             raise TypeError(f"{self._name} takes ({', '.join(self._parameters)}); give each once")

@@ -59,7 +59,9 @@ class _Call:
         else:
             value, parcel = _messages.pack(result)
             runtime = _runtime.current().native
-            self._request.answer(parcel.leave_with(runtime, value) if parcel else value)
+            if parcel:
+                value = parcel.leave_with(runtime, value, self._value["caller"])
+            self._request.answer(value)
 
     def fail(self, failure: BaseException) -> None:
         detail = b""

@@ -72,7 +72,7 @@ def spawn_procs(
         "timeout": timeout,
     }
     text = shape_text(shape)
-    runtime = _runtime.current()
+    runtime = _runtime.current(is_for_other_hosts=on in ("ssh", "slurm"))
     output = runtime.serve("output", _show, outlives=True)
     pending = _core.spawn_procs(runtime.native, text, options, output)
     return ProcMesh(Future[_core.ProcMesh](pending, cancels=True).get(), stops_on_exit=not detach)

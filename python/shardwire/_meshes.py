@@ -4,7 +4,6 @@ import difflib
 import functools
 import math
 import operator
-import re
 from collections.abc import Mapping
 from typing import Any, Generic, Self, TypeVar
 
@@ -16,7 +15,7 @@ from ._futures import Future
 
 Native = TypeVar("Native", _core.ActorMesh, _core.ProcMesh)
 
-# A respawned rank needs its constructor's arguments again, when the caller may have gone.
+# A spawn is rare, so more of its arguments go in the message, where no rank has to fetch them.
 _INLINE_LIMIT_FOR_SPAWN = 4 << 20
 
 
@@ -71,21 +70,6 @@ class _Mesh(Generic[Native]):
     def stop(self) -> None:
         """Actors end once they have handled what was sent before. Processes end at once."""
         Future[None](self._native.stop()).get()
-        self._forget_constructor_parcels()
-
-    def _forget_constructor_parcels(self) -> None:
-        """Those that no respawn can need any more."""
-        kept = _runtime.current().constructor_parcels
-        if not kept:
-            return
-        own = self._to_plain()["$mesh"]
-        sizes = re.findall(r"=(\d+)", own["record"]["mesh"])
-        is_all = not own["actor"] and len(self) == math.prod(map(int, sizes))
-        for key in list(kept):
-            mesh, actor, process = key
-            is_own = actor == own["actor"] and process in own["view"]["processes"]
-            if mesh == own["record"]["id"] and (is_all or is_own):
-                kept.pop(key, None)
 
     def _to_plain(self) -> Any:
         return self._native.to_plain()
@@ -164,16 +148,13 @@ class ProcMesh(_Mesh[_core.ProcMesh]):
             kind, packed = actor, _messages.Packed(_messages.to_plain(args[0] if args else kwargs))
         elif isinstance(actor, type) and issubclass(actor, Actor):
             interface = True, endpoints_of(actor)
-            kind, packed = "python", _messages.pack((actor, args, kwargs), _INLINE_LIMIT_FOR_SPAWN)
+            kind = "python"
+            packed = _messages.pack((actor, args, kwargs), _INLINE_LIMIT_FOR_SPAWN, to=self._native)
         else:
             raise TypeError(f"{actor!r} cannot be spawned; pass a class that derives from sw.Actor")
         runtime = _runtime.current()
         Future(self._native.ready(), result_of).get()
         made = Future(self._native.spawn(runtime.native, name, kind, *packed), result_of).get()
-        if packed.parcel:
-            own = self._to_plain()["$mesh"]
-            for process in own["view"]["processes"]:
-                runtime.constructor_parcels[own["record"]["id"], name, process] = packed.parcel
         return ActorMesh(made, interface or _interface_of(self._native, name))
 
     def actors(self, name: str) -> ActorMesh:

@@ -1,7 +1,9 @@
 """Arguments and results. Between Python processes they are pickled, and otherwise plain values."""
 
+import functools
 import io
 import pickle
+import socket
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from . import _core, _runtime
+from ._aliases import Aliases, as_kind, is_plain_array
 from ._buffers import Handle
 from ._sync import PublisherHandle
 from ._tensors import Borrowed, borrow, current_stream, is_torch, to_torch, why_not_plain
@@ -24,16 +27,25 @@ class Packed(NamedTuple):
 
 
 def _rebuild_tensor(memory: _core.Tensor, requires_grad: bool, is_parameter: bool) -> Any:
-    tensor = to_torch(memory)
-    if is_parameter:
-        return sys.modules["torch"].nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+    return as_kind(to_torch(memory), requires_grad, is_parameter)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    if not is_torch(value):
+        return False
+    torch = sys.modules["torch"]
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and not vars(value)
+        and not why_not_plain(value)
+        and _core.has_dtype(str(value.dtype).removeprefix("torch."))
+    )
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sets the memory of tensors and arrays apart, as pickle's out-of-band buffers."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, aliases: Aliases | None = None) -> None:
         # The callback holds no reference to this, which would leave a cycle to be collected.
         apart: list[tuple[Borrowed, bool]] = []
         marks: dict[int, tuple[pickle.PickleBuffer, Borrowed]] = {}
@@ -48,21 +60,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(file, protocol=5, buffer_callback=stays_inside)
-        self.apart, self._marks = apart, marks
+        self.apart, self._marks, self._aliases = apart, marks, aliases
+        self.views: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if is_torch(value):
-            torch = sys.modules["torch"]
-            is_parameter = type(value) is torch.nn.Parameter
-            is_usual = (is_parameter or type(value) is torch.Tensor) and not vars(value)
-            if (
-                is_usual
-                and not why_not_plain(value)
-                and _core.has_dtype(str(value.dtype).removeprefix("torch."))
-            ):
-                mark = pickle.PickleBuffer(bytearray())
-                self._marks[id(mark)] = mark, borrow(value)
-                return _rebuild_tensor, (mark, value.requires_grad, is_parameter)
+        is_tensor = _is_plain_tensor(value)
+        if is_tensor or is_plain_array(value):
+            self.views.append(value)
+            if self._aliases and (as_view := self._aliases.reduce(value)):
+                return as_view
+        if is_tensor:
+            mark = pickle.PickleBuffer(bytearray())
+            self._marks[id(mark)] = mark, borrow(value)
+            is_parameter = type(value) is sys.modules["torch"].nn.Parameter
+            return _rebuild_tensor, (mark, value.requires_grad, is_parameter)
         return super().reducer_override(value)
 
 
@@ -75,6 +86,12 @@ def pickle_apart(value: object) -> tuple[memoryview, list[tuple[Borrowed, bool]]
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
+    # Only now is it known which tensors share memory, so such a value is pickled twice.
+    if len(pickler.views) > 1 and (aliases := Aliases(pickler.views)):
+        first, file = pickler, io.BytesIO()
+        pickler = _Pickler(file, aliases)
+        pickler.dump(value)
+        del first  # Its views lived this long, so that no new tensor could have one's address.
     return file.getbuffer(), pickler.apart
 
 
@@ -85,7 +102,24 @@ def unpickle_with(pickled: Any, pieces: Iterable[tuple[_core.Tensor, bool]]) -> 
     return pickle.loads(pickled, buffers=buffers)
 
 
-def pack(value: object, inline_limit: int = INLINE_LIMIT) -> Packed:
+@functools.cache
+def _is_this_host(address: str) -> bool:
+    """Only a host's own addresses can be bound."""
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def pack(
+    value: object,
+    inline_limit: int = INLINE_LIMIT,
+    *,
+    to: _core.ActorMesh | _core.ProcMesh | None = None,
+) -> Packed:
     """Copies, so the tensors may change as soon as this returns."""
     pickled, apart = pickle_apart(value)
     if not apart and len(pickled) <= inline_limit:
@@ -98,7 +132,8 @@ def pack(value: object, inline_limit: int = INLINE_LIMIT) -> Packed:
         return Packed({"$python": bytes(pickled), "typed": typed, "inline": inline})
     pieces.append(borrow(pickled))
     streams = [(memory, current_stream([gpu])) for memory, gpu in pieces]
-    parcel = _core.Parcel.pack(_runtime.current().native, streams)
+    is_for_other_hosts = to is not None and not all(map(_is_this_host, to.hosts))
+    parcel = _core.Parcel.pack(_runtime.current().native, streams, is_for_other_hosts)
     return Packed({"$python": None, "typed": typed}, parcel)
 
 

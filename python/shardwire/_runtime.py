@@ -34,12 +34,10 @@ def report_exception(request: _core.Request, failure: BaseException, detail: byt
 
 
 class Runtime:
-    def __init__(self, settings: dict[str, str], is_rank: bool) -> None:
-        self.native = _core.Runtime.start(settings, is_rank)
+    def __init__(self, settings: dict[str, str], is_rank: bool, is_for_other_hosts: bool) -> None:
+        self.native = _core.Runtime.start(settings, is_rank, is_for_other_hosts)
         self.settings = settings
         self.has_scanner = False
-        # By mesh, actor and process, for as long as that may be respawned.
-        self.constructor_parcels: dict[tuple[str, str, int], _core.Parcel] = {}
         self.stores: dict[bytes, _core.Store] = {}
         self._tokens = itertools.count()
         self._callbacks: dict[int, Callable[[], object]] = {}
@@ -100,7 +98,6 @@ class Runtime:
         deadline = time.monotonic() + 1
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        self.constructor_parcels.clear()
         _core.release_objects()
         return not self._threads
 
@@ -109,11 +106,14 @@ _lock = threading.Lock()
 _current: Runtime | None = None
 
 
-def current(settings: dict[str, str] | None = None, is_rank: bool = False) -> Runtime:
+def current(
+    settings: dict[str, str] | None = None, is_rank: bool = False, is_for_other_hosts: bool = False
+) -> Runtime:
+    """The arguments count only if this call starts it."""
     global _current
     if _current is None:
         with _lock:
-            _current = _current or Runtime(settings or {}, is_rank)
+            _current = _current or Runtime(settings or {}, is_rank, is_for_other_hosts)
     return _current
 
 

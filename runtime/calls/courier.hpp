@@ -42,10 +42,11 @@ public:
   future<json> ask(const peer_id& peer, const std::string& actor, const std::string& endpoint,
                    const json& arguments = {});
 
-  /// These four are for the loop alone. An empty service ends the one of that name.
+  /// These five are for the loop alone. An empty service ends the one of that name.
   void send(std::span<const peer_id> callees, std::string letter, result_handler answered);
   void serve(const std::string& name, service handler);
   void on_loss(std::function<void(uint64_t caller)> handler) { in_->on_loss = std::move(handler); }
+  bool has_caller(uint64_t caller) const { return in_->has_caller(caller); }
   /// While set, calls wait instead of being delivered.
   void hold_calls(bool is_held);
 

@@ -72,6 +72,11 @@ void inbox::origin::reply(const answer& said) const {
                   encode(way->confirmed = way->received.load(), number, said));
 }
 
+bool inbox::has_caller(uint64_t caller) const {
+  return std::any_of(sessions_.begin(), sessions_.end(),
+                     [&](const auto& entry) { return entry.second.caller == caller; });
+}
+
 void inbox::close() {
   confirmer_.reset();
   on_loss = {};

@@ -37,6 +37,7 @@ public:
 
   void accept(connection proved);
   void close();
+  bool has_caller(uint64_t caller) const;
 
   /// Hears of each caller whose connection has ended.
   std::function<void(uint64_t caller)> on_loss;

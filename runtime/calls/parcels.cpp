@@ -1,9 +1,13 @@
 #include "shardwire/runtime/calls/parcels.hpp"
 
+#include <numeric>
+
 #include "shardwire/actors/sync/stock.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
+#include "shardwire/runtime/keeper/protocol.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/net/sockets.hpp"
 #include "shardwire/transport/net/token.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
@@ -25,11 +29,13 @@ struct piece {
 struct label {
   std::vector<handle> blocks;
   std::vector<piece> pieces;
+  dims sizes; ///< Of the blocks.
+  int64_t id = 0;
   uint64_t pickup = 0;
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(piece, block, position, gpu, type, shape)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(label, blocks, pieces, pickup)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(label, blocks, pieces, sizes, id, pickup)
 
 expected<view> allocate_landing(const piece& sent, int own_gpu) {
   SHARDWIRE_TRY(type, parse_dtype(sent.type));
@@ -38,7 +44,74 @@ expected<view> allocate_landing(const piece& sent, int own_gpu) {
                                                         : view::allocate(type, sent.shape);
 }
 
+/// One rank's questions to its keeper about one parcel, whose blocks count as one run of bytes.
+struct shelved_parcel {
+  future<json> ask(std::string_view verb, int64_t position = 0, int64_t length = 0,
+                   const json& bytes = {}) const {
+    return calls.ask(shelf.keeper, arguments_service,
+                     fmt::format("{} {} {} {} {}", verb, id, shelf.rank, position, length), bytes);
+  }
+
+  courier& calls;
+  const parcel_shelf& shelf;
+  int64_t id = 0;
+};
+
+/// Goes on from the `kept` bytes that the keeper has, to which the host's other ranks add too.
+expected<void> copy_to_keeper(const runtime_ref& wire, const label& contents,
+                              const shelved_parcel& shelved, int64_t kept, int64_t chunk_size) {
+  SHARDWIRE_TRY(chunk, view::allocate(dtype::u8, {chunk_size}));
+  int64_t start = 0;
+  for (size_t block = 0; block < contents.blocks.size(); start += contents.sizes[block++])
+    while (kept < start + contents.sizes[block]) {
+      auto length = std::min(chunk_size, start + contents.sizes[block] - kept);
+      SHARDWIRE_TRY(remote, contents.blocks[block].block({kept - start}, {length}));
+      SHARDWIRE_CHECK(wire.read(remote, chunk.with(geometry::dense(dtype::u8, {length})),
+                                {.stream = gpu_stream::none()})
+                          .get());
+      const auto* first = chunk.data<uint8_t>();
+      SHARDWIRE_TRY(said,
+                    shelved.ask("put", kept, length, json::binary({first, first + length})).get());
+      kept = said.get<int64_t>();
+    }
+  return {};
+}
+
+expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const label& contents,
+                                             const shelved_parcel& shelved, int gpu) {
+  std::vector<view> blocks;
+  int64_t start = 0;
+  for (auto size : contents.sizes) {
+    SHARDWIRE_TRY(block, view::allocate(dtype::u8, {size}));
+    for (int64_t filled = 0; filled < size;) {
+      SHARDWIRE_TRY(said, shelved.ask("get", start + filled).get());
+      const auto& bytes = said.get_binary();
+      if (bytes.empty() || std::ssize(bytes) > size - filled)
+        return fail(errc::protocol,
+                    "the keeper's copy of its arguments is damaged; spawn it again");
+      std::copy(bytes.begin(), bytes.end(), block.data<uint8_t>() + filled);
+      filled += std::ssize(bytes);
+    }
+    blocks.push_back(std::move(block));
+    start += size;
+  }
+  std::vector<view> tensors;
+  for (const auto& one : contents.pieces) {
+    SHARDWIRE_TRY(landing, allocate_landing(one, gpu));
+    auto source =
+        sync::dense_at(blocks.at(one.block), one.position, landing.geometry.type, one.shape);
+    SHARDWIRE_CHECK(wire.convert(source, landing, gpu_stream::none()).get());
+    tensors.push_back(std::move(landing));
+  }
+  return tensors;
+}
+
 } // namespace
+
+int64_t parcel_id(const json& value) {
+  json id = value.contains(key) ? member(value[key], "id") : json{};
+  return id.is_number_integer() ? id.get<int64_t>() : 0;
+}
 
 bool may_have_parcel(std::string_view encoded) {
   return encoded.find(key) != std::string_view::npos;
@@ -49,23 +122,47 @@ void parcel::attach_to(json& value) const {
     value[key] = label;
 }
 
-expected<std::shared_ptr<parcel_office>> parcel_office::open(const runtime_ref& wire) {
+expected<std::shared_ptr<parcel_office>> parcel_office::open(const runtime_ref& wire,
+                                                             bool may_listen_widely) {
   SHARDWIRE_TRY(host, wire.meshes());
-  std::shared_ptr<parcel_office> made{new parcel_office{wire, *host}};
+  std::shared_ptr<parcel_office> made{new parcel_office{wire, *host, may_listen_widely}};
   SHARDWIRE_CHECK(host->keep(made));
   host->calls->loop().post([made] {
     made->calls_->serve(service, [made](const courier::call& asked) {
       made->held_.erase(asked.arguments().get<uint64_t>());
       asked.reply(json{});
     });
+    made->calls_->on_loss([made](uint64_t caller) {
+      std::erase_if(made->held_,
+                    [&](const auto& entry) { return entry.second.receiver == caller; });
+    });
   });
   return made;
 }
 
-expected<parcel> parcel_office::pack(const std::vector<std::pair<view, gpu_stream>>& tensors) {
+expected<buffer> parcel_office::expose(const view& block, bool is_for_other_hosts) {
+  const buffer_options how{.name = "a message", .stream = gpu_stream::none()};
+  const auto& own = calls_->self().endpoints;
+  if (!is_for_other_hosts || !may_listen_widely_ ||
+      !std::all_of(own.begin(), own.end(), std::mem_fn(&endpoint::is_loopback)))
+    return wire_.expose(block, how).get();
+  std::lock_guard lock{outward_mutex_};
+  SHARDWIRE_CHECK(wire_.status());
+  if (!outward_) {
+    auto wide = options_;
+    wide.listen = any_address();
+    SHARDWIRE_TRY(started, engine::start(wide));
+    outward_ = std::move(started);
+  }
+  return outward_->expose(block, how);
+}
+
+expected<parcel> parcel_office::pack(const std::vector<std::pair<view, gpu_stream>>& tensors,
+                                     bool is_for_other_hosts) {
   label contents;
   std::vector<int> gpus;
-  dims sizes;
+  auto& sizes = contents.sizes;
+  contents.id = static_cast<int64_t>(random_id() >> 1 | 1);
   for (const auto& [tensor, stream] : tensors) {
     int gpu = tensor.device == device{} ? -1 : tensor.device.index;
     size_t block = std::find(gpus.begin(), gpus.end(), gpu) - gpus.begin();
@@ -99,20 +196,20 @@ expected<parcel> parcel_office::pack(const std::vector<std::pair<view, gpu_strea
   SHARDWIRE_CHECK(copied);
   parcel made;
   for (const auto& block : blocks) {
-    SHARDWIRE_TRY(open,
-                  wire_.expose(block, {.name = "a message", .stream = gpu_stream::none()}).get());
+    SHARDWIRE_TRY(open, expose(block, is_for_other_hosts));
     contents.blocks.push_back(made.blocks.emplace_back(std::move(open)).handle());
   }
   made.label = contents;
   return made;
 }
 
-parcel parcel_office::hold_for_pickup(const parcel& packed) {
+parcel parcel_office::hold_for_pickup(const parcel& packed, uint64_t receiver) {
   auto id = random_id();
-  calls_->loop().post([self = shared_from_this(), packed, id] {
-    if (!self->is_closed_)
-      self->held_[id] = {packed, timer{self->calls_->loop(), self->timeout_,
-                                       [self, id] { self->held_.erase(id); }}};
+  calls_->loop().post([self = shared_from_this(), packed, receiver, id] {
+    if (!self->is_closed_ && self->calls_->has_caller(receiver))
+      self->held_[id] = {packed, receiver,
+                         timer{self->calls_->loop(), self->options_.timeout,
+                               [self, id] { self->held_.erase(id); }}};
   });
   parcel stub{packed.label};
   stub.label["pickup"] = id;
@@ -157,6 +254,32 @@ expected<future<message>> parcel_office::fetch(json value, int gpu) {
   return moved.then([whole](const auto&) { return expected<message>{std::move(*whole)}; });
 }
 
+expected<message> parcel_office::unpack_and_shelve(const json& value, int gpu,
+                                                   const parcel_shelf& shelf, bool is_restarted) {
+  if (parcel_id(value) == 0)
+    return unpack(value, gpu).get();
+  SHARDWIRE_TRY(contents, value_as<label>(value[key]));
+  if (contents.sizes.size() != contents.blocks.size())
+    return fail(errc::protocol, "a message lacks the sizes of its blocks; run one release");
+  shelved_parcel shelved{*calls_, shelf, contents.id};
+  SHARDWIRE_TRY(kept, shelved.ask("hold").get().and_then(value_as<int64_t>));
+  if (is_restarted && kept == std::reduce(contents.sizes.begin(), contents.sizes.end())) {
+    SHARDWIRE_TRY(tensors, copy_from_keeper(wire_, contents, shelved, gpu));
+    message whole{value, std::move(tensors)};
+    whole.value.erase(key);
+    return whole;
+  }
+  // A chunk must fit the queue beside this process's other calls to its keeper.
+  auto chunk_size = std::clamp<int64_t>(options_.call_queue / 8, 4 << 10, 4 << 20);
+  SHARDWIRE_CHECK(copy_to_keeper(wire_, contents, shelved, kept, chunk_size));
+  return unpack(value, gpu).get();
+}
+
+void parcel_office::unshelve(const json& value, const parcel_shelf& shelf) {
+  if (auto id = parcel_id(value); id != 0)
+    shelved_parcel{*calls_, shelf, id}.ask("release");
+}
+
 void parcel_office::finish_closing() {
   std::unique_lock lock{allocator_mutex_};
   auto allocator = std::move(allocator_);
@@ -166,6 +289,8 @@ void parcel_office::finish_closing() {
     is_closed_ = true;
     held_.clear();
   });
+  std::lock_guard outward_lock{outward_mutex_};
+  outward_.reset();
 }
 
 } // namespace shardwire

@@ -25,40 +25,77 @@ struct parcel {
 /// A quick look at a value in CBOR, which may say yes in error.
 bool may_have_parcel(std::string_view encoded);
 
+/// Tells the parcel of a value from every other. It is 0 for a value that has none.
+int64_t parcel_id(const json& value);
+
+/// The place where a rank leaves its constructors' parcels for its later lives.
+struct parcel_shelf {
+  peer_id keeper;
+  int64_t rank = 0;
+};
+
 /// Thread-safe. It ends with its runtime.
 class parcel_office final : public mesh_host::tenant,
                             public std::enable_shared_from_this<parcel_office> {
 public:
-  static expected<std::shared_ptr<parcel_office>> open(const runtime_ref& wire);
+  /// With `may_listen_widely`, parcels for other hosts get an address of their own if the runtime
+  /// listens on loopback.
+  static expected<std::shared_ptr<parcel_office>> open(const runtime_ref& wire,
+                                                       bool may_listen_widely);
 
   /// Blocks until they are copied.
-  expected<parcel> pack(const std::vector<std::pair<view, gpu_stream>>& tensors);
+  expected<parcel> pack(const std::vector<std::pair<view, gpu_stream>>& tensors,
+                        bool is_for_other_hosts);
 
   /// For an answer, whose sender cannot know when it has been read. Keeps the parcel until its
-  /// receiver says so or the configured timeout has passed, and gives one with the label for that.
-  parcel hold_for_pickup(const parcel& packed);
+  /// receiver says so or is lost, or the configured timeout has passed, and gives one with the
+  /// label for that.
+  parcel hold_for_pickup(const parcel& packed, uint64_t receiver);
 
   /// Reads the parcel of a value that has one. Tensors from a GPU land on `gpu`, or with -1 on the
   /// GPU of the same number, or else in host memory.
   future<message> unpack(expected<json> value, int gpu = -1);
 
+  /// Like `unpack`, for a constructor. It leaves a copy with the keeper, and a rank that was
+  /// started again reads that copy, since the sender may have gone. It blocks.
+  expected<message> unpack_and_shelve(const json& value, int gpu, const parcel_shelf& shelf,
+                                      bool is_restarted);
+
+  /// For a constructor that failed. The keeper sees by itself when an actor is stopped.
+  void unshelve(const json& value, const parcel_shelf& shelf);
+
   void begin_closing() override {}
   void finish_closing() override;
 
 private:
-  parcel_office(runtime_ref wire, const mesh_host& host)
-      : wire_(std::move(wire)), calls_(host.calls), timeout_(host.options.timeout) {}
+  struct held_answer {
+    parcel packed;
+    uint64_t receiver = 0;
+    timer deadline;
+  };
+
+  parcel_office(runtime_ref wire, const mesh_host& host, bool may_listen_widely)
+      : wire_(std::move(wire)),
+        calls_(host.calls),
+        options_(host.options),
+        may_listen_widely_(may_listen_widely) {}
+
+  expected<buffer> expose(const view& block, bool is_for_other_hosts);
 
   expected<future<message>> fetch(json value, int gpu);
 
   runtime_ref wire_;
   std::shared_ptr<courier> calls_;
-  duration timeout_;
+  settings options_;
+  bool may_listen_widely_;
+  /// It listens on every address, and starts with the first parcel that needs it.
+  std::shared_ptr<engine> outward_;
+  std::mutex outward_mutex_;
   /// Since allocating on a GPU blocks. Empty once closed.
   std::unique_ptr<worker_pool> allocator_ = std::make_unique<worker_pool>(1);
   std::mutex allocator_mutex_;
   /// For the loop alone.
-  std::map<uint64_t, std::pair<parcel, timer>> held_;
+  std::map<uint64_t, held_answer> held_;
   bool is_closed_ = false;
 };
 

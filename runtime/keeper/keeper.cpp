@@ -32,6 +32,15 @@ expected<unique_fd> open_log(const std::filesystem::path& folder, int64_t rank) 
   return file;
 }
 
+/// It is private, since nobody chose to have this output where others can read it.
+expected<unique_fd> open_default_log(const std::string& mesh, int64_t rank) {
+  auto folder = state_folder() / "logs" / mesh;
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  std::filesystem::permissions(folder, std::filesystem::perms::owner_all, ignored);
+  return open_log(folder, rank);
+}
+
 json news_since(int64_t asked, int64_t now, const std::map<int64_t, kept_rank>& ranks) {
   keeper_news news{now};
   for (const auto& [number, one] : ranks)
@@ -52,6 +61,9 @@ keeper::keeper(std::shared_ptr<courier> calls, keeper_orders orders, task releas
   around_.calls->serve(process_service, [](const courier::call& asked) {
     if (asked.endpoint == "ping")
       asked.reply(json{});
+  });
+  around_.calls->serve(arguments_service, [this](const courier::call& asked) {
+    asked.reply(arguments_.answer(asked));
   });
   around_.calls->on_loss([this](uint64_t caller) { lose(caller); });
 }
@@ -104,13 +116,17 @@ void keeper::answer(const courier::call& asked) {
 expected<json> keeper::answer_rank(const std::string& endpoint, const json& arguments) {
   auto& rank = ranks_.at(arguments["rank"].get<int64_t>());
   if (endpoint == "actors") {
-    if (arguments.at("generation") == rank.state().generation)
+    if (arguments.at("generation") == rank.state().generation) {
+      arguments_.note_actors(rank.state().rank, rank.actors, arguments.at("actors"));
       rank.actors = arguments.at("actors");
+    }
     return json{};
   }
   SHARDWIRE_CHECK(rank.check_joining(arguments.at("generation")));
-  if (endpoint == "hello")
+  if (endpoint == "hello") {
+    arguments_.keep_only(rank.state().rank, rank.actors);
     return json{{"record", job_.record}, {"actors", rank.actors}};
+  }
   rank.join(arguments.at("address"));
   return json{};
 }
@@ -128,6 +144,13 @@ expected<json> keeper::start(const courier::call& asked) {
                           host_name(), job_.directory)});
   for (auto& [number, spec] : rank_specs(job_, orders_)) {
     SHARDWIRE_TRY(file, open_log(job_.log_folder, number));
+    if (!file && job_.is_detached) {
+      // A host with no home folder to write to can still run the rank.
+      if (auto opened = open_default_log(job_.record.name, number))
+        file = std::move(*opened);
+      else
+        log_.add({number, true, "shardwire: " + opened.error().cause});
+    }
     rank_state first{.rank = number, .host = host_name()};
     auto& rank =
         ranks_.try_emplace(number, around_, first, std::move(spec), std::move(file)).first->second;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/runtime/keeper/kept_arguments.hpp"
 #include "shardwire/runtime/keeper/kept_rank.hpp"
 
 namespace shardwire {
@@ -34,6 +35,7 @@ private:
   kept_rank::surroundings around_;
   task released_;
   std::map<int64_t, kept_rank> ranks_;
+  kept_arguments arguments_;
   uint64_t owner_ = 0;
   bool is_detached_ = false;
   bool is_ending_ = false;

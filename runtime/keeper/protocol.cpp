@@ -5,7 +5,7 @@ namespace shardwire {
 SHARDWIRE_DEFINE_JSON(keeper_orders, settings, token, index, forks)
 SHARDWIRE_DEFINE_JSON(keeper_greeting, index, address, free_port)
 SHARDWIRE_DEFINE_JSON(keeper_job, record, program, environment, directory, log_folder, bind,
-                      restarts, backoff_ms, torch_port)
+                      restarts, backoff_ms, torch_port, is_detached)
 SHARDWIRE_DEFINE_JSON(keeper_news, version, ranks)
 SHARDWIRE_DEFINE_JSON(rank_line, rank, is_error, text)
 SHARDWIRE_DEFINE_JSON(output_page, next, lines)

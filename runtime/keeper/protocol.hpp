@@ -9,6 +9,11 @@ namespace shardwire {
 
 inline const std::string keeper_service = "$keeper";
 
+/// Keeps constructors' parcels. An endpoint is "VERB PARCEL RANK POSITION LENGTH", so that a keeper
+/// need not decode the bytes that it is given. The verbs are hold, put, get and release, and the
+/// first two give how many bytes the keeper has.
+inline const std::string arguments_service = "$arguments";
+
 /// Begins a keeper's line on standard output, which a login script may write to as well.
 inline const std::string greeting_mark = "shardwire-keeper ";
 
@@ -38,6 +43,7 @@ struct keeper_job {
   int64_t restarts = 0;
   int64_t backoff_ms = 0;
   int torch_port = 0; ///< 0: set none of torch.distributed's variables.
+  bool is_detached = false;
 };
 
 /// The ranks that have changed since the version that was asked about.

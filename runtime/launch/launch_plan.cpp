@@ -137,6 +137,7 @@ expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& o
        options.bind,
        options.restarts,
        std::chrono::duration_cast<std::chrono::milliseconds>(options.backoff).count()}};
+  plan.job.is_detached = options.detach;
   auto keeper = find_keeper_program(options);
   if (options.on == launcher::local)
     plan.carriers.push_back({"the keeper", {keeper, "keeper"}, orders});

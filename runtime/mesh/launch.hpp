@@ -43,7 +43,8 @@ struct launch_options {
   /// How often each rank is started again after it failed. The pause doubles, up to 30 s.
   int64_t restarts = 0;
   duration backoff = std::chrono::milliseconds{250};
-  /// Gets rank-N.log, on each rank's own host.
+  /// Gets rank-N.log, on each rank's own host. A detached mesh's default is logs/NAME in that
+  /// host's state folder.
   std::string log_folder;
   /// May be empty. Equal lines that come within 0.1 s are one, unless `fold` is false.
   output_handler on_output = print_output;

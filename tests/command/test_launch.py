@@ -165,6 +165,15 @@ def test_the_token_stays_out_of_sight(own_meshes):
     assert run_json("ps", "job")["state"] == "2 running"
 
 
+def test_a_detached_mesh_logs_by_default(own_meshes):
+    assert launch("n=1", "--name", "attached", "--", "echo", "seen").returncode == 0
+    assert launch("n=2", "--name", "job", "--detach", "--", "seq", "300000").returncode == 0
+    logs = Path("state/shardwire/logs")
+    everything = "".join(f"{number}\n" for number in range(1, 300001))
+    wait_until(lambda: (logs / "job/rank-1.log").read_text() == everything)
+    assert list(logs.iterdir()) == [logs / "job"] and (logs / "job").stat().st_mode & 0o077 == 0
+
+
 @pytest.fixture
 def syncing():
     """A detached mesh in which rank 1 pulls each version that rank 0 publishes."""

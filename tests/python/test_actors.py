@@ -1,8 +1,13 @@
 import asyncio
 import os
+import pickle
+import re
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,13 +250,95 @@ def test_a_dead_rank_fails_alone_and_comes_back_with_its_arguments(procs, spawn)
     assert probes.run.call(lambda _: sw.context().generation).get()[1] == 1
 
 
-def test_a_constructors_large_arguments_end_with_its_actors(procs):
-    before = sw.metrics()["transfers"]["buffers"]
-    probes = procs.spawn("large", Probe, np.ones(1 << 20))
-    probes.slice(dp=0).stop()
-    assert sw.metrics()["transfers"]["buffers"] == before + 1
-    probes.slice(dp=1).stop()
-    assert sw.metrics()["transfers"]["buffers"] == before
+def keeper_memory(procs):
+    def field(pid, name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+    return field(field(procs.states()[0]["pid"], "PPid"), "RssAnon") << 10
+
+
+def test_a_host_keeps_one_copy_of_a_constructors_arguments_while_it_is_needed(procs):
+    size = 32 << 20
+    buffers, before = sw.metrics()["transfers"]["buffers"], keeper_memory(procs)
+    for _ in range(3):
+        with pytest.raises(sw.ActorError):
+            procs.spawn("large", Probe, np.ones(size, np.uint8), bad_rank=1)
+        probes = procs.spawn("large", Probe, np.ones(size, np.uint8))
+        assert sw.metrics()["transfers"]["buffers"] == buffers
+        assert size / 2 < keeper_memory(procs) - before < 2.5 * size
+        probes.stop()
+
+
+def test_a_respawn_needs_no_caller():
+    with sw.spawn_procs({"n": 2}, name="orphans") as procs:
+        script = """if True:
+            import numpy as np, shardwire as sw
+            class Holder(sw.Actor):
+                def __init__(self, first, second):
+                    first += 1
+                    self.arrays = first, second
+                @sw.endpoint
+                def get(self):
+                    return self.arrays
+            sw.attach("orphans").spawn("holder", Holder, np.arange(1_200_001), np.ones(999))"""
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+        holders = procs.actors("holder")
+        holders.slice(n=0).stop()
+        for _ in range(2):
+            procs.slice(n=1).respawn()
+            first, second = holders.slice(n=1).get.call_one().get()
+            assert np.array_equal(first, np.arange(1_200_001) + 1) and second.tolist() == [1] * 999
+
+
+@pytest.mark.parametrize("dies_first", [True, False])
+def test_a_large_result_is_freed_when_its_caller_is_lost(procs, spawn, tmp_path, dies_first):
+    probe = spawn(Probe, on=procs.slice(dp=0, tp=0))
+    watcher = spawn(Probe, on=procs.slice(dp=0, tp=0))
+    script = f"""if True:
+        import os, pickle, signal, sys, time
+        def answer(_, caller=os.getpid()):
+            os.kill(caller, signal.SIGSTOP)
+            while not os.path.exists({str(tmp_path / "gate")!r}): time.sleep(0.01)
+            return bytes(1 << 20)
+        pickle.load(sys.stdin.buffer).run.call_one(answer).get()"""
+
+    def buffers():
+        return watcher.run.call_one(lambda _: sw.metrics()["transfers"]["buffers"]).get()
+
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as caller:
+        try:
+            caller.stdin.write(pickle.dumps(probe))
+            caller.stdin.close()
+            assert os.WIFSTOPPED(os.waitpid(caller.pid, os.WUNTRACED)[1])
+            if not dies_first:
+                (tmp_path / "gate").touch()
+                wait_until(lambda: buffers() == 1)
+        finally:
+            caller.kill()
+    (tmp_path / "gate").touch()
+    probe.get.call_one().get()
+    wait_until(lambda: buffers() == 0)
+
+
+def test_a_failed_broadcast_fails_the_next_call_once(spawn):
+    probes, others = spawn(Probe), spawn(Probe)
+    probes.divide.broadcast().get()
+    probes.note.broadcast("still sent")
+    assert others.get.call().get() == [0, 1, 2, 3]
+    assert probes.slice(dp=0, tp=1).get.call_one().get() == 1
+    with pytest.raises(sw.ActorError, match=r"broadcast of \S+divide.*ZeroDivision") as caught:
+        probes.get.call().get()
+    assert caught.value.results == [None, 1, None, 3] and list(caught.value.errors) == [0, 2]
+    assert probes.note.call("next").get() == [["still sent", "next"]] * 4
+
+
+def test_a_new_actor_does_not_inherit_a_failed_broadcast(procs):
+    old = procs.spawn("again", Probe)
+    old.divide.broadcast()
+    old.stop()
+    new = procs.spawn("again", Probe)
+    assert new.get.call().get() == [0, 1, 2, 3]
+    new.stop()
 
 
 def test_a_result_that_cannot_be_unpickled_loses_no_other(spawn):

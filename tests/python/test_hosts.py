@@ -131,6 +131,58 @@ def test_torchrun_across_hosts_with_separate_homes(cluster, tmp_path, settings, 
         assert statuses == [0, 0] and len(re.findall(r"exact by .*'tcp'", text)) == 2, text
 
 
+@pytest.fixture(scope="module")
+def ssh_config(cluster):
+    return cluster.start_sshd()
+
+
+DRIVER = """
+import subprocess, sys, os, numpy as np, shardwire as sw
+class Adder(sw.Actor):
+    def __init__(self, base):
+        self.base = base
+    @sw.endpoint
+    def add(self, more):
+        return int(self.base.sum() + more.sum())
+    @sw.endpoint
+    def read(self, handle):
+        handle.read_into(out := np.zeros(3)).get()
+        return out.tolist()
+def is_open():
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return any(f"pid={os.getpid()}," in one and "127.0.0.1:" not in one for one in lines)
+start, large = sys.argv[1], np.ones(1 << 20)
+if start == "local first":
+    with sw.spawn_procs({"n": 1}, env={"SHARDWIRE_LISTEN": "0.0.0.0"}) as near:
+        assert near.spawn("adder", Adder, large).add.call_one(large).get() == 2 << 20
+    assert not is_open()
+with sw.spawn_procs({"n": 1}, on="ssh", hosts=["beta"], launcher_args=["-F", sys.argv[2]]) as far:
+    try:
+        adder = far.spawn("adder", Adder, large)
+    except sw.PeerLostError as failure:
+        sys.exit(print("open" if is_open() else "closed", failure))
+    print("sum", adder.add.call_one(large).get())
+    if start == "remote first":
+        with sw.Buffer(np.arange(3.0)) as buffer:
+            print("read", adder.read.call_one(buffer.handle).get())
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    "start, variables, words",
+    [
+        ("remote first", [], r"sum 2097152\nread \[0.0, 1.0, 2.0\]"),
+        ("local first", [], "sum 2097152"),
+        ("remote first", ["SHARDWIRE_LISTEN=127.0.0.1"], "closed .*SHARDWIRE_LISTEN"),
+    ],
+)
+def test_ranks_on_other_hosts_reach_their_caller(cluster, ssh_config, start, variables, words):
+    driver = [sys.executable, "-c", DRIVER, start, ssh_config]
+    result = cluster.run("head", "env", *variables, *driver)
+    assert result.returncode == 0 and re.search(words, result.stdout), result.stdout + result.stderr
+
+
 @pytest.mark.cluster
 def test_ray(cluster):
     job = ["env", "RAY_USAGE_STATS_ENABLED=0", sys.executable, HERE / "ray_job.py"]
