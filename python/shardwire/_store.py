@@ -14,6 +14,7 @@ from ._destinations import count_writes_to
 from ._errors import ArgumentError
 from ._futures import Future
 from ._meshes import ProcMesh
+from ._storage import StorageHold
 from ._sync import as_globs
 from ._tensors import current_stream
 from ._weights import Listing, as_mapping, is_dtensor, offered, with_extra_state
@@ -33,6 +34,10 @@ def _checked(key: object) -> str:
 
 def _keys(keys: str | Iterable[str]) -> list[str]:
     return [keys] if isinstance(keys, str) else [_checked(key) for key in keys]
+
+
+def _hold(listings: Iterable[Listing]) -> StorageHold:
+    return StorageHold(tensor for one in listings for tensor in one.tensors)
 
 
 def _stream(listings: Iterable[Listing]) -> int:
@@ -212,8 +217,9 @@ class Store:
             load(state)
             return state
 
+        hold = _hold([listing])
         pending = self._native().get([asked], stage, timeout, listing.stream())
-        return Future(pending, finish, cancels=True)
+        return Future(pending, finish, cancels=True, release=hold.release)
 
     def delete(self, keys: str | Iterable[str], timeout: float | None = None) -> Future[int]:
         """Gives how many of them existed."""
@@ -271,11 +277,11 @@ class Store:
             listings += own, compared
             agreed = list(value.agreed().items()) if writers > 1 else []
             items.append((key, own.native, compared.native, is_spread, value.format, agreed))
-        stream = _stream(listings)
+        stream, hold = _stream(listings), _hold(listings)
         pending = self._native().put(
             items, writers, version, replicated, run or "", timeout, stream
         )
-        return Future(pending, cancels=True)
+        return Future(pending, cancels=True, release=hold.release)
 
     def _get(
         self,
@@ -308,8 +314,9 @@ class Store:
                 found[key] = value if into is None else into
             return pick(found)
 
+        hold = _hold(listings.values())
         pending = self._native().get(items, stage, timeout, _stream(listings.values()))
-        return Future(pending, finish, cancels=True)
+        return Future(pending, finish, cancels=True, release=hold.release)
 
     def _to_plain(self) -> dict[str, str]:
         return {"$store": self._data.hex()}

@@ -1,5 +1,6 @@
 """Versioned weight sync."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -12,11 +13,12 @@ from typing import Any, Self
 
 from . import _core, _runtime, _weights
 from ._destinations import Destination, Layout, needs_staging
-from ._errors import ArgumentError, MismatchError, PlanError
+from ._errors import ArgumentError, Error, MismatchError, PlanError
 from ._futures import Future
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
 from ._replanning import ReplanningSubscriber
+from ._storage import StorageHold, YieldingHold
 from ._tensors import current_stream, dtype_name
 from ._weights import Weights
 from ._wrappers import SPARE, is_module
@@ -114,6 +116,7 @@ class Publisher:
         )
         self._step_watch: object = None
         self._is_zero_copy = not snapshot
+        self._holds: list[StorageHold] = []
 
     @property
     def handle(self) -> PublisherHandle:
@@ -126,21 +129,29 @@ class Publisher:
             self.retract()
             raise complaint
         offer = self._weights.read()
-        pending = self._native.publish(
-            version, offer.listing.native, as_globs(unchanged), offer.listing.stream()
-        )
-        Future[None](pending, cancels=True).get()
+        self._holds.append(StorageHold(offer.listing.tensors))
+        try:
+            pending = self._native.publish(
+                version, offer.listing.native, as_globs(unchanged), offer.listing.stream()
+            )
+            Future[None](pending, cancels=True).get()
+        except Exception:  # After Ctrl-C the version may be published all the same.
+            self._holds.pop()
+            raise
+        self._holds = self._holds[-1:] if self._is_zero_copy else []
         if self._is_zero_copy and offer.counters:
             self._step_watch = offer.counters.watch_optimizers()
 
     def retract(self) -> None:
         """With no snapshots, call this before changing the tensors. It waits for readers."""
         Future[None](self._native.retract()).get()
+        self._holds = []
         self._step_watch = None
 
     def close(self) -> None:
         """Fails every reader, and makes the handle stale."""
         Future[None](self._native.close()).get()
+        self._holds = []
         self._step_watch = None
 
     def __enter__(self) -> Self:
@@ -191,6 +202,13 @@ def _finish_version(
     return [tensor, str(refusal).removeprefix(f"tensor '{tensor}': ")]
 
 
+def _give_up_version(weak: "weakref.ref[Subscriber]") -> None:
+    """Storage of the weights is about to be freed, and a relay may be serving it."""
+    with contextlib.suppress(Error):  # A forked child has no version to give up.
+        if (subscriber := weak()) and subscriber._last_write and subscriber._last_write.wait(0):
+            subscriber.invalidate()
+
+
 class Subscriber:
     """Fills one generator rank's weights from publishers, until `close` or collection.
 
@@ -231,12 +249,15 @@ class Subscriber:
         self._hook = hook
         self._hook_thread = threading.local()
         self._last_write: _core.Future | None = None
+        self._written: list[Any] = []
+        self._version_hold: YieldingHold | None = None
         unread = [*ignore, f"*{SPARE}*"]
         changes = [*(as_globs(hook_changes) if hook else []), *destination.changes]
-        weak = weakref.ref(self)
+        weak, written = weakref.ref(self), self._written
 
         def make(sources: list[bytes], layout: Layout) -> _core.Subscriber:
             landing = destination.prepare(layout)
+            written[:] = landing.listing.tensors
             box = runtime.serve("hook", functools.partial(_finish_version, weak, landing.staged))
             try:
                 return _core.Subscriber.make(
@@ -272,8 +293,9 @@ class Subscriber:
     def pull(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """Fills every weight from one version; by default the newest that every source offers."""
         self._check_storage()
+        hold = StorageHold(self._written)
         pending = self._native.pull(_number(version), timeout, self._stream())
-        return self._wait_on_write(pending)
+        return self._wait_on_write(pending, hold)
 
     def stage(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """As `pull`, into a second copy. The weights stay as they are until `commit`."""
@@ -283,7 +305,8 @@ class Subscriber:
     def commit(self) -> int:
         """Applies the staged version, and gives its number."""
         self._check_storage()
-        return self._wait_on_write(self._native.commit(self._stream())).get()
+        hold = StorageHold(self._written)
+        return self._wait_on_write(self._native.commit(self._stream()), hold).get()
 
     def verify(self, timeout: float | None = None) -> Future[int]:
         """Compares the weights with the sources' by full digests, and gives the version.
@@ -291,6 +314,7 @@ class Subscriber:
         It moves no tensor data. If they differ it raises `MismatchError`, and gives up the version.
         """
         self._check_storage(checks_values=False)
+        hold = StorageHold(self._written)
         pending = self._native.verify(timeout, self._stream())
 
         def finish(done: _core.Future) -> int:
@@ -300,7 +324,7 @@ class Subscriber:
                 self._destination.forget()
                 raise
 
-        return Future(pending, finish, cancels=True)
+        return Future(pending, finish, cancels=True, release=hold.release)
 
     def available(self, newer_than: int | None = None, timeout: float | None = None) -> Future[int]:
         """Waits for a version that every needed source offers. It moves no bytes.
@@ -318,12 +342,14 @@ class Subscriber:
         """Gives up the held version and the weights' registrations, so they can be freed."""
         self._refuse_in_hook()
         _future(self._native.invalidate()).get()
+        self._release_storage()
         self._destination.forget()
 
     def close(self) -> None:
         """Fails what is pending."""
         self._refuse_in_hook()
         _future(self._native.close()).get()
+        self._release_storage()
 
     def __enter__(self) -> Self:
         return self
@@ -350,7 +376,13 @@ class Subscriber:
             complaint = self._destination.complaint_at_rest()
         if complaint:
             _future(self._native.invalidate()).get()
+            self._release_storage()
             raise complaint
+
+    def _release_storage(self) -> None:
+        hold, self._version_hold = self._version_hold, None
+        if hold:
+            hold.release()
 
     def _is_at_rest(self) -> bool:
         """Whether no pull is writing, and none has left the weights half written."""
@@ -375,9 +407,12 @@ class Subscriber:
             for gpu in destination.gpus - {None}:
                 sys.modules["torch"].cuda.current_stream(gpu).synchronize()
         destination.remember()
+        if self._version_hold is None:
+            give_up = functools.partial(_give_up_version, weakref.ref(self))
+            self._version_hold = YieldingHold(self._written, give_up)
         return None
 
-    def _wait_on_write(self, pending: _core.Future) -> Future[int]:
+    def _wait_on_write(self, pending: _core.Future, hold: StorageHold) -> Future[int]:
         lock, is_settled = threading.Lock(), False
 
         def settle() -> None:
@@ -397,4 +432,4 @@ class Subscriber:
         self._last_write = pending
         # This also keeps the subscriber for its hook, if the caller drops it and the future.
         _runtime.current().when_done(pending, settle)
-        return Future(pending, finish, cancels=True)
+        return Future(pending, finish, cancels=True, release=hold.release)

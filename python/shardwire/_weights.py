@@ -225,8 +225,9 @@ class Listing:
     def __init__(self, weights: Mapping[str, Any], are_written: bool) -> None:
         self.native = _core.Weights.empty()
         self.torch_gpus: set[int | None] = set()
+        self.tensors: list[Any] = []
+        """Those whose memory the core has. It is the caller's job to hold their storage."""
         self._are_written = are_written
-        self._count = 0
         for name, value in weights.items():
             for part in parts_of(value):
                 self.add(name, part, local_tensor(part))
@@ -253,8 +254,8 @@ class Listing:
                 return None
         except (TypeError, ArgumentError) as refusal:
             raise type(refusal)(f"tensor '{name}': {refusal}") from None
-        self._count += 1
-        return self._count - 1
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
 
 
 def place_of(part: Any) -> object:
