@@ -1,6 +1,6 @@
 #pragma once
 
-// Every call that differs between CAF 0.17 and CAF 1.x. No other file tests the version.
+// Every call that differs between CAF 0.17 and CAF 1.x. Only a test may also check the version.
 
 #include <string>
 #include <string_view>
@@ -87,11 +87,26 @@ auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... va
   return self->mail(std::forward<Ts>(values)...).request(receiver, timeout);
 }
 
+/// Describes the first id of the block that another type has taken. Empty if there is none.
+template <class Block, caf::type_id_t Id = Block::begin>
+std::string clash_of_type_ids() {
+  if constexpr (Id == Block::end) {
+    return {};
+  } else {
+    auto taken = caf::query_type_name(Id);
+    if (taken.empty() || taken == caf::type_name_by_id_v<Id>)
+      return clash_of_type_ids<Block, Id + 1>();
+    return "CAF type id " + std::to_string(Id) + " belongs to " + std::string{taken};
+  }
+}
+
+/// Leaves out a block that clashes, since CAF would abort.
 template <class Block, class Middleman>
 void register_types(caf::actor_system_config&) {
   caf::core::init_global_meta_objects();
   Middleman::init_global_meta_objects();
-  caf::init_global_meta_objects<Block>();
+  if (clash_of_type_ids<Block>().empty())
+    caf::init_global_meta_objects<Block>();
 }
 
 template <class T>
@@ -188,6 +203,12 @@ inline std::string describe(const caf::error& failure) {
 template <class Self, class Timeout, class... Ts>
 auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... values) {
   return self->request(receiver, timeout, std::forward<Ts>(values)...);
+}
+
+/// This version knows types by their names, so ids cannot clash.
+template <class Block>
+std::string clash_of_type_ids() {
+  return {};
 }
 
 template <class Block, class Middleman>

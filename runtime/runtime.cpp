@@ -250,6 +250,11 @@ runtime::runtime(caf::actor_system& system, const settings& options) {
 }
 
 expected<void> runtime::start(caf::actor_system& system, const settings& options) {
+  if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>(); !clash.empty())
+    return fail(
+        errc::invalid_argument,
+        "{}, and Shardwire needs it; move that type, or build with another SHARDWIRE_FIRST_TYPE_ID",
+        clash);
   if (!system.has_middleman() || !compat::has_type<handle>(system))
     return fail(
         errc::invalid_argument,

@@ -2,7 +2,7 @@ add_executable(actor_peer peer_main.cpp)
 target_link_libraries(actor_peer PRIVATE shardwire::shardwire GTest::gtest)
 shardwire_test_options(actor_peer)
 
-shardwire_add_test_program(actors_test SOURCES actors_test.cpp routing_test.cpp
+shardwire_add_test_program(actors_test SOURCES actors_test.cpp routing_test.cpp type_ids_test.cpp
                                        LIBRARIES shardwire::shardwire)
 get_filename_component(caf_folder ${CAF_CORE_LIBRARY} DIRECTORY)
 find_library(CAF_OPENSSL_LIBRARY caf_openssl PATHS ${caf_folder} NO_DEFAULT_PATH)
