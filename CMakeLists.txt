@@ -8,6 +8,7 @@ option(SHARDWIRE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(SHARDWIRE_CUDA "Support GPU memory, if the CUDA Toolkit is found" ON)
 option(SHARDWIRE_UNITY "Compile sources in groups, which is faster from scratch" ON)
 option(SHARDWIRE_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
+set(SHARDWIRE_EDITED_SOURCES "" CACHE STRING "Sources to compile outside their groups")
 set(SHARDWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(SHARDWIRE_FIRST_TYPE_ID 3000 CACHE STRING "The first CAF type id that Shardwire takes")
 

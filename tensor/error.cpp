@@ -6,6 +6,18 @@
 
 namespace shardwire {
 
+error::error(errc kind, std::string reason, std::string peer_address, std::string tensor_name)
+    : code(kind),
+      cause(std::move(reason)),
+      peer(std::move(peer_address)),
+      tensor(std::move(tensor_name)) {}
+
+error::error(const error& other) = default;
+error::error(error&& other) noexcept = default;
+error& error::operator=(const error& other) = default;
+error& error::operator=(error&& other) noexcept = default;
+error::~error() = default;
+
 std::string_view to_string(errc code) {
   switch (code) {
     case errc::invalid_argument: return "invalid_argument";

@@ -31,7 +31,16 @@ enum class errc : uint8_t {
 };
 
 struct error {
-  errc code = errc::invalid_argument;
+  // These are not inline, since nearly every function passes errors on and would carry their code.
+  error(errc kind = errc::invalid_argument, std::string reason = {}, std::string peer_address = {},
+        std::string tensor_name = {});
+  error(const error& other);
+  error(error&& other) noexcept;
+  error& operator=(const error& other);
+  error& operator=(error&& other) noexcept;
+  ~error();
+
+  errc code;
   std::string cause;                ///< What went wrong and, where known, how to mend it.
   std::string peer;                 ///< The address of the other process, if one was involved.
   std::string tensor;               ///< The tensor's name, if one was involved.
