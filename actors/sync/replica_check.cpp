@@ -18,7 +18,7 @@ std::shared_ptr<replica_plan> plan_requests(const sync_plan& plan, const catalog
     items += std::ssize(reads.comparisons[index].replicas);
   // A sample costs a miss in the cache and in the TLB at each replica. The shared ones take about
   // as long as a message does, and cover a few small tensors whole.
-  constexpr int64_t bytes_per_sample = 2 << 20;
+  constexpr int64_t bytes_per_sample = 4 << 20;
   constexpr int64_t least_samples = 3; // Both ends, and one place between them.
   constexpr int64_t shared_samples = 1024;
   auto made = std::make_shared<replica_plan>();

@@ -32,11 +32,11 @@ std::vector<int64_t> read_write_counts(const weight_catalog& tensors) {
 }
 
 write_check::sample_plan write_check::plan_samples(const std::vector<view>& views) {
-  // A sample costs a miss in the cache and in the TLB, and so about as much as copying 3 KiB.
-  constexpr int64_t bytes_per_sample = 1 << 20;
+  // A sample costs a miss in the cache and in the TLB, and so about as much as copying 8 KiB.
+  constexpr int64_t bytes_per_sample = 4 << 20;
   constexpr int64_t least_samples = 3; // Both ends, and one place between them.
   // These take less time than a message does, and cover a tiny model whole.
-  constexpr int64_t shared_samples = 256;
+  constexpr int64_t shared_samples = 128;
   auto parts = std::make_shared<std::vector<digest_part>>();
   parts->reserve(views.size());
   for (const auto& one : views) {
