@@ -160,6 +160,7 @@ inline void unlink(caf::abstract_actor& actor, const caf::actor_addr& other) {
 
 /// For a value whose serialisation cannot fail.
 template <class T>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): CAF 0.17 serialises only mutable values.
 std::string serialize_value(caf::actor_system& system, T value) {
   std::vector<char> bytes;
   static_cast<void>(caf::binary_serializer{system, bytes}(value));

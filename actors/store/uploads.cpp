@@ -10,6 +10,7 @@ namespace shardwire::storage {
 owned_blob::owned_blob(switchboard& lines, volume_handle volume)
     : id(random_id()), lines_(lines), volume_(std::move(volume)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only an empty variant throws, and this makes none.
 owned_blob::~owned_blob() {
   lines_.insist(volume_, free_blob{id}, [](bool) {});
 }

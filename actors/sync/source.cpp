@@ -63,6 +63,7 @@ ticket::ticket(std::shared_ptr<source> to) : to_(std::move(to)), id_(next_ticket
     failure = to_->blame({errc::peer_lost, "the link was lost; check that it is still running"});
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only an empty variant throws, and this makes none.
 ticket::~ticket() {
   if (needs_release_)
     send(release{});

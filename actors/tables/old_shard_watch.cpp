@@ -22,7 +22,7 @@ void loan::end() {
 }
 
 expected<void> old_shard_watch::add(const std::string& table, const box& region,
-                                    std::shared_ptr<loan> tensor) {
+                                    const std::shared_ptr<loan>& tensor) {
   std::scoped_lock lock{mutex_, tensor->mutex_};
   if (!tensor->memory_)
     return {};

@@ -36,7 +36,8 @@ public:
   explicit old_shard_watch(const services& wire) : wire_(wire) {}
 
   /// Before a leaving shard is read.
-  expected<void> add(const std::string& table, const box& region, std::shared_ptr<loan> tensor);
+  expected<void> add(const std::string& table, const box& region,
+                     const std::shared_ptr<loan>& tensor);
 
   /// The shards that were added have left, or stay after all.
   void conclude(bool have_left);

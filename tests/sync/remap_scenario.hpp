@@ -48,16 +48,16 @@ struct remap_scenario {
   std::function<remappable()> allocate;
   /// Whether anything still keeps pages that were replaced. It is first asked before any are.
   std::function<bool()> holds_former_pages;
-  std::function<commands(const publisher_handle&)> start_relay = [this](const auto& source) {
-    return remapping_generator{options, source, allocate()};
-  };
+  /// By default the relay is in this process.
+  std::function<commands(const publisher_handle&)> start_relay;
 
   void run() const {
     auto trainer = start_node(options);
     auto offered = allocate();
     auto out =
         must(trainer->make_publisher(weights{{"w", offered.memory}}, publish_mode::zero_copy));
-    auto relay = start_relay(out.handle());
+    auto relay = start_relay ? start_relay(out.handle())
+                             : commands{remapping_generator{options, out.handle(), allocate()}};
     remapping_generator reader{options, out.handle(), allocate()};
     int64_t version = 0;
     auto pull = [&](const commands& generator) {

@@ -36,6 +36,7 @@ TEST(digests, equal_the_sum_of_their_terms_on_every_instruction_set) {
   auto pool = random_tensor(dtype::u8, {2 << 20});
   std::vector<digest_part> parts;
   std::vector<digest> wanted;
+  wanted.reserve(1500);
   for (int round = 0; round < 1500; ++round)
     wanted.push_back(plain_digest(parts.emplace_back(random_part(random, pool)), 7));
   for (auto target : hwy::SupportedAndGeneratedTargets()) {
