@@ -67,6 +67,8 @@ endfunction()
 # goes into system calls and allocations, so -O2 would lengthen the build and gain little.
 function(shardwire_optimise_lightly target)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  # At -O1, GCC 12 takes an optional that has been moved from for uninitialised.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endfunction()
 
 # Makes the current folder the library shardwire::<layer>, included as "shardwire/<layer>/...".

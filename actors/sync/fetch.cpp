@@ -33,6 +33,9 @@ public:
       done = hook_->advance();
     if (done && !*done)
       return false;
+    // The sources' shapes have changed, and the caller may come back with other destinations.
+    if (group_ && !done && done.error().code == errc::plan)
+      group_->start_again();
     group_.reset();
     if (done)
       own_.note_taken(filled_->outcome);
@@ -109,7 +112,9 @@ private:
 
   /// Gives up what this rank has, or is fetching, if the other ranks cannot get that version.
   void follow_group() {
-    auto plan = own_.sources.current();
+    // Once the reading has begun, a source that this rank has finished with may end.
+    bool has_begun = has_met_ && (attempt_ || filled_) && !own_.sources.has_replaced(*plan_);
+    auto plan = has_begun ? expected<std::shared_ptr<sync_plan>>{plan_} : own_.sources.current();
     if (plan && !*plan)
       return;
     auto has_met = plan ? group_->advance(**plan) : unexpected{plan.error()};
@@ -135,7 +140,8 @@ private:
     if (same_pages_) {
       if (!same_pages_->done())
         return false;
-      SHARDWIRE_TRY(is_same, std::exchange(same_pages_, {})->get());
+      SHARDWIRE_TRY(is_same, same_pages_->get());
+      same_pages_.reset();
       if (!is_same)
         static_cast<void>(own_.release_weights());
     }
@@ -156,6 +162,7 @@ private:
       if (auto prepared = own_.landing.prepare(area.memory()); !prepared || !*prepared)
         return prepared;
     state_.report.moved.useful_bytes = state_.report.packed_bytes = 0;
+    plan_ = plan;
     attempt_.emplace(own_, state_, area, plan);
     return true;
   }
@@ -186,6 +193,7 @@ private:
   retry_budget retries_;
   std::optional<group_member> group_;
   bool has_met_ = false;
+  std::shared_ptr<sync_plan> plan_; ///< Of the last attempt.
   std::optional<attempt> attempt_;
   std::optional<error> setback_;
   std::optional<error> failure_;

@@ -6,12 +6,17 @@
 namespace shardwire::sync {
 namespace {
 
-/// Every rank ranks the sources alike, whatever their order in its list.
+/// Every rank orders the sources alike, whatever their order in its list and whichever it reads.
+/// Those that seem frozen come last.
 std::vector<std::shared_ptr<source>> by_preference(const sync_plan& plan,
                                                    const std::string& group) {
-  std::multimap<uint64_t, std::shared_ptr<source>> ranked;
-  for (const auto& one : plan.live)
-    ranked.emplace(short_fingerprint(encode(group, one->about().id)), one);
+  std::multimap<std::pair<bool, uint64_t>, std::shared_ptr<source>> ranked;
+  for (const auto& one : plan.listed) {
+    bool is_done_without = !one->is_ready() && std::ranges::count(plan.live, one) == 0;
+    ranked.emplace(std::pair{is_done_without || one->neglects_group(),
+                             short_fingerprint(encode(group, one->handle()))},
+                   one);
+  }
   std::vector<std::shared_ptr<source>> sources;
   sources.reserve(ranked.size());
   for (auto& [weight, one] : ranked)
@@ -63,7 +68,15 @@ void group_member::report(int64_t version, bool is_filled) {
   ticket_->send(said_);
 }
 
+void group_member::start_again() {
+  said_.starts_again = true;
+  if (ticket_)
+    ticket_->send(said_);
+}
+
 error group_member::delay() const {
+  if (ticket_ && !ticket_->group_news)
+    return ticket_->to().blame({errc::deadline, "it has not answered; check that it is running"});
   if (news().has_all_ranks)
     return make_failure(
         errc::deadline,

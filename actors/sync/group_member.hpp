@@ -24,6 +24,9 @@ public:
 
   void report(int64_t version, bool is_filled);
 
+  /// Leaves so that the other ranks wait for this one's next call, and do not fail.
+  void start_again();
+
   /// What it is waiting for.
   error delay() const;
 

@@ -28,6 +28,8 @@ void group_table::update(line_id line, const group_progress& said) {
   if (place == places_.end())
     return; // Its group has ended, and it has been told.
   auto [name, rank] = place->second;
+  if (said.starts_again)
+    return end(name, error{errc::stale_handle, "a rank of this generator has to plan again"});
   auto& whole = groups_.at(name);
   bool is_higher = said.version > whole.version;
   if (is_higher) {
@@ -74,6 +76,12 @@ void group_table::leave(uint64_t ticket) {
                            "rank {} of this generator failed its pull, or ended; see its error, "
                            "and pull again on every rank",
                            rank));
+}
+
+bool group_table::is_filling(int64_t version) const {
+  return std::ranges::any_of(groups_, [&](const auto& one) {
+    return one.second.has_all_ranks() && one.second.version == version;
+  });
 }
 
 void group_table::lose(line_id line) {

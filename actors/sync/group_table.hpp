@@ -19,6 +19,9 @@ public:
   void leave(uint64_t ticket);
   void lose(line_id line);
 
+  /// Whether a group needs this table to finish its pull of that version.
+  bool is_filling(int64_t version) const;
+
 private:
   struct member {
     line_id line = 0;

@@ -181,7 +181,8 @@ void lender::revoke_overdue() {
     auto retracted = (next++)->second->retracted;
     if (!retracted)
       continue;
-    bool is_held = false;
+    // The trainer may end after its last retract, and a group that meets here would then fail.
+    bool is_held = groups_.is_filling(version) && !box_.is_due(*retracted + leases_.term());
     for (const auto& [ticket, one] : std::map{leases_.all()}) {
       if (one.version != version)
         continue;

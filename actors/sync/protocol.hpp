@@ -134,10 +134,11 @@ struct group_progress {
   bool is_first = false;
   int64_t version = no_version; ///< This rank can get no lower one.
   bool is_filled = false;       ///< Whether it has all the bytes of that version.
+  bool starts_again = false;    ///< It leaves to plan anew, and the others should wait for it.
 
   static void fields(auto& self, auto& visit) {
     visit(self.ticket, self.group, self.rank, self.size, self.is_first, self.version,
-          self.is_filled);
+          self.is_filled, self.starts_again);
   }
 };
 

@@ -73,6 +73,8 @@ ticket::~ticket() {
 void ticket::transmit(const request& message) {
   is_lease_ = is_lease_ || std::holds_alternative<want>(message);
   needs_release_ = needs_release_ || is_lease_ || std::holds_alternative<group_progress>(message);
+  if (const auto* said = std::get_if<group_progress>(&message); said != nullptr && said->is_first)
+    to_->group_asked_ = to_->group_asked_.value_or(now());
   if (!failure && !is_confirmed)
     to_->box_.send(to_->line_, to_bytes(message));
 }
@@ -185,14 +187,20 @@ testimony source::testify(int64_t version, const grant* granted) const {
   return said;
 }
 
+bool source::neglects_group() const {
+  return group_asked_ && now() - *group_asked_ > std::chrono::seconds{1};
+}
+
 bool source::is_silent() const {
-  return !is_ready() || std::any_of(tickets_.begin(), tickets_.end(), [](const auto& entry) {
-    const auto& one = *entry.second;
-    return one.is_lease_ && !one.parked_after && !one.granted && !one.failure;
-  });
+  return !is_ready() || neglects_group() ||
+         std::any_of(tickets_.begin(), tickets_.end(), [](const auto& entry) {
+           const auto& one = *entry.second;
+           return one.is_lease_ && !one.parked_after && !one.granted && !one.failure;
+         });
 }
 
 void source::receive(line_id, std::string_view bytes) {
+  group_asked_.reset();
   auto message = parse_reply(bytes);
   if (!message)
     return give_up(message.error());
@@ -226,6 +234,7 @@ void source::lose(line_id, const error& reason) {
 
 void source::give_up(const error& reason) {
   box_.hang_up(std::exchange(line_, 0));
+  group_asked_.reset();
   failure_ = blame(reason);
   state_ = state::failed;
   locating_.reset();

@@ -97,6 +97,9 @@ public:
   /// Whether it has left a request, or the dialling, without any answer so far.
   bool is_silent() const;
 
+  /// Whether a group's ranks have been waiting for its answer for so long that it seems frozen.
+  bool neglects_group() const;
+
   /// `granted` is its grant of that version, if it has made one.
   testimony testify(int64_t version, const grant* granted) const;
 
@@ -135,6 +138,7 @@ private:
   clock_offset clock_;
   moment asked_;
   moment described_;
+  std::optional<moment> group_asked_; ///< Until it next says anything.
   std::unordered_map<uint64_t, ticket*> tickets_;
 };
 

@@ -201,14 +201,17 @@ class ReplanningSubscriber:
 
     def set_sources(self, sources: list[bytes]) -> None:
         with self._lock:
-            for native in {self._newest, self.holder, self._stager}:
+            for native in {self._newest, self.holder, self._stager, self._reporter}:
                 native.set_sources(sources)
             self._sources = sources
 
     def close(self) -> Any:
         with self._lock:
             self._is_closed = True
-            closing = [native.close() for native in {self._newest, self.holder, self._stager}]
+            closing = [
+                native.close()
+                for native in {self._newest, self.holder, self._stager, self._reporter}
+            ]
         return self._in_turn(
             lambda operation: len([operation.follow(one) for one in closing]), None
         )

@@ -183,6 +183,32 @@ def test_runs_come_from_the_launcher_or_from_a_name():
             assert set(live) == {version}
 
 
+class Noted(nn.Linear):
+    note = ""
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_a_group_waits_for_the_one_rank_whose_extra_state_changes_size():
+    trainer = nn.ModuleDict({"first": Noted(2, 2), "last": nn.Linear(2, 2)})
+    stages = [nn.ModuleDict({"first": Noted(2, 2)}), nn.ModuleDict({"last": nn.Linear(2, 2)})]
+    publisher = sw.Publisher(trainer, snapshot=True)
+    subscribers = [
+        sw.Subscriber([publisher.handle], stage, ignore=[other], group=sw.Group("stages", rank, 2))
+        for rank, (stage, other) in enumerate(zip(stages, ["last.*", "first.*"], strict=True))
+    ]
+    for version in 1, 2, 3:
+        trainer["first"].note = "x" * 100**version
+        publisher.publish(version)
+        pulls = [one.pull(timeout=60) for one in subscribers]
+        assert [one.get() for one in pulls] == [version, version]
+        assert stages[0]["first"].note == trainer["first"].note
+
+
 class Generator(sw.Actor):
     def __init__(self, handle):
         dist.init_process_group("gloo")

@@ -1,8 +1,8 @@
 // The ranks of one generator, which pull together.
 
-#include <atomic>
+#include <future>
 
-#include "sync/cast.hpp"
+#include "sync/remote.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -104,6 +104,58 @@ TEST_P(groups, two_generators_cannot_share_a_name) {
   EXPECT_TRUE(fails_with(
       left.node->make_subscriber(sources, left.tensors, {.group = subscriber_group{"a", 2, 2}}),
       errc::invalid_argument, "outside a group of 2"));
+}
+
+TEST(group, gets_the_last_version_of_a_trainer_that_then_ends) {
+  auto node = start_node();
+  for (int round = 0; round < 8; ++round) { // Where the ranks meet is left to chance.
+    std::vector<trainer> ranks{{node, zero_copy, {0, 2}}, {node, zero_copy, {1, 2}}};
+    std::vector sources{ranks[0].out.handle(), ranks[1].out.handle()};
+    std::vector<subscriber> readers;
+    std::vector<future<int64_t>> pulls;
+    for (int64_t rank : {0, 1}) {
+      auto rows = must(view::allocate(dtype::f32, {32, 64}));
+      readers.push_back(must(
+          node->make_subscriber(sources, {weight::shard_at("rows", rows, {64, 64}, {32 * rank, 0})},
+                                {.ignore = {"*"}, .group = subscriber_group{"last", rank, 2}})));
+      pulls.push_back(readers.back().pull(1));
+    }
+    ASSERT_TRUE(
+        eventually([&] { return ranks[0].status().waiting + ranks[1].status().waiting == 2; }));
+    ranks[0].step(1);
+    auto ending = std::async([&] {
+      return ranks[0].out.retract().get().and_then([&] { return ranks[0].out.close().get(); });
+    });
+    ending.wait_for(50ms);
+    ranks[1].step(1);
+    for (const auto& pull : pulls)
+      EXPECT_EQ(must(pull.get()), 1);
+    must(ending.get());
+  }
+}
+
+TEST(group, meets_elsewhere_once_a_frozen_replica_has_failed_a_pull) {
+  trainer healthy{start_node(), snapshot};
+  remote frozen{{}};
+  std::vector sources{healthy.out.handle(), frozen.train(snapshot, {})};
+  healthy.step(1);
+  frozen.call("step", {{"version", 1}});
+  auto node = start_node();
+  std::vector<generator> groups; // With so many names, some meet at each source.
+  for (int i = 0; i < 16; ++i) {
+    subscriber_options options{.group = subscriber_group{std::to_string(i), 0, 1}};
+    must(groups.emplace_back(node, sources, part{}, options).in.pull().get());
+  }
+  frozen.freeze();
+  healthy.step(2);
+  std::vector<future<int64_t>> pulls;
+  pulls.reserve(groups.size());
+  for (const auto& one : groups)
+    pulls.push_back(one.in.pull({}, 2s));
+  for (const auto& pull : pulls)
+    EXPECT_TRUE(fails_with(pull.get(), errc::deadline, to_string(sources[1].owner)));
+  for (const auto& one : groups)
+    ASSERT_TRUE(one.gets(one.in.pull({}, 10s), 2));
 }
 
 } // namespace
