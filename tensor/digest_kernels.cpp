@@ -43,7 +43,11 @@ HWY_INLINE uint64_t sum_in_block(const uint8_t* data, uint64_t at, uint64_t end,
                        hn::Add(hn::MulEven(values, factors), hn::MulEven(odd_values, odd_factors)));
       }
     }
-    sum += hn::GetLane(hn::SumOfLanes(sum_tag, sums));
+    // SumOfLanes adds them as signed numbers on AVX-512, where wrapping is undefined.
+    std::array<uint64_t, line / 8> lanes{};
+    hn::StoreU(sums, sum_tag, lanes.data());
+    for (auto lane : lanes)
+      sum += lane;
   }
 #endif
   hwy::Prefetch(data + ahead - (at < end ? 0 : 1));

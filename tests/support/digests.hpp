@@ -85,8 +85,11 @@ inline digest_part random_part(std::mt19937_64& random, const view& pool) {
   auto whole = shape;
   dims offset(shape.size());
   auto step = pick(random, 0, 1) == 0 ? 1 : 16;
-  for (size_t i = 0; i < shape.size(); ++i) {
-    offset[i] = step * pick(random, 0, 1) * pick(random, 0, i == 0 ? int64_t{1} << 33 : 70);
+  for (size_t i = shape.size(); i-- > 0;) {
+    // Far beyond 2^32 elements, and yet a tensor whose positions can be counted.
+    auto farthest = (int64_t{1} << 52) / std::max<int64_t>(element_count(whole), 1);
+    offset[i] = step * pick(random, 0, 1) *
+                pick(random, 0, i == 0 ? std::min(int64_t{1} << 33, farthest) : 70);
     whole[i] += offset[i] + step * pick(random, 0, 1);
   }
   auto memory = pool.with(random_geometry(random, from, shape));
