@@ -129,11 +129,13 @@ expected<checkpoint> open_files(const fs::path& path,
       if (auto home = list.homes.find(tensor.name);
           home != list.homes.end() && home->second != file_path)
         continue;
-      auto [entry, added] = found.emplace(tensor.name, checkpoint_tensor{tensor, file});
+      stored_piece whole{box::whole(tensor.shape), file, tensor.position.begin,
+                         geometry::dense(tensor.type, tensor.shape)};
+      auto [entry, added] = found.emplace(tensor.name, checkpoint_tensor{tensor, {whole}});
       if (!added)
         return fail_tensor(errc::invalid_argument, tensor.name,
                            "it is in both {} and {}; name one file, or add an index",
-                           entry->second.file->path().string(), file_path.string());
+                           entry->second.pieces.front().file->path().string(), file_path.string());
     }
   }
   for (const auto& [name, home] : list.homes)
@@ -152,12 +154,35 @@ expected<checkpoint> open_files(const fs::path& path,
 
 } // namespace
 
+expected<void> checkpoint_tensor::read(const box& region, const view& target) const {
+  auto relative = [](dims index, const dims& origin) {
+    std::transform(index.begin(), index.end(), origin.begin(), index.begin(), std::minus{});
+    return index;
+  };
+  if (!region.fits(shape))
+    return fail_tensor(errc::invalid_argument, name, "shape {} has no box {}; read one inside it",
+                       to_string(shape), to_string(region));
+  for (const auto& piece : pieces) {
+    if (!overlap(piece.region, region))
+      continue;
+    auto [first, size] = intersect(piece.region, region);
+    SHARDWIRE_TRY(from, piece.within.block(relative(first, piece.region.offset), size));
+    SHARDWIRE_TRY(to, target.block(relative(first, region.offset), size));
+    SHARDWIRE_CHECK(piece.file->read(piece.position, from, to));
+  }
+  return {};
+}
+
 expected<void> checkpoint_tensor::load(const shard& held, const view& target) const {
   for (const auto& part : held.parts) {
     SHARDWIRE_TRY(local, target.block(part.local_offset, part.global.shape));
-    SHARDWIRE_CHECK(file->read(*this, part.global, local));
+    SHARDWIRE_CHECK(read(part.global, local));
   }
   return {};
+}
+
+expected<json> checkpoint::read_config() const {
+  return config_file ? read_json_file(*config_file, "model configuration") : json{};
 }
 
 expected<checkpoint> checkpoint::open(const fs::path& path) {

@@ -8,26 +8,31 @@
 namespace shardwire {
 namespace {
 
-expected<layout> read_layout(const std::string& text, const checkpoint& model) {
+expected<layout> read_layout(const std::string& text, const checkpoint& model,
+                             const std::optional<head_counts>& heads) {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(text, ignored))
-    return layout_from_file(text, model);
+    return layout_from_file(text, model, heads);
   constexpr std::string_view marker = ".json:";
   if (auto at = text.rfind(marker); at != std::string::npos) {
     SHARDWIRE_TRY(sizes, mesh_shape::parse(text.substr(at + marker.size())));
-    return layout_from_file(text.substr(0, at + marker.size() - 1), model, sizes);
+    return layout_from_file(text.substr(0, at + marker.size() - 1), model, heads, sizes);
   }
-  bool is_file = text.ends_with(".json") || text.find('/') != std::string::npos;
-  return is_file ? layout_from_file(text, model) : layout_from_shorthand(text, model);
+  if (text.ends_with(".json") || text.find('/') != std::string::npos)
+    return layout_from_file(text, model, heads);
+  SHARDWIRE_TRY(result, layout_from_shorthand(text, model, heads));
+  add_fsdp(model, result);
+  return std::move(result);
 }
 
 } // namespace
 
-expected<layout> layout::resolve(const std::string& shorthand_or_file, const checkpoint& model) {
+expected<layout> layout::resolve(const std::string& shorthand_or_file, const checkpoint& model,
+                                 const std::optional<head_counts>& heads) {
   const auto& text = shorthand_or_file;
   if (text.empty())
     return layout{{}, std::vector<placements>(model.tensors.size())};
-  SHARDWIRE_TRY(result, read_layout(text, model));
+  SHARDWIRE_TRY(result, read_layout(text, model, heads));
   for (size_t i = 0; i < model.tensors.size(); ++i) {
     const auto& tensor = model.tensors[i];
     if (auto fits = check_placements(tensor.shape, result.mesh, result.tensors[i]); !fits)

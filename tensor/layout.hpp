@@ -30,16 +30,30 @@ struct tied_name {
   std::string to;
 };
 
+/// The numbers of attention heads, for a model whose `config.json` does not give them.
+struct head_counts {
+  int64_t query = 0;
+  int64_t key_value = 0;
+};
+
+/// A rule of a layout file that no tensor took.
+struct unmatched_rule {
+  std::string match;
+  std::vector<std::string> nearest_names;
+};
+
 /// How each tensor of one model lies on one mesh.
 struct layout {
   mesh_shape mesh;
   std::vector<placements> tensors;      ///< In the model's order.
   std::vector<tensor_mapping> mappings; ///< Likewise; or none, if every tensor stays as it is.
   std::vector<tied_name> ties;
+  std::vector<unmatched_rule> unmatched_rules;
 
   /// Applies a shorthand such as "dp=2,tp=3", or the JSON file of that name, to a model.
   /// "FILE.json:tp=8" changes sizes of the file's mesh. The empty text puts everything on one rank.
-  static expected<layout> resolve(const std::string& shorthand_or_file, const checkpoint& model);
+  static expected<layout> resolve(const std::string& shorthand_or_file, const checkpoint& model,
+                                  const std::optional<head_counts>& heads = {});
 
   const tensor_mapping& mapping_of(size_t tensor) const;
 

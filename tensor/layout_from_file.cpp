@@ -39,7 +39,9 @@ bool needs_number(const layout_rule& rule) {
 /// Applies a file's rules to a model.
 class file_rules {
 public:
-  file_rules(const layout_file& file, const checkpoint& model) : file_(file), model_(model) {}
+  file_rules(const layout_file& file, const checkpoint& model,
+             const std::optional<head_counts>& heads)
+      : file_(file), model_(model), heads_(heads) {}
 
   expected<layout> apply() {
     layout result{file_.mesh};
@@ -71,9 +73,10 @@ private:
   };
 
   expected<void> read_config() {
-    return config_ ? expected<void>{} : model_config::of(model_).map([&](model_config read) {
-      config_ = std::move(read);
-    });
+    return config_ ? expected<void>{}
+                   : model_config::of(model_, heads_).map([&](model_config read) {
+                       config_ = std::move(read);
+                     });
   }
 
   bool has(const std::string& name) const {
@@ -175,7 +178,7 @@ private:
                        fmt::join(nearest_names(name, names, 3), ", "), mend);
   }
 
-  expected<void> map(const stored_tensor& tensor, const layout_rule& rule, matched& found) {
+  expected<void> map(const tensor_info& tensor, const layout_rule& rule, matched& found) {
     found = {&rule, rule.mapping};
     auto& mapping = found.mapping;
     for (auto* dimension : {mapping.concat ? &*mapping.concat : nullptr,
@@ -204,7 +207,7 @@ private:
     return {};
   }
 
-  expected<placements> place(const stored_tensor& tensor, const matched& found) {
+  expected<placements> place(const tensor_info& tensor, const matched& found) {
     placements how(file_.mesh.sizes.size());
     auto [number, experts] = std::pair{found.number, experts_[found.rule]};
     for (size_t i = 0; i < how.size() && !found.mapping.ignored; ++i) {
@@ -231,7 +234,7 @@ private:
 
   /// Into how many shards the mesh's earlier dimensions cut what `how[last]` cuts. A strided shard
   /// does not count, since it divides what the later ones leave.
-  int64_t earlier_shards(const stored_tensor& tensor, const placements& how, size_t last) const {
+  int64_t earlier_shards(const tensor_info& tensor, const placements& how, size_t last) const {
     auto axis = [&](const placement& one) {
       return one.dimension < 0 ? one.dimension + std::ssize(tensor.shape) : one.dimension;
     };
@@ -243,7 +246,7 @@ private:
     return count;
   }
 
-  expected<placement> with_whole_heads(const stored_tensor& tensor, const placement_rule& rule,
+  expected<placement> with_whole_heads(const tensor_info& tensor, const placement_rule& rule,
                                        const std::string& dimension, int64_t ranks,
                                        int64_t earlier) {
     SHARDWIRE_CHECK(rule.heads ? expected<void>{} : read_config());
@@ -271,6 +274,7 @@ private:
 
   const layout_file& file_;
   const checkpoint& model_;
+  std::optional<head_counts> heads_;
   std::optional<model_config> config_;
   std::vector<matched> matches_;
   std::map<const layout_rule*, int64_t> experts_;
@@ -279,10 +283,13 @@ private:
 } // namespace
 
 expected<layout> layout_from_file(const std::filesystem::path& file, const checkpoint& model,
+                                  const std::optional<head_counts>& heads,
                                   const mesh_shape& sizes) {
   SHARDWIRE_TRY(document, read_json_file(file, "layout"));
   auto result = layout_file::parse(document).and_then([&](layout_file parsed) {
-    return resize(parsed.mesh, sizes).and_then([&] { return file_rules{parsed, model}.apply(); });
+    return resize(parsed.mesh, sizes).and_then([&] {
+      return file_rules{parsed, model, heads}.apply();
+    });
   });
   if (!result) {
     auto& failure = result.error();

@@ -11,8 +11,14 @@ expected<placement> parse_placement(const json& entry);
 
 /// `sizes` replaces those of the file's mesh that it names.
 expected<layout> layout_from_file(const std::filesystem::path& file, const checkpoint& model,
+                                  const std::optional<head_counts>& heads,
                                   const mesh_shape& sizes = {});
 
-expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model);
+/// Applies every dimension but `fsdp`.
+expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model,
+                                       const std::optional<head_counts>& heads);
+
+/// Applies a shorthand's `fsdp`, which divides what the other dimensions leave to a rank.
+void add_fsdp(const checkpoint& model, layout& where);
 
 } // namespace shardwire

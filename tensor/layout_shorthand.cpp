@@ -24,7 +24,7 @@ class shorthand_rules {
 public:
   explicit shorthand_rules(mesh_shape mesh) : mesh_(std::move(mesh)) {}
 
-  expected<void> study(const checkpoint& model) {
+  expected<void> study(const checkpoint& model, const std::optional<head_counts>& given) {
     for (const auto& name : mesh_.names)
       if (name != "dp" && name != "fsdp" && name != "tp" && name != "ep")
         return fail(errc::invalid_argument,
@@ -45,14 +45,13 @@ public:
       return fail(errc::invalid_argument, "ep spreads experts, and this {} model has none; use dp",
                   family_.name);
     if (size_of_dimension("tp") > 1)
-      return count_heads(model);
+      return count_heads(model, given);
     return {};
   }
 
-  expected<placements> place(const stored_tensor& tensor) const {
+  expected<placements> place(const tensor_info& tensor) const {
     const auto& rule = family_.rule_for(tensor.name);
     placements how(mesh_.sizes.size());
-    int64_t later_row_shards = 1;
     for (size_t i = how.size(); i-- > 0;) {
       const auto& name = mesh_.names[i];
       auto size = mesh_.sizes[i];
@@ -70,12 +69,7 @@ public:
         how[i] = rule.one_expert
                      ? placement::only(expert_number(tensor.name).value_or(0) / per_rank)
                      : rule.ep;
-      } else if (!tensor.shape.empty()) {
-        // As in FSDP2, fsdp divides what tp and ep leave to a rank, though it may come first.
-        how[i] = placement::strided_shard(0, later_row_shards);
       }
-      if (how[i].what == placement::kind::shard && how[i].dimension == 0)
-        later_row_shards *= size / how[i].copies * how[i].split_factor;
     }
     return how;
   }
@@ -86,8 +80,8 @@ private:
     return found == mesh_.names.end() ? 1 : mesh_.sizes[found - mesh_.names.begin()];
   }
 
-  expected<void> count_heads(const checkpoint& model) {
-    SHARDWIRE_TRY(config, model_config::of(model));
+  expected<void> count_heads(const checkpoint& model, const std::optional<head_counts>& given) {
+    SHARDWIRE_TRY(config, model_config::of(model, given));
     for (const auto& [kind, keys] : family_.head_counts) {
       SHARDWIRE_TRY(count, config.count(keys));
       if (count)
@@ -109,16 +103,41 @@ private:
 
 } // namespace
 
-expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model) {
+expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model,
+                                       const std::optional<head_counts>& heads) {
   SHARDWIRE_TRY(mesh, mesh_shape::parse(to_lower(shorthand)));
   shorthand_rules rules{mesh};
-  SHARDWIRE_CHECK(rules.study(model));
+  SHARDWIRE_CHECK(rules.study(model, heads));
   layout result{mesh};
   for (const auto& tensor : model.tensors) {
     SHARDWIRE_TRY(how, rules.place(tensor));
     result.tensors.push_back(std::move(how));
   }
   return result;
+}
+
+void add_fsdp(const checkpoint& model, layout& where) {
+  const auto& [names, sizes] = where.mesh;
+  size_t level = std::find(names.begin(), names.end(), "fsdp") - names.begin();
+  if (level == names.size() || sizes[level] == 1)
+    return;
+  for (size_t i = 0; i < where.tensors.size(); ++i) {
+    auto& how = where.tensors[i];
+    auto dimensions = std::ssize(model.tensors[i].shape);
+    if (dimensions == 0)
+      continue;
+    // DTensor's strided shard does this for plain shards only. It would interleave fused parts.
+    auto own = placement::shard(0);
+    for (auto later = level + 1; later < how.size(); ++later)
+      if (const auto& one = how[later];
+          one.what == placement::kind::shard && one.dimension % dimensions == 0) {
+        own.split_factor *= sizes[later] / one.copies;
+        own.applies_last |= one.split_factor > 1 || !one.sections.empty();
+      }
+    if (own.applies_last)
+      own.split_factor = 1;
+    how[level] = own;
+  }
 }
 
 } // namespace shardwire

@@ -12,7 +12,7 @@
 namespace shardwire {
 namespace {
 
-expected<void> check_mapping(const stored_tensor& tensor, const tensor_mapping& how) {
+expected<void> check_mapping(const tensor_info& tensor, const tensor_mapping& how) {
   auto dimensions = how.transpose;
   if (how.concat)
     dimensions.push_back(*how.concat);

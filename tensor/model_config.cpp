@@ -4,12 +4,15 @@
 
 namespace shardwire {
 
-expected<model_config> model_config::of(const checkpoint& model) {
+expected<model_config> model_config::of(const checkpoint& model,
+                                        const std::optional<head_counts>& heads) {
+  SHARDWIRE_TRY(document, model.read_config());
+  if (heads && (document.is_null() || document.is_object())) {
+    auto& text = member(document, "text_config").is_object() ? document["text_config"] : document;
+    text["num_attention_heads"] = heads->query;
+    text["num_key_value_heads"] = heads->key_value;
+  }
   model_config result;
-  if (!model.config_file)
-    return result;
-  SHARDWIRE_TRY(document, read_json_file(*model.config_file, "model configuration"));
-  result.file_ = *model.config_file;
   result.document_ = std::make_shared<json>(std::move(document));
   return result;
 }
@@ -25,8 +28,9 @@ expected<std::optional<int64_t>> model_config::count(const std::vector<std::stri
     if (value.is_null())
       continue;
     if (!value.is_number_integer() || value.get<int64_t>() < 1 || value > INT32_MAX)
-      return fail(errc::invalid_argument, "{} gives {} as {}; make it a whole number from 1 up",
-                  file_, key, excerpt(value));
+      return fail(errc::invalid_argument,
+                  "config.json gives {} as {}; make it a whole number from 1 up", key,
+                  excerpt(value));
     return value.get<int64_t>();
   }
   return std::nullopt;
@@ -35,12 +39,12 @@ expected<std::optional<int64_t>> model_config::count(const std::vector<std::stri
 expected<std::optional<bool>> model_config::flag(const std::string& key) const {
   const auto& value = value_of(key);
   if (!value.is_null() && !value.is_boolean())
-    return fail(errc::invalid_argument, "{} gives {} as {}; make it true or false", file_, key,
+    return fail(errc::invalid_argument, "config.json gives {} as {}; make it true or false", key,
                 excerpt(value));
   return value.is_null() ? std::nullopt : std::optional{value == true};
 }
 
-expected<placement> keep_heads_whole(placement how, const stored_tensor& tensor, int64_t heads,
+expected<placement> keep_heads_whole(placement how, const tensor_info& tensor, int64_t heads,
                                      std::string_view kind, std::string_view dimension,
                                      int64_t ranks) {
   auto count = std::ssize(tensor.shape);

@@ -54,6 +54,48 @@ index_list take_shard(const index_list& indices, int64_t groups, int64_t shards,
   return result;
 }
 
+index_list take_sections(const index_list& indices, const placement& how, int64_t ranks,
+                         int64_t at) {
+  index_list result;
+  int64_t begin = 0;
+  for (auto [size, copies] : how.sections) {
+    append_positions(indices, chunk({begin, size}, ranks / copies, at / copies), result);
+    begin += size;
+  }
+  return result;
+}
+
+expected<void> check_copies(int64_t copies, const mesh_shape& mesh, size_t level) {
+  if (copies < 1 || mesh.sizes[level] % copies != 0)
+    return fail(errc::invalid_argument, "copies is {}; use a divisor of {}={}", copies,
+                mesh.names[level], mesh.sizes[level]);
+  return {};
+}
+
+expected<void> check_sections(const dims& shape, const mesh_shape& mesh, const placements& how,
+                              size_t level) {
+  auto axis = [&](const placement& one) {
+    return (one.dimension + std::ssize(shape)) % std::ssize(shape);
+  };
+  const auto& own = how[level];
+  auto left = shape[axis(own)];
+  for (auto [size, copies] : own.sections) {
+    SHARDWIRE_CHECK(check_copies(copies, mesh, level));
+    left = size < 0 || left < size ? -1 : left - size;
+  }
+  if (left != 0)
+    return fail(errc::invalid_argument,
+                "its sections do not add up to dimension {} of shape {}; correct their sizes",
+                own.dimension, to_string(shape));
+  for (size_t i = 0; i < how.size(); ++i)
+    if (std::pair{how[i].applies_last, i} < std::pair{own.applies_last, level} &&
+        how[i].what == placement::kind::shard && mesh.sizes[i] > 1 && axis(how[i]) == axis(own))
+      return fail(errc::invalid_argument,
+                  "{} shards the dimension whose sections {} shards; put {} later in the mesh",
+                  mesh.names[i], mesh.names[level], mesh.names[i]);
+  return {};
+}
+
 /// Every combination of one interval per dimension.
 shard combine(const std::vector<index_list>& indices) {
   shard result{{}, {shard_part{}}};
@@ -96,10 +138,11 @@ expected<void> check_placements(const dims& shape, const mesh_shape& mesh, const
                   to_string(shape), one.dimension);
     if (one.split_factor < 1)
       return fail(errc::invalid_argument, "split_factor is {}; use 1 or more", one.split_factor);
-    if (one.copies < 1 || mesh.sizes[i] % one.copies != 0)
-      return fail(errc::invalid_argument, "copies is {}; use a divisor of {}={}", one.copies,
-                  mesh.names[i], mesh.sizes[i]);
+    SHARDWIRE_CHECK(check_copies(one.copies, mesh, i));
   }
+  for (size_t i = 0; i < how.size(); ++i)
+    if (!how[i].sections.empty())
+      SHARDWIRE_CHECK(check_sections(shape, mesh, how, i));
   return {};
 }
 
@@ -109,15 +152,18 @@ std::optional<shard> shard_of(const dims& shape, const mesh_shape& mesh, const p
   for (auto size : shape)
     indices.push_back(size > 0 ? index_list{{0, size}} : index_list{});
   auto at = mesh.coordinates(rank);
-  for (size_t i = 0; i < how.size(); ++i) {
-    const auto& one = how[i];
-    if (one.what == placement::kind::only && at[i] != one.coordinate)
-      return std::nullopt;
-    if (one.what == placement::kind::shard) {
+  for (bool last : {false, true})
+    for (size_t i = 0; i < how.size(); ++i) {
+      const auto& one = how[i];
+      if (!one.is_held_at(at[i], mesh.sizes[i]))
+        return std::nullopt;
+      if (one.what != placement::kind::shard || one.applies_last != last)
+        continue;
       auto& cut = indices[one.dimension + (one.dimension < 0 ? std::ssize(shape) : 0)];
-      cut = take_shard(cut, one.split_factor, mesh.sizes[i] / one.copies, at[i] / one.copies);
+      cut = one.sections.empty()
+                ? take_shard(cut, one.split_factor, mesh.sizes[i] / one.copies, at[i] / one.copies)
+                : take_sections(cut, one, mesh.sizes[i], at[i]);
     }
-  }
   return combine(indices);
 }
 

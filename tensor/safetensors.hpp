@@ -12,12 +12,18 @@
 
 namespace shardwire {
 
-/// A tensor as a file's header describes it. For a packed dtype the last dimension counts whole
-/// elements, as in PyTorch, where the header counts the numbers in them.
-struct stored_tensor {
+/// For a packed dtype the last dimension counts whole elements, as in PyTorch, where a file's
+/// header counts the numbers in them.
+struct tensor_info {
   std::string name;
   dtype type = dtype::u8;
   dims shape;
+
+  int64_t bytes() const { return element_count(shape) * size_of(type); }
+};
+
+/// A tensor as a file's header describes it.
+struct stored_tensor : tensor_info {
   byte_range position; ///< In the file.
 };
 
@@ -35,8 +41,8 @@ public:
   const std::vector<stored_tensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
-  /// Reads a box of a tensor into a view of that shape.
-  expected<void> read(const stored_tensor& tensor, const box& region, const view& target) const;
+  /// Reads elements into a view of their shape. Their offset counts from the byte at `position`.
+  expected<void> read(int64_t position, const geometry& source, const view& target) const;
 
   expected<void> read_bytes(int64_t position, std::span<std::byte> target) const;
 

@@ -46,7 +46,7 @@ expected<stored_tensor> parse_entry(const std::string& name, const json& entry, 
   if (offsets.size() != 2 || offsets[1] - offsets[0] != size)
     return fail(errc::invalid_argument, "{} {} needs {} bytes but its data_offsets are {}",
                 to_string(*type), to_string(shape), size, to_string(offsets));
-  return stored_tensor{name, *type, std::move(shape), {start + offsets[0], start + offsets[1]}};
+  return stored_tensor{{name, *type, std::move(shape)}, {start + offsets[0], start + offsets[1]}};
 }
 
 /// What people commonly name in place of a safetensors file, by its first eight bytes.
@@ -148,13 +148,11 @@ expected<void> safetensors_file::read_header(int64_t file_size) {
   return check_tiling(tensors_, start, file_size);
 }
 
-expected<void> safetensors_file::read(const stored_tensor& tensor, const box& region,
+expected<void> safetensors_file::read(int64_t position, const geometry& source,
                                       const view& target) const {
   SHARDWIRE_CHECK(check_target(target));
-  SHARDWIRE_TRY(source,
-                geometry::dense(tensor.type, tensor.shape).block(region.offset, region.shape));
   SHARDWIRE_CHECK(check_same_elements(source, target.geometry));
-  auto first = tensor.position.begin + source.offset * size_of(tensor.type);
+  auto first = position + source.offset * size_of(source.type);
   auto pattern = copy_pattern::between(source, target.geometry);
   for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done();) {
     auto run = cursor.peek();

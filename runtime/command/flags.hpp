@@ -87,8 +87,15 @@ inline void add_request(CLI::App& command, reshard_request& request) {
   command.add_option("--dtype", request.type, "Narrow floating tensors, as to bf16 or fp16")
       ->type_name("DTYPE")
       ->check(not_empty);
+  command
+      .add_option("--heads", request.heads, "Attention heads, if config.json does not give them")
+      ->type_name("QUERY,KV")
+      ->delimiter(',')
+      ->expected(2)
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, 1 << 20));
   command.footer(
-      "LAYOUT is a shorthand of dp, fsdp, tp and ep such as dp=2,tp=4, or a JSON file.\n"
+      "LAYOUT is a shorthand of dp, fsdp, tp, ep and pp such as dp=2,tp=4, or a JSON file.\n"
       "FILE.json:tp=8 changes a size of the file's mesh.");
 }
 

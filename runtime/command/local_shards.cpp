@@ -17,7 +17,7 @@ int64_t aligned(int64_t bytes) {
   return (bytes + cache_line - 1) / cache_line * cache_line;
 }
 
-json describe(const stored_tensor& tensor, const shard& held) {
+json describe(const tensor_info& tensor, const shard& held) {
   auto boxes = json::array();
   for (const auto& part : held.parts)
     boxes.push_back({{"offset", part.global.offset},

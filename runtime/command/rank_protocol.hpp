@@ -25,9 +25,15 @@ enum class rank_step : uint32_t {
 };
 
 template <>
+struct wire_fields<placement::section> {
+  static void apply(auto& self, auto& visit) { visit(self.size, self.copies); }
+};
+
+template <>
 struct wire_fields<placement> {
   static void apply(auto& self, auto& visit) {
-    visit(self.what, self.dimension, self.split_factor, self.copies, self.coordinate);
+    visit(self.what, self.dimension, self.split_factor, self.copies, self.coordinate, self.sections,
+          self.applies_last);
   }
 };
 

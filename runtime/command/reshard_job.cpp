@@ -167,7 +167,7 @@ expected<void> reshard_job::save(const std::filesystem::path& folder) {
 expected<void> reshard_job::verify() {
   int64_t total = files_.empty() ? 0 : sum(destination_bytes_);
   for (const auto& tensor : model_.tensors)
-    total += tensor.position.size();
+    total += tensor.bytes();
   progress_check progress = [this, total, done = int64_t{0}](int64_t bytes) mutable {
     bar_.show("verifying", done += bytes, total);
     return pool_->check();

@@ -18,6 +18,7 @@ struct reshard_request {
   std::string to;
   std::string type; ///< Empty: every tensor keeps its dtype, unless a layout file says otherwise.
   std::string device = "cpu";
+  dims heads; ///< The numbers of query heads and of key/value heads, or none.
 
   expected<layout_pair> resolve(const checkpoint& opened) const;
 };

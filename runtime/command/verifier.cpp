@@ -32,7 +32,7 @@ std::vector<piece> shards_below(const piece& tensor, const dims& mesh, const pla
     } else if (at == 0) {
       below = shards_below(tensor, mesh, how, level + 1);
     }
-    if (step.what == placement::kind::only && at != step.coordinate)
+    if (!step.is_held_at(at, mesh[level]))
       all.resize(all.size() + below.size());
     else
       all.insert(all.end(), below.begin(), below.end());
@@ -43,6 +43,13 @@ std::vector<piece> shards_below(const piece& tensor, const dims& mesh, const pla
 expected<dense_tensor> read_whole(const safetensors_file& file, const stored_tensor& stored) {
   dense_tensor whole{stored.type, stored.shape, std::vector<std::byte>(stored.position.size())};
   SHARDWIRE_CHECK(file.read_bytes(stored.position.begin, whole.bytes));
+  return whole;
+}
+
+expected<dense_tensor> read_whole(const checkpoint_tensor& stored) {
+  dense_tensor whole{stored.type, stored.shape, std::vector<std::byte>(stored.bytes())};
+  SHARDWIRE_CHECK(stored.read(box::whole(stored.shape),
+                              view::dense(whole.bytes.data(), stored.type, stored.shape, nullptr)));
   return whole;
 }
 
@@ -93,14 +100,14 @@ expected<std::vector<digest_map>> expected_digests(const checkpoint& model, cons
     std::vector<std::vector<piece>> held(ranks.size());
     for (auto i : group.members) {
       const auto& stored = model.tensors[i];
-      SHARDWIRE_TRY(whole, read_whole(*stored.file, stored));
+      SHARDWIRE_TRY(whole, read_whole(stored));
       if (whole.type != group.type)
         whole = whole.to(group.type);
       auto shards = shards_below(std::make_shared<dense_tensor>(std::move(whole)),
                                  target.mesh.sizes, target.tensors[i], 0);
       for (size_t rank = 0; rank < ranks.size(); ++rank)
         held[rank].push_back(shards[rank]);
-      SHARDWIRE_CHECK(progress(stored.position.size()));
+      SHARDWIRE_CHECK(progress(stored.bytes()));
     }
     std::map<std::vector<piece>, std::string> known;
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
@@ -126,8 +133,8 @@ expected<void> check_ties(const checkpoint& model, const layout& where) {
                                 [&](const auto& one) { return one.name == name; });
       if (other == model.tensors.end())
         continue;
-      SHARDWIRE_TRY(wanted, read_whole(*first.file, first).map(content_hash_of));
-      SHARDWIRE_TRY(found, read_whole(*other->file, *other).map(content_hash_of));
+      SHARDWIRE_TRY(wanted, read_whole(first).map(content_hash_of));
+      SHARDWIRE_TRY(found, read_whole(*other).map(content_hash_of));
       if (wanted != found)
         return fail_tensor(errc::plan, name,
                            "the layout ties it to '{}', but the model has other values for it; "
@@ -144,7 +151,7 @@ expected<digest_map> digests_of_file(const std::filesystem::path& file,
   for (const auto& stored : opened.tensors()) {
     SHARDWIRE_TRY(whole, read_whole(opened, stored));
     digests[stored.name] = content_hash_of(whole);
-    SHARDWIRE_CHECK(progress(stored.position.size()));
+    SHARDWIRE_CHECK(progress(stored.bytes()));
   }
   return digests;
 }

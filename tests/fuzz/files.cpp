@@ -27,7 +27,7 @@ void check_file(const std::string& bytes) {
   if (auto file = safetensors_file::open(path))
     for (const auto& one : file->tensors()) {
       auto target = view::allocate(one.type, one.shape);
-      require(target && file->read(one, {dims(one.shape.size()), one.shape}, *target),
+      require(target && file->read(one.position.begin, target->geometry, *target),
               "a file that opens can be read");
     }
 }

@@ -45,9 +45,9 @@ TEST_F(checkpoints, every_dtype_shape_and_stride_survives_a_round_trip) {
     ASSERT_EQ(stored.type, original.geometry.type);
     ASSERT_EQ(stored.shape, original.geometry.shape);
     auto loaded = must(view::allocate(stored.type, stored.shape));
-    must(stored.file->read(stored, box::whole(stored.shape), loaded));
+    must(stored.read(box::whole(stored.shape), loaded));
     EXPECT_EQ(bytes_of(loaded), elements_of(original)) << stored.name;
-    EXPECT_EQ(stored.file->metadata().at("format"), "pt");
+    EXPECT_EQ(stored.pieces.front().file->metadata().at("format"), "pt");
   }
 }
 
