@@ -2,16 +2,17 @@
 
 import pytest
 import torch
-from test_storage_holds import SIZE, each_free, is_mapped
+from test_storage_holds import SIZE, each_free, holds
 
 import shardwire as sw
 
 
 def free_storage(tensor):
     """Gives whether its memory really went."""
-    address = tensor.data_ptr()
+    address, value = tensor.data_ptr(), float(tensor[0])
+    assert holds(address, value)
     tensor.untyped_storage().resize_(0)
-    return not is_mapped(address)
+    return not holds(address, value)
 
 
 @each_free
@@ -27,9 +28,9 @@ def test_a_published_version_outlives_its_storage_until_the_retract(free):
                     subscriber.pull(timeout=30).get()
             else:
                 assert subscriber.pull(timeout=30).get() == 1 and live.min() == 1
-        assert is_mapped(address)
+        assert holds(address, 1)
         publisher.retract()
-        assert not is_mapped(address)
+        assert not holds(address, 1)
 
 
 @pytest.mark.parametrize("snapshot", [False, True])
@@ -67,7 +68,7 @@ def test_a_generator_frees_its_weights_and_so_gives_up_its_version(invalidates):
 
 @each_free
 def test_a_pull_keeps_its_destination_and_fails(free):
-    live = torch.zeros(SIZE)
+    live = torch.ones(SIZE)  # What it holds whether or not the pull writes to it.
     with (
         sw.Publisher({"w": torch.ones(SIZE)}, snapshot=True) as publisher,
         sw.Subscriber([publisher.handle], {"w": live}) as subscriber,
@@ -79,7 +80,7 @@ def test_a_pull_keeps_its_destination_and_fails(free):
         publisher.publish(1)
         with pytest.raises(sw.PlanError, match="storage"):
             pending.get()
-        assert bystander.max() == 0 and not is_mapped(address)
+        assert bystander.max() == 0 and not holds(address, 1)
 
 
 def test_a_put_and_a_get_of_the_store_keep_their_tensors():

@@ -1,5 +1,6 @@
 """Memory that PyTorch or NumPy would free in place, or that a forked child would write to."""
 
+import ctypes
 import os
 import signal
 import weakref
@@ -12,7 +13,7 @@ from scripts import run_script
 
 import shardwire as sw
 
-# Above the C library's largest threshold, so that freeing unmaps it and any later access faults.
+# Above the C library's largest threshold, so that freeing usually unmaps it and an access faults.
 SIZE = 9 << 20
 
 FREES = {
@@ -25,10 +26,19 @@ FREES = {
 each_free = pytest.mark.parametrize("free", FREES.values(), ids=FREES)
 
 
-def is_mapped(address):
-    with open("/proc/self/maps") as maps:
-        ranges = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps]
-    return any(begin <= address < end for begin, end in ranges)
+def holds(address, value):
+    """Whether a tensor of this value, which is not 0, is still allocated there.
+
+    That the address is mapped says nothing: the C library keeps freed parts of its heap, and maps
+    other things in the place of the rest. After a trim, freed pages are unmapped or hold zeros.
+    """
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        try:
+            found = os.pread(memory.fileno(), 4096, address + 2 * SIZE)
+        except OSError:
+            return False
+    return found == np.full(1024, value, np.float32).tobytes()
 
 
 class Peer(sw.Actor):
@@ -57,10 +67,10 @@ def test_a_buffer_keeps_what_pytorch_frees_until_the_drop(peer, free):
     address = tensor.data_ptr()
     buffer = sw.Buffer(tensor)
     free(tensor)
-    assert tensor.data_ptr() != address
+    assert tensor.data_ptr() != address and holds(address, 1)
     assert peer.values.call_one(buffer.handle).get() == {1}
     buffer.drop()
-    wait_until(lambda: not is_mapped(address))
+    wait_until(lambda: not holds(address, 1))
 
 
 def test_the_last_of_several_buffers_frees_it(peer):
@@ -76,7 +86,7 @@ def test_after_a_drop_storage_is_as_it_was():
     address = tensor.data_ptr()
     sw.Buffer(tensor).drop()
     tensor.untyped_storage().resize_(0)
-    wait_until(lambda: not is_mapped(address))
+    wait_until(lambda: not holds(address, 1))
     array = np.ones(10, np.float32)
     watched = weakref.ref(array)
     sw.Buffer(torch.from_numpy(array)).drop()
@@ -118,7 +128,7 @@ def test_a_write_whose_future_was_dropped_keeps_its_source(peer, free):
     finally:
         os.kill(pid, signal.SIGCONT)
     wait_until(lambda: peer.values.call_one(handle).get() == {1})
-    wait_until(lambda: not is_mapped(address))
+    wait_until(lambda: not holds(address, 1))
 
 
 def test_a_read_keeps_its_destination(environment):
@@ -134,7 +144,7 @@ def test_a_read_keeps_its_destination(environment):
         finally:
             os.kill(pid, signal.SIGCONT)
         pending.get()
-        assert bystander.max() == 1 and not is_mapped(address)
+        assert bystander.max() == 1 and not holds(address, 3)
 
 
 @pytest.mark.parametrize("size", [4, SIZE])
