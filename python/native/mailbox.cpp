@@ -7,11 +7,6 @@
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire::python {
-namespace {
-
-const error closed{errc::actor, "it has ended; spawn it again"};
-
-} // namespace
 
 expected<std::shared_ptr<mailbox>> mailbox::open() {
   auto made = std::make_shared<mailbox>();
@@ -46,7 +41,7 @@ void mailbox::post(request next) {
   if (is_closed_) {
     lock.unlock();
     if (next.answer)
-      next.answer->set(unexpected{closed});
+      next.answer->set(unexpected{reason_});
     return;
   }
   if (next.answer) {
@@ -68,14 +63,16 @@ std::vector<request> mailbox::take() {
   return std::exchange(waiting_, {});
 }
 
-void mailbox::close() {
+void mailbox::close(const error& reason) {
   std::unique_lock lock{mutex_};
+  if (!is_closed_)
+    reason_ = reason;
   is_closed_ = true;
   auto dropped = std::exchange(waiting_, {});
   auto unanswered = std::exchange(unanswered_, {});
   lock.unlock();
   for (const auto& one : unanswered)
-    one.cancel(closed);
+    one.cancel(reason_);
   ::eventfd_write(fd(), 1);
 }
 

@@ -34,8 +34,8 @@ public:
   std::vector<request> take();
   bool is_closed() const { return is_closed_; }
 
-  /// Fails every request that has no answer yet.
-  void close();
+  /// Fails every request that has no answer yet, and all later ones, with the first `reason` given.
+  void close(const error& reason = {errc::actor, "it has ended; spawn it again"});
 
 private:
   void post(request next);
@@ -45,6 +45,7 @@ private:
   std::vector<request> waiting_;
   std::list<future<json>> unanswered_;
   size_t next_sweep_ = 0;
+  error reason_; ///< Set once, before `is_closed_`.
   std::atomic<bool> is_closed_ = false;
 };
 

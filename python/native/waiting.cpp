@@ -55,6 +55,10 @@ void bind_mailbox(nb::module_& core) {
       .def_static("open", [] { return mailbox_object{or_raise(mailbox::open())}; })
       .def("fileno", [](const mailbox_object& self) { return (*self)->fd(); })
       .def("close", [](const mailbox_object& self) { (*self)->close(); })
+      .def("cancel",
+           [](const mailbox_object& self) {
+             (*self)->close({errc::cancelled, "the runtime has ended"});
+           })
       .def("hear_of_objects_to_release",
            [](const mailbox_object& self) {
              on_objects_to_release([box = *self] { box->tell({}); });

@@ -90,7 +90,7 @@ class Runtime:
         """Fails what is pending. False if a user's code still runs on one of our threads."""
         for box, outlives in list(self._threads.values()):
             if not outlives:
-                box.close()
+                box.cancel()
         self.native.close()
         threads = self._threads.copy()
         for box, _ in threads.values():

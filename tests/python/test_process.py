@@ -151,6 +151,17 @@ def test_dropping_a_future_cancels_nothing():
     """)
 
 
+def test_exit_cancels_a_dropped_pull_that_waits_for_its_hook():
+    with_owner("""
+        entered = threading.Event()
+        def hook(version):
+            entered.set()
+            time.sleep(0.5)
+        sw.Subscriber([source], {"w": out}, hook=hook).pull()
+        entered.wait()
+    """)
+
+
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_exit_is_clean_with_transfers_in_flight(transport):
     text = with_owner(
