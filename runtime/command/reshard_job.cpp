@@ -52,6 +52,7 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
   job->to_ = std::move(to);
   SHARDWIRE_TRY(gpus, request.device == "cuda" ? gpu_count() : 0);
   job->gpus_ = gpus;
+  job->staging_budget_ = options.staging_budget;
   SHARDWIRE_CHECK(job->check_size());
   SHARDWIRE_TRY(pool, rank_pool::create(options));
   job->pool_ = std::move(pool);
@@ -174,7 +175,7 @@ expected<void> reshard_job::verify() {
   };
   for (const auto* where : {&from_, &to_})
     SHARDWIRE_CHECK(check_ties(model_, *where));
-  SHARDWIRE_TRY(wanted, expected_digests(model_, to_, progress));
+  SHARDWIRE_TRY(wanted, expected_digests(model_, to_, progress, staging_budget_));
   for (const auto& [repeat, encoded] : arrived_) {
     SHARDWIRE_TRY(found, decode_all<digest_map>(encoded));
     for (size_t rank = 0; rank < wanted.size(); ++rank)

@@ -55,6 +55,7 @@ private:
   progress_bar& bar_;
   std::string model_path_;
   int gpus_ = 0; ///< How many the ranks take in turn.
+  int64_t staging_budget_ = 0;
   checkpoint model_;
   layout from_;
   layout to_;

@@ -1,157 +1,192 @@
 #include "shardwire/runtime/command/verifier.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "shardwire/runtime/command/dense_tensor.hpp"
+#include "shardwire/runtime/command/lazy_tensor.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {
 namespace {
 
-using piece = std::shared_ptr<const dense_tensor>;
+/// Replicas share one, and so are digested once. Empty: the rank does not hold the tensor.
+using piece = std::shared_ptr<const lazy_tensor>;
 
-/// The shard of each rank, row-major, of the mesh dimensions from `level` on. Empty: not held.
-std::vector<piece> shards_below(const piece& tensor, const dims& mesh, const placements& how,
-                                size_t level) {
-  if (level == mesh.size())
-    return {tensor};
-  const auto& step = how[level];
-  std::vector<piece> all;
-  std::vector<piece> below;
-  for (int64_t at = 0; at < mesh[level]; ++at) {
-    if (step.what == placement::kind::shard && at % step.copies == 0) {
-      auto dim = (step.dimension + std::ssize(tensor->shape)) % std::ssize(tensor->shape);
-      below =
-          shards_below(std::make_shared<dense_tensor>(tensor->chunk(
-                           dim, step.split_factor, mesh[level] / step.copies, at / step.copies)),
-                       mesh, how, level + 1);
-    } else if (at == 0) {
-      below = shards_below(tensor, mesh, how, level + 1);
-    }
-    if (!step.is_held_at(at, mesh[level]))
-      all.resize(all.size() + below.size());
-    else
-      all.insert(all.end(), below.begin(), below.end());
+/// What the ranks at coordinate `at`, of `ranks`, keep of a tensor.
+lazy_tensor shard_at(const lazy_tensor& tensor, const placement& how, int64_t ranks, int64_t at) {
+  auto dim = (how.dimension + std::ssize(tensor.shape())) % std::ssize(tensor.shape());
+  std::vector<lazy_tensor> kept;
+  int64_t start = 0;
+  for (auto [size, copies] : how.sections) {
+    kept.push_back(tensor.narrow(dim, start, size).chunk(dim, ranks / copies, at / copies));
+    start += size;
   }
-  return all;
+  for (int64_t i = 0; start < tensor.shape()[dim]; ++i) {
+    auto group = tensor.chunk(dim, how.split_factor, i);
+    kept.push_back(group.chunk(dim, ranks / how.copies, at / how.copies));
+    start += group.shape()[dim];
+  }
+  return kept.empty() ? tensor : lazy_tensor::cat(std::move(kept), dim);
 }
 
-expected<dense_tensor> read_whole(const safetensors_file& file, const stored_tensor& stored) {
-  dense_tensor whole{stored.type, stored.shape, std::vector<std::byte>(stored.position.size())};
-  SHARDWIRE_CHECK(file.read_bytes(stored.position.begin, whole.bytes));
-  return whole;
-}
-
-expected<dense_tensor> read_whole(const checkpoint_tensor& stored) {
-  dense_tensor whole{stored.type, stored.shape, std::vector<std::byte>(stored.bytes())};
-  SHARDWIRE_CHECK(stored.read(box::whole(stored.shape),
-                              view::dense(whole.bytes.data(), stored.type, stored.shape, nullptr)));
-  return whole;
-}
-
-std::string content_hash_of(const dense_tensor& tensor) {
-  return content_hash(tensor.type, tensor.shape, tensor.bytes);
-}
-
-/// `held` has one rank's shard of each member. Empty if it has none.
-std::string digest_of_joined(const layout& target, const tensor_group& group,
-                             const std::vector<piece>& held) {
-  if (held.size() == 1 && held.front() &&
-      target.mapping_of(group.members.front()).transpose.empty() &&
-      !target.mapping_of(group.members.front()).stack_number)
-    return content_hash_of(*held.front());
-  std::map<int64_t, dense_tensor> layers;
-  for (size_t i = 0; i < held.size(); ++i) {
-    if (!held[i])
+/// Applies the placement of one mesh dimension to what each rank has so far.
+void apply_placement(const placement& how, const dims& mesh, size_t level,
+                     std::vector<piece>& held) {
+  auto stride = element_count({mesh.begin() + static_cast<ptrdiff_t>(level) + 1, mesh.end()});
+  auto alike = how.sections.empty() ? how.copies : 0;
+  for (auto section : how.sections)
+    alike = std::gcd(alike, section.copies);
+  std::map<std::pair<piece, int64_t>, piece> known;
+  for (int64_t rank = 0; rank < std::ssize(held); ++rank) {
+    auto at = rank / stride % mesh[level];
+    if (!how.is_held_at(at, mesh[level]))
+      held[rank] = nullptr;
+    if (!held[rank] || how.what != placement::kind::shard)
       continue;
-    const auto& how = target.mapping_of(group.members[i]);
-    auto part =
-        how.transpose.empty() ? *held[i] : held[i]->transpose(how.transpose[0], how.transpose[1]);
-    auto number = how.stack_number.value_or(-1);
-    layers[number] =
-        layers.contains(number) ? layers[number].cat(part, *how.concat) : std::move(part);
+    auto& shard = known[{held[rank], at / alike}];
+    if (!shard)
+      shard = std::make_shared<lazy_tensor>(shard_at(*held[rank], how, mesh[level], at));
+    held[rank] = shard;
   }
-  if (layers.empty() || layers.contains(-1))
-    return layers.empty() ? "" : content_hash_of(layers[-1]);
-  dense_tensor stack{group.type, layers.begin()->second.shape};
-  stack.shape.insert(stack.shape.begin(), std::ssize(layers));
-  for (const auto& [number, layer] : layers)
-    stack.bytes.insert(stack.bytes.end(), layer.bytes.begin(), layer.bytes.end());
-  return content_hash_of(stack);
+}
+
+std::vector<piece> shards_by_rank(const lazy_tensor& whole, const mesh_shape& mesh,
+                                  const placements& how) {
+  std::vector<piece> held(mesh.ranks(), std::make_shared<lazy_tensor>(whole));
+  for (bool last : {false, true})
+    for (size_t level = 0; level < how.size(); ++level)
+      if (how[level].applies_last == last)
+        apply_placement(how[level], mesh.sizes, level, held);
+  return held;
+}
+
+/// A rank's shards of one group, each with its tensor's place in the model.
+using held_members = std::vector<std::pair<size_t, piece>>;
+
+lazy_tensor joined(const layout& target, const held_members& held) {
+  std::map<int64_t, std::vector<lazy_tensor>> parts;
+  for (const auto& [member, shard] : held) {
+    const auto& how = target.mapping_of(member);
+    parts[how.stack_number.value_or(0)].push_back(
+        how.transpose.empty() ? *shard : shard->transpose(how.transpose[0], how.transpose[1]));
+  }
+  const auto& how = target.mapping_of(held.front().first);
+  std::vector<lazy_tensor> layers;
+  layers.reserve(parts.size());
+  for (auto& [number, layer] : parts)
+    layers.push_back(lazy_tensor::cat(std::move(layer), how.concat.value_or(0)));
+  return how.stack_number ? lazy_tensor::stack(std::move(layers)) : layers.front();
+}
+
+std::string hash_text(dtype type, const dims& shape, XXH128_hash_t hash) {
+  return fmt::format("{} {} {:016x}{:016x}", to_string(type), to_string(shape), hash.high64,
+                     hash.low64);
+}
+
+/// The same as `content_hash` of its bytes.
+expected<std::string> streamed_hash(const lazy_tensor& tensor, const progress_check& progress,
+                                    int64_t block_bytes = lazy_tensor::usual_block_bytes) {
+  XXH3_state_t state{};
+  XXH3_128bits_reset(&state);
+  SHARDWIRE_CHECK(tensor.read_blocks(block_bytes, [&](std::span<const std::byte> block) {
+    XXH3_128bits_update(&state, block.data(), block.size());
+    return progress(std::ssize(block));
+  }));
+  return hash_text(tensor.type(), tensor.shape(), XXH3_128bits_digest(&state));
 }
 
 } // namespace
 
 std::string content_hash(dtype type, const dims& shape, std::span<const std::byte> bytes) {
-  auto hash = XXH3_128bits(bytes.data(), bytes.size());
-  return fmt::format("{} {} {:016x}{:016x}", to_string(type), to_string(shape), hash.high64,
-                     hash.low64);
+  return hash_text(type, shape, XXH3_128bits(bytes.data(), bytes.size()));
 }
 
 expected<std::vector<digest_map>> expected_digests(const checkpoint& model, const layout& target,
-                                                   const progress_check& progress) {
+                                                   const progress_check& progress,
+                                                   int64_t staging_budget) {
   std::vector<digest_map> ranks(target.mesh.ranks());
   SHARDWIRE_TRY(groups, group_tensors(model, target));
   for (const auto& group : groups) {
-    std::vector<std::vector<piece>> held(ranks.size());
+    std::vector<held_members> held(ranks.size());
+    int64_t bytes_left = 0;
+    auto block_bytes = lazy_tensor::usual_block_bytes;
     for (auto i : group.members) {
-      const auto& stored = model.tensors[i];
-      SHARDWIRE_TRY(whole, read_whole(stored));
-      if (whole.type != group.type)
-        whole = whole.to(group.type);
-      auto shards = shards_below(std::make_shared<dense_tensor>(std::move(whole)),
-                                 target.mesh.sizes, target.tensors[i], 0);
+      auto shards = shards_by_rank({model.tensors[i], group.type}, target.mesh, target.tensors[i]);
       for (size_t rank = 0; rank < ranks.size(); ++rank)
-        held[rank].push_back(shards[rank]);
-      SHARDWIRE_CHECK(progress(stored.bytes()));
+        if (shards[rank])
+          held[rank].emplace_back(i, shards[rank]);
+      bytes_left += model.tensors[i].bytes();
+      // Each block of a transpose takes a piece of every row in the file, so fewer are faster.
+      if (!target.mapping_of(i).transpose.empty())
+        block_bytes = std::max(block_bytes, staging_budget / 2);
     }
-    std::map<std::vector<piece>, std::string> known;
+    // Progress counts the model's bytes, which casts and copies make differ from the shards'.
+    progress_check count = [&](int64_t bytes) {
+      bytes = std::min(bytes, bytes_left);
+      bytes_left -= bytes;
+      return progress(bytes);
+    };
+    std::map<held_members, std::string> known;
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
-      auto [found, is_new] = known.try_emplace(held[rank]);
-      if (is_new)
-        found->second = digest_of_joined(target, group, held[rank]);
-      if (found->second.empty())
+      if (held[rank].empty())
         continue;
-      ranks[rank][group.name] = found->second;
+      auto& digest = known[held[rank]];
+      if (digest.empty()) {
+        SHARDWIRE_TRY(hash, streamed_hash(joined(target, held[rank]), count, block_bytes));
+        digest = std::move(hash);
+      }
+      ranks[rank][group.name] = digest;
       for (const auto& name : group.tied_names)
-        ranks[rank][name] = found->second;
+        ranks[rank][name] = digest;
     }
+    SHARDWIRE_CHECK(progress(bytes_left));
   }
   return ranks;
 }
 
 expected<void> check_ties(const checkpoint& model, const layout& where) {
+  if (where.ties.empty())
+    return {};
+  auto hash_of = [](const checkpoint_tensor& stored) {
+    return streamed_hash({stored, stored.type}, [](int64_t) { return expected<void>{}; });
+  };
   SHARDWIRE_TRY(groups, group_tensors(model, where));
-  for (const auto& group : groups)
+  for (const auto& group : groups) {
+    const auto& first = model.tensors[group.members.front()];
+    expected<std::string> wanted;
     for (const auto& name : group.tied_names) {
-      const auto& first = model.tensors[group.members.front()];
-      auto other = std::find_if(model.tensors.begin(), model.tensors.end(),
-                                [&](const auto& one) { return one.name == name; });
-      if (other == model.tensors.end())
+      auto other = std::partition_point(model.tensors.begin(), model.tensors.end(),
+                                        [&](const auto& one) { return one.name < name; });
+      if (other == model.tensors.end() || other->name != name)
         continue;
-      SHARDWIRE_TRY(wanted, read_whole(first).map(content_hash_of));
-      SHARDWIRE_TRY(found, read_whole(*other).map(content_hash_of));
-      if (wanted != found)
+      if (wanted->empty())
+        SHARDWIRE_CHECK(wanted = hash_of(first));
+      SHARDWIRE_TRY(found, hash_of(*other));
+      if (*wanted != found)
         return fail_tensor(errc::plan, name,
                            "the layout ties it to '{}', but the model has other values for it; "
                            "remove the tie",
                            first.name);
     }
+  }
   return {};
 }
 
 expected<digest_map> digests_of_file(const std::filesystem::path& file,
                                      const progress_check& progress) {
   SHARDWIRE_TRY(opened, safetensors_file::open(file));
+  auto shared = std::make_shared<const safetensors_file>(std::move(opened));
   digest_map digests;
-  for (const auto& stored : opened.tensors()) {
-    SHARDWIRE_TRY(whole, read_whole(opened, stored));
-    digests[stored.name] = content_hash_of(whole);
-    SHARDWIRE_CHECK(progress(stored.bytes()));
+  for (const auto& stored : shared->tensors()) {
+    checkpoint_tensor whole{stored,
+                            {{box::whole(stored.shape), shared, stored.position.begin,
+                              geometry::dense(stored.type, stored.shape)}}};
+    SHARDWIRE_TRY(hash, streamed_hash({whole, whole.type}, progress));
+    digests[stored.name] = std::move(hash);
   }
   return digests;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// What each destination must end up with, worked out from the model file alone. It cuts the bytes
-// themselves as PyTorch would, and uses no boxes, plans or copy kernels.
+// What each destination must end up with, worked out from the model file alone. It cuts the
+// tensors as PyTorch would, a block at a time, and uses no plan, no `shard_of` and no kernel.
 
 #include <functional>
 #include <map>
@@ -22,8 +22,11 @@ std::string content_hash(dtype type, const dims& shape, std::span<const std::byt
 /// Is told how many more bytes are done, and may stop the work.
 using progress_check = std::function<expected<void>(int64_t bytes)>;
 
+/// Refuses a cast that would make a finite value infinite. It holds 2 MiB of tensors at a time, and
+/// for a transpose up to half of `staging_budget`.
 expected<std::vector<digest_map>> expected_digests(const checkpoint& model, const layout& target,
-                                                   const progress_check& progress);
+                                                   const progress_check& progress,
+                                                   int64_t staging_budget = 0);
 
 /// Refuses a tie between two tensors that the model has with different values.
 expected<void> check_ties(const checkpoint& model, const layout& where);

@@ -168,6 +168,8 @@ def test_narrowing_rounds_as_pytorch_does_and_spares_integers(name, dtype, tmp_p
         "f16": every_half.clone().view(torch.float16),
         "bf16": every_half.clone().view(torch.bfloat16),
     }
+    for tensor in floats.values():  # These would be refused.
+        tensor[tensor.isfinite() & tensor.to(dtype).isinf()] = 0
     others = {"steps": torch.tensor([2**62 + 1, -1]), "mask": torch.tensor([True, False])}
     model = save_model(tmp_path / "model", floats | others)
     reshard(model, "fsdp=3", "dp=1", "--dtype", name, "--out", tmp_path / "out")
