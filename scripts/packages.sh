@@ -2,7 +2,7 @@
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache mold libboost-dev libcaf-dev libcli11-dev
   libedit-dev libexpected-dev libfmt-dev libgtest-dev libhwloc-dev libhwy-dev libibverbs-dev libspdlog-dev
-  libssl-dev libxxhash-dev nlohmann-json3-dev)
+  libssl-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
 LINT_PACKAGES=(python3 clang-format clang-tidy-22 git)
 VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
   perftest xz-utils)

@@ -11,7 +11,9 @@ target_link_libraries(shardwire_tensor
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json tl::expected
   PRIVATE hwy::hwy)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED) # It is inlined.
-target_include_directories(shardwire_tensor SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED) # It has only headers.
+target_include_directories(shardwire_tensor SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
+                                                           ${RAPIDJSON_INCLUDE_DIR})
 
 file(GLOB families CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/families/*.json)
 shardwire_embed_text(shardwire_tensor families JSON_LIST FILES ${families})

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "shardwire/tensor/config_json.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
 #include "shardwire/tensor/limits.hpp"
@@ -182,7 +183,7 @@ expected<void> checkpoint_tensor::load(const shard& held, const view& target) co
 }
 
 expected<json> checkpoint::read_config() const {
-  return config_file ? read_json_file(*config_file, "model configuration") : json{};
+  return config_file ? read_config_file(*config_file) : json{};
 }
 
 expected<checkpoint> checkpoint::open(const fs::path& path) {

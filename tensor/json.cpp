@@ -1,13 +1,18 @@
 #include "shardwire/tensor/json.hpp"
 
 #include <fcntl.h>
-#include <iconv.h>
 
 #include <algorithm>
 #include <array>
 #include <set>
+#include <sstream>
+
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/ostreamwrapper.h>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/json_text.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/tensor/unique_fd.hpp"
 
@@ -20,10 +25,11 @@ constexpr size_t max_values = 16'000'000;
 constexpr size_t max_file_size = 256 << 20;
 
 /// Stops at deep nesting, which would overflow the stack when a value is copied or printed, and
-/// at a repeated key, which would silently lose the first value.
+/// if asked at a repeated key, which would silently lose the first value.
 class strict_parser : public nlohmann::detail::json_sax_dom_parser<json> {
 public:
-  explicit strict_parser(json& result) : json_sax_dom_parser(result, false) {}
+  strict_parser(json& result, repeated_keys repeats)
+      : json_sax_dom_parser(result, false), repeats_(repeats) {}
 
   bool start_object(size_t size) { return enter() && json_sax_dom_parser::start_object(size); }
   bool start_array(size_t size) { return enter() && json_sax_dom_parser::start_array(size); }
@@ -31,7 +37,7 @@ public:
   bool end_array() { return leave() && json_sax_dom_parser::end_array(); }
 
   bool key(std::string& name) {
-    if (keys_.back().insert(name).second)
+    if (repeats_ == repeated_keys::keep_last || keys_.back().insert(name).second)
       return json_sax_dom_parser::key(name);
     problem = fmt::format("the key \"{}\" appears twice in one object", name);
     return false;
@@ -59,6 +65,7 @@ private:
     return true;
   }
 
+  repeated_keys repeats_;
   std::vector<std::set<std::string>> keys_;
 };
 
@@ -87,37 +94,9 @@ private:
   size_t values_ = 0;
 };
 
-const char* utf16_encoding(std::string_view bytes) {
-  if (bytes.size() < 2)
-    return nullptr;
-  if (bytes.starts_with("\xFF\xFE") || (bytes[0] != 0 && bytes[1] == 0))
-    return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || (bytes[0] == 0 && bytes[1] != 0))
-    return "UTF-16BE";
-  return nullptr;
-}
+} // namespace
 
-expected<std::string> to_utf8(std::string bytes) {
-  const char* encoding = utf16_encoding(bytes);
-  if (encoding == nullptr)
-    return bytes;
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1)
-    return fail(errc::invalid_argument, "this system cannot decode UTF-16");
-  std::string text(bytes.size() * 2, '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  if (in_left > 0)
-    return fail(errc::invalid_argument, "it is neither UTF-8 nor UTF-16 text");
-  text.resize(text.size() - out_left);
-  return text;
-}
-
-expected<std::string> read_whole(const std::filesystem::path& path) {
+expected<std::string> read_file_bytes(const std::filesystem::path& path, std::string_view what) {
   unique_fd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
   std::string bytes;
   std::array<char, 65536> block{};
@@ -129,28 +108,41 @@ expected<std::string> read_whole(const std::filesystem::path& path) {
       break;
     bytes.append(block.data(), std::max<ssize_t>(count, 0));
   }
-  return fail(errc::invalid_argument, "{}",
+  return fail(errc::invalid_argument, "cannot read {} {}: {}; check the path", what, path.string(),
               bytes.size() > max_file_size ? "it is larger than 256 MiB" : errno_text(errno));
 }
 
-} // namespace
+expected<std::string> decode_json_text(std::string_view bytes) {
+  using transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
+  rapidjson::MemoryStream raw{bytes.data(), bytes.size()};
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> encoded{raw};
+  if (encoded.GetType() == rapidjson::kUTF8) // As it is, since a comment may hold any bytes.
+    return std::string{bytes};
+  std::ostringstream text;
+  rapidjson::OStreamWrapper out{text};
+  while (encoded.Peek() != 0)
+    if (!transcoder::Transcode(encoded, out))
+      return fail(errc::invalid_argument, "it is neither UTF-8 nor UTF-16 text");
+  return std::move(text).str();
+}
 
-expected<json> parse_json(std::string_view text) {
+expected<json> parse_json_with(std::string_view text, repeated_keys repeats) {
   if (value_counter::finds_too_many(text))
     return fail(errc::invalid_argument, "it has more than {} values", max_values);
   json result;
-  strict_parser parser{result};
+  strict_parser parser{result, repeats};
   if (!json::sax_parse(text, &parser, json::input_format_t::json, true, true))
     return fail(errc::invalid_argument, "{}", parser.problem);
   return result;
 }
 
+expected<json> parse_json(std::string_view text) {
+  return parse_json_with(text, repeated_keys::refuse);
+}
+
 expected<json> read_json_file(const std::filesystem::path& path, std::string_view what) {
-  auto bytes = read_whole(path);
-  if (!bytes)
-    return fail(errc::invalid_argument, "cannot read {} {}: {}; check the path", what,
-                path.string(), bytes.error().cause);
-  auto result = to_utf8(std::move(*bytes)).and_then(parse_json);
+  SHARDWIRE_TRY(bytes, read_file_bytes(path, what));
+  auto result = decode_json_text(bytes).and_then(parse_json);
   if (!result)
     return fail(errc::invalid_argument, "{} {} is not valid JSON: {}; correct it there", what,
                 path.string(), result.error().cause);

@@ -1,9 +1,13 @@
-"""Layouts and settings as editors and other systems save them."""
+"""Layouts, settings and model configurations as editors and other systems save them."""
 
 import codecs
+import json
+import math
 
 import pytest
+import torch
 from harness import run, run_json
+from models import load, save_model, write_layout
 
 LAYOUT = """// Zwei Ränge.
 {"mesh": "x=2",
@@ -21,6 +25,7 @@ WAYS = {
     "utf-16": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
     "utf-16 big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16 big-endian unmarked": lambda text: text.encode("utf-16-be"),
 }
 
 
@@ -51,6 +56,40 @@ def test_a_mistake_has_its_line(llama, save):
         result = run("plan", llama, *arguments)
         assert result.returncode == 2
         assert all(word in result.stderr for word in words), result.stderr
+
+
+def test_names_outside_ascii_survive(tmp_path, save):
+    name = "wö.上.😀"
+    model = save_model(tmp_path / "model", {name: torch.zeros(6)})
+    rules = [{"match": name, "placements": [{"shard": 0}]}]
+    layout = save("layout.json", json.dumps({"mesh": "x=2", "tensors": rules}, ensure_ascii=False))
+    assert run_json("plan", model, "--to", layout)["useful_bytes"] == 24
+
+
+def test_a_comment_in_an_older_encoding(llama, tmp_path):
+    (clean := tmp_path / "clean.json").write_text(LAYOUT)
+    (old := tmp_path / "old.json").write_bytes(LAYOUT.replace(".\n", " é\n").encode("latin-1"))
+    found, wanted = (run_json("plan", llama, "--to", one)["useful_bytes"] for one in [old, clean])
+    assert found == wanted
+
+
+def test_broken_utf_16_is_refused(llama, tmp_path):
+    broken = LAYOUT.replace("ä", "\ud800").encode("utf-16", "surrogatepass")
+    (layout := tmp_path / "layout.json").write_bytes(broken)
+    result = run("plan", llama, "--to", layout)
+    assert result.returncode == 2 and "layout.json" in result.stderr and "UTF-16" in result.stderr
+
+
+def test_a_configuration_as_python_writes_and_reads_it(tmp_path, save):
+    weight = torch.arange(8.0)
+    model = save_model(tmp_path / "model", {"w": weight})
+    config = {"heads": 4, "limits": [-math.inf, math.inf, math.nan], "note": "NaN \ud800"}
+    save("model/config.json", json.dumps(config, indent=2)[:-1] + ', "most": 1e999, "heads": 2}')
+    assert json.loads((model / "config.json").read_bytes())["heads"] == 2
+    placement = {"shard": 0, "heads": "heads", "copies": "as_needed"}
+    layout = write_layout(tmp_path / "a.json", "x=4", [{"match": "w", "placements": [placement]}])
+    run_json("reshard", model, "--to", layout, "--out", tmp_path / "out")
+    assert torch.equal(load(tmp_path / "out/rank-1.safetensors")["w"], weight[:4])
 
 
 def test_a_dtype_in_any_letter_case(large):
