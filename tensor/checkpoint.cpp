@@ -8,6 +8,8 @@
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
 #include "shardwire/tensor/limits.hpp"
+#include "shardwire/tensor/model_files.hpp"
+#include "shardwire/tensor/rank_folder.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
@@ -18,7 +20,15 @@ namespace fs = std::filesystem;
 /// The files of a model and, if it has an index, the file of each tensor.
 struct file_list {
   std::set<fs::path> files;
-  std::map<std::string, fs::path> homes;
+  std::optional<std::map<std::string, fs::path>> homes;
+
+  /// A file that a later save reused may hold tensors that the index no longer lists.
+  bool counts(const std::string& tensor, const fs::path& file) const {
+    if (!homes)
+      return true;
+    auto home = homes->find(tensor);
+    return home != homes->end() && home->second == file;
+  }
 };
 
 expected<file_list> read_index(const fs::path& index_file) {
@@ -29,6 +39,7 @@ expected<file_list> read_index(const fs::path& index_file) {
                 index_file.string());
   SHARDWIRE_CHECK(check_tensor_count(weight_map.size()));
   file_list result;
+  auto& homes = result.homes.emplace();
   for (const auto& [name, entry] : weight_map.items()) {
     // Only the name is checked: Hugging Face's cache is made of links that leave the folder.
     auto file = fs::path{entry.is_string() ? entry.get<std::string>() : ""}.lexically_normal();
@@ -36,7 +47,7 @@ expected<file_list> read_index(const fs::path& index_file) {
       return fail_tensor(errc::invalid_argument, name,
                          "index {} puts it in {}; name a file inside the model's folder",
                          index_file.string(), excerpt(entry));
-    result.homes[name] = *result.files.insert(index_file.parent_path() / file).first;
+    homes[name] = *result.files.insert(index_file.parent_path() / file).first;
   }
   return result;
 }
@@ -67,6 +78,9 @@ expected<file_list> list_folder(const fs::path& folder) {
                 folder.string(), indexes.size());
   if (indexes.size() == 1)
     return read_index(*indexes.begin());
+  if (weights.empty() && folder.filename() != dcp_subfolder &&
+      fs::is_directory(folder / dcp_subfolder, problem))
+    return list_folder(folder / dcp_subfolder);
   if (weights.empty())
     return fail(errc::invalid_argument,
                 "{} has no .safetensors file; name a model folder, or convert the model",
@@ -89,46 +103,13 @@ expected<void> check_numbered_parts(const file_list& list) {
   return {};
 }
 
-/// A file that `shardwire reshard` wrote says how much of each tensor it has.
-expected<void> check_not_a_shard(const safetensors_file& file) {
-  auto note = file.metadata().find("shardwire");
-  if (note == file.metadata().end())
-    return {};
-  auto described = parse_json(note->second).value_or(json{});
-  for (const auto& tensor : file.tensors()) {
-    const auto& entry = member(member(described, "tensors"), tensor.name);
-    const auto& whole = member(entry, "global_shape");
-    if ((whole.is_array() && whole != json(tensor.shape)) || member(entry, "whole") == false)
-      return fail_tensor(errc::invalid_argument, tensor.name,
-                         "{} has only one rank's shard of it; name the original model",
-                         file.path().string());
-  }
-  return {};
-}
-
-expected<file_list> list_files(const fs::path& path, bool is_folder) {
-  if (!is_folder)
-    return path.string().ends_with(".index.json") ? read_index(path) : file_list{{path}};
-  SHARDWIRE_TRY(list, list_folder(path));
-  if (list.homes.empty())
-    SHARDWIRE_CHECK(check_numbered_parts(list));
-  return list;
-}
-
-expected<checkpoint> open_files(const fs::path& path,
-                                expected<safetensors_file> (*open)(const fs::path&)) {
-  std::error_code ignored;
-  bool is_folder = fs::is_directory(path, ignored);
-  SHARDWIRE_TRY(list, list_files(path, is_folder));
+expected<std::vector<checkpoint_tensor>> join_whole_tensors(const opened_files& files,
+                                                            const file_list& list) {
   std::map<std::string, checkpoint_tensor> found;
-  for (const auto& file_path : list.files) {
-    SHARDWIRE_TRY(opened, open(file_path));
-    SHARDWIRE_CHECK(check_not_a_shard(opened));
-    auto file = std::make_shared<const safetensors_file>(std::move(opened));
+  for (const auto& file : files) {
     SHARDWIRE_CHECK(check_tensor_count(found.size() + file->tensors().size()));
     for (const auto& tensor : file->tensors()) {
-      if (auto home = list.homes.find(tensor.name);
-          home != list.homes.end() && home->second != file_path)
+      if (!list.counts(tensor.name, file->path()))
         continue;
       stored_piece whole{box::whole(tensor.shape), file, tensor.position.begin,
                          geometry::dense(tensor.type, tensor.shape)};
@@ -136,21 +117,67 @@ expected<checkpoint> open_files(const fs::path& path,
       if (!added)
         return fail_tensor(errc::invalid_argument, tensor.name,
                            "it is in both {} and {}; name one file, or add an index",
-                           entry->second.pieces.front().file->path().string(), file_path.string());
+                           entry->second.pieces.front().file->path().string(),
+                           file->path().string());
     }
   }
-  for (const auto& [name, home] : list.homes)
-    if (!found.contains(name))
-      return fail_tensor(errc::invalid_argument, name,
-                         "the index puts it in {}, which does not have it; download both again",
-                         home.string());
-  checkpoint result;
+  if (list.homes)
+    for (const auto& [name, home] : *list.homes)
+      if (!found.contains(name))
+        return fail_tensor(errc::invalid_argument, name,
+                           "the index puts it in {}, which does not have it; download both again",
+                           home.string());
+  std::vector<checkpoint_tensor> result;
+  result.reserve(found.size());
   for (auto& [name, tensor] : found)
-    result.tensors.push_back(std::move(tensor));
-  if (auto config = (is_folder ? path : path.parent_path()) / "config.json";
-      fs::exists(config, ignored))
-    result.config_file = config;
+    result.push_back(std::move(tensor));
   return result;
+}
+
+/// Where the files beside the weights lie.
+checkpoint surroundings_of(const fs::path& folder) {
+  checkpoint result;
+  result.folders = {folder};
+  std::error_code ignored;
+  if (auto real = fs::canonical(folder, ignored); real.filename() == dcp_subfolder)
+    result.folders.push_back(real.parent_path());
+  for (const auto& one : result.folders)
+    if (!result.config_file && fs::exists(fs::symlink_status(one / "config.json", ignored)))
+      result.config_file = one / "config.json";
+  return result;
+}
+
+expected<checkpoint> open_model(const fs::path& path, bool has_data) {
+  std::error_code ignored;
+  bool is_folder = fs::is_directory(path, ignored);
+  SHARDWIRE_TRY(list, is_folder                                ? list_folder(path)
+                      : path.string().ends_with(".index.json") ? read_index(path)
+                                                               : file_list{{path}});
+  opened_files files;
+  for (const auto& one : list.files) {
+    SHARDWIRE_TRY(file,
+                  has_data ? safetensors_file::open(one) : safetensors_file::open_header(one));
+    files.push_back(std::make_shared<const safetensors_file>(std::move(file)));
+  }
+  // Links are not followed: in Hugging Face's cache each file links to a folder of unnamed blobs.
+  bool is_all_of_folder = is_folder && !list.homes;
+  auto folder = is_all_of_folder ? list.files.begin()->parent_path()
+                : is_folder      ? path
+                                 : path.parent_path();
+  auto model = surroundings_of(folder.empty() ? "." : folder);
+  rank_file_options options{.is_folder = is_all_of_folder, .has_data = has_data};
+  if (std::any_of(files.begin(), files.end(), [](auto& one) { return is_rank_file(*one); })) {
+    SHARDWIRE_CHECK(join_rank_files(files, options, model));
+  } else if (std::any_of(files.begin(), files.end(),
+                         [](auto& one) { return is_dcp_shard(*one); })) {
+    SHARDWIRE_CHECK(join_dcp_shards(files, options, model));
+  } else {
+    if (is_all_of_folder)
+      SHARDWIRE_CHECK(check_numbered_parts(list));
+    SHARDWIRE_TRY(whole, join_whole_tensors(files, list));
+    model.tensors = std::move(whole);
+  }
+  return model;
 }
 
 } // namespace
@@ -183,15 +210,20 @@ expected<void> checkpoint_tensor::load(const shard& held, const view& target) co
 }
 
 expected<json> checkpoint::read_config() const {
-  return config_file ? read_config_file(*config_file) : json{};
+  if (config_file)
+    return read_config_file(*config_file);
+  if (!embedded_files.contains("config.json"))
+    return json{};
+  SHARDWIRE_TRY(bytes, read_embedded_file(*this, "config.json"));
+  return parse_config(bytes, "config.json in " + rank_files.front()->path().string());
 }
 
 expected<checkpoint> checkpoint::open(const fs::path& path) {
-  return open_files(path, safetensors_file::open);
+  return open_model(path, true);
 }
 
 expected<checkpoint> checkpoint::open_headers(const fs::path& path) {
-  return open_files(path, safetensors_file::open_header);
+  return open_model(path, false);
 }
 
 } // namespace shardwire

@@ -20,7 +20,8 @@ struct stored_piece {
 };
 
 struct checkpoint_tensor : tensor_info {
-  std::vector<stored_piece> pieces; ///< They cover the tensor, and do not overlap.
+  /// They cover the tensor, and do not overlap. A tensor with no elements may have none.
+  std::vector<stored_piece> pieces;
 
   /// Reads a box into a view of that shape.
   expected<void> read(const box& region, const view& target) const;
@@ -29,18 +30,25 @@ struct checkpoint_tensor : tensor_info {
   expected<void> load(const shard& held, const view& target) const;
 };
 
-/// A model on disk: a `.safetensors` file, or a Hugging Face folder with or without an index.
+/// A model on disk: a `.safetensors` file, a Hugging Face folder with or without an index, or a
+/// folder of rank files, from `shardwire reshard` or from `torch.distributed.checkpoint`.
 struct checkpoint {
   std::vector<checkpoint_tensor> tensors;           ///< Sorted by name.
   std::optional<std::filesystem::path> config_file; ///< The `config.json` beside the weights.
+  /// Where the tokenizer's files and the like may lie. An earlier folder goes before a later one.
+  std::vector<std::filesystem::path> folders;
+  /// In the order of their ranks. Empty for a model that is stored whole.
+  std::vector<std::shared_ptr<const safetensors_file>> rank_files;
+  /// The size of each file that travels in the metadata of `rank_files`.
+  std::map<std::string, int64_t> embedded_files;
 
   /// The model's `config.json`, or null if it has none.
   expected<json> read_config() const;
 
-  /// Reads headers only.
+  /// Reads the headers, and compares the bytes of whatever several rank files hold.
   static expected<checkpoint> open(const std::filesystem::path& path);
 
-  /// Also takes files that end anywhere after their headers, whose tensors then cannot be loaded.
+  /// Reads no tensor's bytes. So it also takes files that end anywhere after their headers.
   static expected<checkpoint> open_headers(const std::filesystem::path& path);
 };
 

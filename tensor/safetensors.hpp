@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -11,6 +12,9 @@
 #include "shardwire/tensor/view.hpp"
 
 namespace shardwire {
+
+/// The format's own limit.
+inline constexpr size_t max_header_size = 100'000'000;
 
 /// For a packed dtype the last dimension counts whole elements, as in PyTorch, where a file's
 /// header counts the numbers in them.
@@ -37,11 +41,15 @@ public:
   /// Also takes a file that ends anywhere after its header.
   static expected<safetensors_file> open_header(const std::filesystem::path& path);
 
+  /// For a reader that has been told where the tensors lie. It lists no tensors and no metadata.
+  static expected<safetensors_file> open_data(const std::filesystem::path& path);
+
   const std::filesystem::path& path() const { return path_; }
   const std::vector<stored_tensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
   /// Reads elements into a view of their shape. Their offset counts from the byte at `position`.
+  /// Short rows and transposes pass through a small buffer, to save system calls.
   expected<void> read(int64_t position, const geometry& source, const view& target) const;
 
   expected<void> read_bytes(int64_t position, std::span<std::byte> target) const;
@@ -61,7 +69,18 @@ struct named_view {
   view tensor;
 };
 
-/// Writes a new file. On failure it leaves none.
+/// Takes the next elements of a tensor, in row-major order.
+using tensor_sink = std::function<expected<void>(const view& elements)>;
+
+/// Hands all the elements of the tensor with this index to the sink.
+using tensor_source = std::function<expected<void>(size_t tensor, const tensor_sink& sink)>;
+
+/// Writes a new file. On failure it leaves none. A header that is too long is an `errc::limit`.
+expected<void> write_safetensors(const std::filesystem::path& path,
+                                 std::span<const tensor_info> tensors, const tensor_source& source,
+                                 const std::map<std::string, std::string>& metadata);
+
+/// The same for tensors that are in memory.
 expected<void> write_safetensors(const std::filesystem::path& path,
                                  std::span<const named_view> tensors,
                                  const std::map<std::string, std::string>& metadata = {});

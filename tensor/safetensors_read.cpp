@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstring>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/json.hpp"
 #include "shardwire/tensor/limits.hpp"
@@ -18,7 +18,11 @@ static_assert(std::endian::native == std::endian::little, "files and wires are l
 
 constexpr int64_t length_field = 8;
 constexpr std::string_view usual_mend = "download it again, or save it anew as safetensors";
-constexpr uint64_t max_header_size = 100'000'000; // The format's own limit.
+/// From this length on, a run of bytes is worth a system call of its own.
+constexpr int64_t long_run = 4 << 10;
+/// Shorter runs are read together with the gaps between them, if those are at most this long.
+constexpr int64_t widest_gap = 32 << 10;
+constexpr int64_t read_buffer_size = 512 << 10;
 
 expected<dims> parse_sizes(const json& list, std::string_view field) {
   auto is_size = [](const json& item) {
@@ -77,6 +81,45 @@ expected<void> check_tiling(std::vector<stored_tensor>& tensors, int64_t start, 
   return {};
 }
 
+/// How far the source of a pattern reaches before its first wide gap.
+int64_t reach_of_near_runs(const copy_pattern& pattern) {
+  auto reach = pattern.run;
+  for (auto level = pattern.loops.size(); level-- > 0;) {
+    const auto& loop = pattern.loops[level];
+    if (loop.source_stride < 0 || loop.source_stride - reach > widest_gap)
+      break;
+    reach += loop.source_stride * (loop.count - 1);
+  }
+  return reach;
+}
+
+/// For a target whose order is the file's, unless the runs are long.
+expected<void> read_runs(const safetensors_file& file, int64_t position, const geometry& source,
+                         const view& target) {
+  SHARDWIRE_TRY(hull, source.hull());
+  auto first = source.offset * size_of(source.type);
+  auto pattern = copy_pattern::between(source, target.geometry);
+  auto reach = pattern.run < long_run ? reach_of_near_runs(pattern) : pattern.run;
+  std::vector<std::byte> window(reach > pattern.run ? std::min(reach, read_buffer_size) : 0);
+  byte_range held;
+  for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done();) {
+    auto run = cursor.peek();
+    auto begin = first + run.source;
+    std::span to{target.data() + run.target, static_cast<size_t>(run.length)};
+    cursor.advance(run.length);
+    if (window.empty()) {
+      SHARDWIRE_CHECK(file.read_bytes(position + begin, to));
+      continue;
+    }
+    if (begin < held.begin || begin + run.length > held.end) {
+      held = {begin, std::min(begin + std::ssize(window), hull.end)};
+      SHARDWIRE_CHECK(file.read_bytes(position + begin, std::span{window}.first(held.size())));
+    }
+    std::memcpy(to.data(), &window[begin - held.begin], to.size());
+  }
+  return {};
+}
+
 } // namespace
 
 expected<safetensors_file> safetensors_file::open(const std::filesystem::path& path) {
@@ -88,11 +131,14 @@ expected<safetensors_file> safetensors_file::open(const std::filesystem::path& p
   return std::move(result);
 }
 
-expected<safetensors_file> safetensors_file::open_header(const std::filesystem::path& path) {
+expected<safetensors_file> safetensors_file::open_data(const std::filesystem::path& path) {
   safetensors_file result;
   result.path_ = path;
   // O_NONBLOCK, because opening a named pipe would otherwise wait for a writer.
   result.file_.reset(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!result.file_ && errno == EMFILE)
+    return fail(errc::limit, "cannot open {}: {}; raise `ulimit -n` above the number of files",
+                path.string(), errno_text(errno));
   struct stat status {};
   if (!result.file_ || ::fstat(result.file_.get(), &status) != 0)
     return fail(errc::invalid_argument,
@@ -101,14 +147,19 @@ expected<safetensors_file> safetensors_file::open_header(const std::filesystem::
   if (!S_ISREG(status.st_mode))
     return fail(errc::invalid_argument, "{} is not a regular file; name a .safetensors file",
                 path.string());
+  result.size_ = status.st_size;
+  return result;
+}
+
+expected<safetensors_file> safetensors_file::open_header(const std::filesystem::path& path) {
+  SHARDWIRE_TRY(result, open_data(path));
   std::string start(length_field, '\0');
   if (result.read_bytes(0, std::as_writable_bytes(std::span{start})))
     if (const char* other = other_format(start))
       return fail(errc::invalid_argument, "{} is {}", path.string(), other);
-  result.size_ = status.st_size;
-  if (auto header = result.read_header(status.st_size); !header)
+  if (auto header = result.read_header(result.size_); !header)
     return fail(header.error().code, "{} {}; {}", path.string(), header.error().cause, usual_mend);
-  return result;
+  return std::move(result);
 }
 
 expected<void> safetensors_file::read_header(int64_t file_size) {
@@ -126,14 +177,14 @@ expected<void> safetensors_file::read_header(int64_t file_size) {
     return fail(errc::invalid_argument, "is truncated: it ends inside its header");
   text.resize(header_size);
   SHARDWIRE_CHECK(read_bytes(length_field, std::as_writable_bytes(std::span{text})));
-  auto header = parse_json(text);
+  auto header = parse_json(std::exchange(text, {}));
   if (!header || !header->is_object())
     return fail(errc::invalid_argument, "has a damaged header: {}",
                 header ? "it is not a JSON object" : header.error().cause);
   for (const auto& [name, entry] : header->items()) {
     if (name == "__metadata__") {
       for (const auto& [key, value] : entry.items())
-        metadata_[key] = value.is_string() ? value.get<std::string>() : dump(value);
+        metadata_[key] = value.is_string() ? std::move(value.get_ref<std::string&>()) : dump(value);
       continue;
     }
     if (name.size() > max_name_bytes)
@@ -152,13 +203,15 @@ expected<void> safetensors_file::read(int64_t position, const geometry& source,
                                       const view& target) const {
   SHARDWIRE_CHECK(check_target(target));
   SHARDWIRE_CHECK(check_same_elements(source, target.geometry));
-  auto first = position + source.offset * size_of(source.type);
-  auto pattern = copy_pattern::between(source, target.geometry);
-  for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done();) {
-    auto run = cursor.peek();
-    SHARDWIRE_CHECK(read_bytes(first + run.source,
-                               {target.data() + run.target, static_cast<size_t>(run.length)}));
-    cursor.advance(run.length);
+  if (auto pattern = copy_pattern::between(source, target.geometry);
+      pattern.run >= long_run || pattern.loops.empty())
+    return read_runs(*this, position, source, target);
+  std::vector<std::byte> buffer(std::min(source.bytes(), read_buffer_size));
+  for (const auto& [in_target, in_file] :
+       cut_into_blocks(target.geometry, source, read_buffer_size)) {
+    auto packed = view::dense(buffer.data(), source.type, in_file.shape, nullptr);
+    SHARDWIRE_CHECK(read_runs(*this, position, in_file, packed));
+    convert_unchecked(packed, target.with(in_target));
   }
   return {};
 }

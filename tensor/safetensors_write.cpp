@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
+#include <set>
 
 #include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/fail.hpp"
@@ -40,29 +42,35 @@ bool write_tensor(int file, const view& tensor) {
   return true;
 }
 
-expected<std::string> make_header(const std::vector<const named_view*>& tensors,
+/// Entry by entry, since a JSON value of them all would take ten times the memory of its text.
+expected<std::string> make_header(std::span<const tensor_info> tensors,
+                                  const std::vector<size_t>& order,
                                   const std::map<std::string, std::string>& metadata) {
-  auto header = json::object();
-  if (!metadata.empty())
-    header["__metadata__"] = metadata;
+  std::string text = "{";
+  for (const auto& [key, value] : metadata) {
+    text += fmt::format("{}{}:", text.size() > 1 ? "," : R"("__metadata__":{)", dump(key));
+    text += dump(value);
+  }
+  text += metadata.empty() ? "" : "}";
+  std::set<std::string_view> names{"__metadata__"};
   int64_t position = 0;
-  for (const auto* entry : tensors) {
-    const auto& layout = entry->tensor.geometry;
-    SHARDWIRE_CHECK(check_source(entry->tensor));
-    if (header.contains(entry->name) || entry->name == "__metadata__")
-      return fail_tensor(errc::invalid_argument, entry->name, "the name is taken; rename one");
-    auto shape = layout.shape;
-    if (auto values = traits_of(layout.type).values; values > 1) {
+  for (auto index : order) {
+    const auto& tensor = tensors[index];
+    if (!names.insert(tensor.name).second)
+      return fail_tensor(errc::invalid_argument, tensor.name, "the name is taken; rename one");
+    auto shape = tensor.shape;
+    if (auto values = traits_of(tensor.type).values; values > 1) {
       if (shape.empty())
         shape.push_back(1);
       shape.back() *= values;
     }
-    header[entry->name] = {{"dtype", to_string(layout.type)},
-                           {"shape", shape},
-                           {"data_offsets", {position, position + layout.bytes()}}};
-    position += layout.bytes();
+    json entry{{"dtype", to_string(tensor.type)},
+               {"shape", shape},
+               {"data_offsets", {position, position + tensor.bytes()}}};
+    text += fmt::format("{}{}:{}", text.size() > 1 ? "," : "", dump(tensor.name), dump(entry));
+    position += tensor.bytes();
   }
-  auto text = dump(header);
+  text += '}';
   text.resize((text.size() + 7) / 8 * 8, ' ');
   return text;
 }
@@ -70,34 +78,60 @@ expected<std::string> make_header(const std::vector<const named_view*>& tensors,
 } // namespace
 
 expected<void> write_safetensors(const std::filesystem::path& path,
-                                 std::span<const named_view> tensors,
+                                 std::span<const tensor_info> tensors, const tensor_source& source,
                                  const std::map<std::string, std::string>& metadata) {
   // The format allows no padding. With the widest elements first, every tensor is aligned anyway.
-  std::vector<const named_view*> ordered;
-  for (const auto& entry : tensors)
-    ordered.push_back(&entry);
-  auto alignment = [](const named_view* entry) {
-    return std::countr_zero(static_cast<uint64_t>(size_of(entry->tensor.geometry.type)));
+  std::vector<size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  auto alignment = [&](size_t index) {
+    return std::countr_zero(static_cast<uint64_t>(size_of(tensors[index].type)));
   };
-  std::stable_sort(ordered.begin(), ordered.end(),
-                   [&](const auto* a, const auto* b) { return alignment(a) > alignment(b); });
-  SHARDWIRE_TRY(header, make_header(ordered, metadata));
+  std::stable_sort(order.begin(), order.end(),
+                   [&](size_t a, size_t b) { return alignment(a) > alignment(b); });
+  SHARDWIRE_TRY(header, make_header(tensors, order, metadata));
+  if (header.size() > max_header_size)
+    return fail(errc::limit,
+                "the header of {} would have {} bytes, and the limit is {}; give each rank fewer "
+                "tensors",
+                path.filename().string(), header.size(), max_header_size);
 
   unique_fd file{::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
   if (!file)
     return fail(errc::io, "cannot create {}: {}; choose a new file in a writable folder",
                 path.string(), errno_text(errno));
+  auto outcome = [&](bool written) -> expected<void> {
+    if (written)
+      return {};
+    auto problem = errno_text(errno);
+    return fail(errc::io, "cannot write {}: {}; free some space, or choose another folder",
+                path.string(), problem);
+  };
+  tensor_sink sink = [&](const view& elements) {
+    return outcome(write_tensor(file.get(), elements));
+  };
   uint64_t header_size = header.size();
-  bool written = write_all(file.get(), &header_size, sizeof header_size) &&
-                 write_all(file.get(), header.data(), header.size());
-  for (const auto* entry : ordered)
-    written = written && write_tensor(file.get(), entry->tensor);
-  if (written && ::close(file.release()) == 0)
-    return {};
-  auto problem = errno_text(errno);
-  ::unlink(path.c_str());
-  return fail(errc::io, "cannot write {}: {}; free some space, or choose another folder",
-              path.string(), problem);
+  auto result = outcome(write_all(file.get(), &header_size, sizeof header_size) &&
+                        write_all(file.get(), header.data(), header.size()));
+  for (size_t i = 0; result && i < order.size(); ++i)
+    result = source(order[i], sink);
+  if (result)
+    result = outcome(::close(file.release()) == 0);
+  if (!result)
+    ::unlink(path.c_str());
+  return result;
+}
+
+expected<void> write_safetensors(const std::filesystem::path& path,
+                                 std::span<const named_view> tensors,
+                                 const std::map<std::string, std::string>& metadata) {
+  std::vector<tensor_info> listed;
+  for (const auto& [name, tensor] : tensors) {
+    SHARDWIRE_CHECK(check_source(tensor));
+    listed.push_back({name, tensor.geometry.type, tensor.geometry.shape});
+  }
+  return write_safetensors(
+      path, listed,
+      [&](size_t index, const tensor_sink& sink) { return sink(tensors[index].tensor); }, metadata);
 }
 
 } // namespace shardwire

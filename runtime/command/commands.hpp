@@ -12,6 +12,8 @@ struct reshard_arguments {
   reshard_request request;
   std::string out;
   int repeat = 1;
+  std::string format = "ranks";
+  std::string max_shard_size; ///< For the format "hf". Empty: the default.
 };
 
 struct plan_arguments {

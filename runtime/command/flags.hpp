@@ -74,7 +74,9 @@ inline void finish_command(CLI::App& command, action& chosen,
 }
 
 inline void add_request(CLI::App& command, reshard_request& request) {
-  command.add_option("MODEL", request.model, "A .safetensors file or a model folder")
+  command
+      .add_option("MODEL", request.model,
+                  "A .safetensors file, or a folder of a model or of rank files")
       ->required()
       ->check(not_empty);
   command.add_option("--from", request.from, "The sources' layout; by default one rank")
@@ -113,8 +115,19 @@ inline void add_device(CLI::App& command, std::string& device) {
 
 inline void add_reshard_flags(CLI::App& command, reshard_arguments& arguments) {
   add_request(command, arguments.request);
-  command.add_option("--out", arguments.out, "An absent or empty folder for rank-N.safetensors")
+  command.get_option("--to")->required(false); // `run_reshard` knows when it is needed.
+  command.add_option("--out", arguments.out, "An absent or empty folder for the result")
       ->type_name("DIR")
+      ->check(not_empty);
+  command
+      .add_option("--format", arguments.format,
+                  "rank-N.safetensors for each rank, or one Hugging Face folder with no --to")
+      ->check(CLI::IsMember({"ranks", "hf"}))
+      ->capture_default_str();
+  command
+      .add_option("--max-shard-size", arguments.max_shard_size,
+                  "Of each file of a Hugging Face folder; by default 5GB")
+      ->type_name("SIZE")
       ->check(not_empty);
   add_repeat(command, arguments.repeat);
   add_device(command, arguments.request.device);

@@ -1,60 +1,22 @@
 #include "shardwire/runtime/command/local_shards.hpp"
 
+#include <algorithm>
 #include <cstring>
 
-#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/json.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {
 namespace {
-
-constexpr int metadata_version = 1;
 
 int64_t aligned(int64_t bytes) {
   constexpr int64_t cache_line = 64;
   return (bytes + cache_line - 1) / cache_line * cache_line;
 }
 
-json describe(const tensor_info& tensor, const shard& held) {
-  auto boxes = json::array();
-  for (const auto& part : held.parts)
-    boxes.push_back({{"offset", part.global.offset},
-                     {"shape", part.global.shape},
-                     {"local_offset", part.local_offset}});
-  return {{"global_shape", tensor.shape}, {"boxes", std::move(boxes)}};
-}
-
-json describe(const checkpoint& model, const tensor_group& group, const local_tensor& own) {
-  if (const auto& only = own.members.front();
-      group.members.size() == 1 && only.within == own.memory)
-    return describe(model.tensors[only.tensor], only.part);
-  json result{{"whole", own.members.size() == group.members.size()}};
-  for (const auto& [tensor, part, within] : own.members) {
-    auto& source = result["sources"].emplace_back(describe(model.tensors[tensor], part));
-    source["name"] = model.tensors[tensor].name;
-    source["view"] = {
-        {"shape", within.shape}, {"strides", within.strides}, {"offset", within.offset}};
-    if (part.shape != model.tensors[tensor].shape)
-      result["whole"] = false;
-  }
-  return result;
-}
-
-expected<void> load_shard(const checkpoint_tensor& stored, const shard& held, const view& target) {
-  if (target.geometry.is_dense())
-    return stored.load(held, target);
-  // Straight from the file, a transpose would take a system call for each element.
-  SHARDWIRE_TRY(dense, view::allocate(stored.type, held.shape));
-  SHARDWIRE_CHECK(stored.load(held, dense));
-  return convert(dense, target);
-}
-
 } // namespace
 
-expected<local_shards> local_shards::allocate(const checkpoint& model, const layout& where,
-                                              int64_t rank) {
+expected<local_shards> local_shards::allocate(checkpoint model, const layout& where, int64_t rank) {
   SHARDWIRE_TRY(groups, group_tensors(model, where));
   SHARDWIRE_TRY(tensors, local_tensors(model, where, groups, rank));
   int64_t size = 0;
@@ -67,11 +29,9 @@ expected<local_shards> local_shards::allocate(const checkpoint& model, const lay
     result.memory_.push_back(
         {std::exchange(next, next + aligned(one.memory.bytes())), one.memory, block.owner});
   result.block_ = block;
-  result.model_ = model;
+  result.model_ = std::move(model);
   result.groups_ = std::move(groups);
   result.tensors_ = std::move(tensors);
-  result.mesh_ = where.mesh;
-  result.rank_ = rank;
   return result;
 }
 
@@ -87,7 +47,7 @@ weights local_shards::as_weights(const view& copy) const {
 expected<void> local_shards::load(std::atomic<int64_t>& progress) const {
   for (size_t i = 0; i < tensors_.size(); ++i)
     for (const auto& [tensor, part, within] : tensors_[i].members) {
-      SHARDWIRE_CHECK(load_shard(model_.tensors[tensor], part, memory_[i].with(within)));
+      SHARDWIRE_CHECK(model_.tensors[tensor].load(part, memory_[i].with(within)));
       progress += within.bytes();
     }
   return {};
@@ -109,26 +69,39 @@ digest_map local_shards::digests() const {
   return result;
 }
 
-expected<void> local_shards::save(const std::filesystem::path& file) const {
+std::string local_shards::describe() const {
+  return describe_rank_tensors(model_, groups_, tensors_);
+}
+
+expected<void> local_shards::save(const std::filesystem::path& file, const rank_header& header,
+                                  std::map<std::string, std::string> embedded) const {
   std::vector<named_view> views;
-  auto described = json::object();
-  auto group = groups_.begin();
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    const auto& one = tensors_[i];
-    while (group->name != one.name)
-      ++group;
-    views.push_back({one.name, memory_[i]});
-    described[one.name] = describe(model_, *group, one);
-    for (const auto& other : one.tied_names) { // The format has no shared storage.
+    views.push_back({tensors_[i].name, memory_[i]});
+    for (const auto& other : tensors_[i].tied_names) // The format has no shared storage.
       views.push_back({other, memory_[i]});
-      described[other] = describe(model_, *group, one);
-    }
   }
-  json metadata{{"version", metadata_version},
-                {"mesh", to_string(mesh_)},
-                {"rank", rank_},
-                {"tensors", std::move(described)}};
-  return write_safetensors(file, views, {{"format", "pt"}, {"shardwire", dump(metadata)}});
+  auto metadata = std::move(embedded);
+  std::vector<std::string> optional_keys;
+  optional_keys.reserve(metadata.size());
+  for (const auto& [key, value] : metadata)
+    optional_keys.push_back(key);
+  std::stable_sort(optional_keys.begin(), optional_keys.end(), [&](const auto& a, const auto& b) {
+    return metadata[a].size() < metadata[b].size();
+  });
+  metadata["format"] = "pt";
+  metadata[rank_metadata_key] = describe_rank(header, describe());
+  for (;; optional_keys.pop_back()) {
+    auto written = write_safetensors(file, views, metadata);
+    if (written || written.error().code != errc::limit || optional_keys.empty())
+      return written;
+    metadata.erase(optional_keys.back());
+  }
+}
+
+std::string hash_of_text(std::string_view text) {
+  auto hash = content_hash(dtype::u8, {}, std::as_bytes(std::span{text}));
+  return hash.substr(hash.rfind(' ') + 1);
 }
 
 expected<dims> bytes_per_rank(const checkpoint& model, const layout& where) {

@@ -3,15 +3,14 @@
 #include <atomic>
 
 #include "shardwire/runtime/command/verifier.hpp"
-#include "shardwire/tensor/local_tensors.hpp"
+#include "shardwire/tensor/rank_metadata.hpp"
 
 namespace shardwire {
 
 /// One rank's shards of a model, side by side in one block of shareable memory.
 class local_shards {
 public:
-  static expected<local_shards> allocate(const checkpoint& model, const layout& where,
-                                         int64_t rank);
+  static expected<local_shards> allocate(checkpoint model, const layout& where, int64_t rank);
 
   const view& block() const { return block_; }
 
@@ -24,8 +23,12 @@ public:
   void poison(uint8_t value) const;
   digest_map digests() const;
 
-  /// With global shapes and boxes in the metadata.
-  expected<void> save(const std::filesystem::path& file) const;
+  /// Where they lie in the model's tensors, as the file's metadata says it.
+  std::string describe() const;
+
+  /// Leaves out the largest entries of `embedded` while the header is too long for the format.
+  expected<void> save(const std::filesystem::path& file, const rank_header& header,
+                      std::map<std::string, std::string> embedded) const;
 
 private:
   view block_;
@@ -33,9 +36,10 @@ private:
   std::vector<tensor_group> groups_;
   std::vector<local_tensor> tensors_;
   std::vector<view> memory_; ///< Of each of `tensors_`.
-  mesh_shape mesh_;
-  int64_t rank_ = 0;
 };
+
+/// 32 hexadecimal digits.
+std::string hash_of_text(std::string_view text);
 
 /// The bytes that each rank of a layout holds.
 expected<dims> bytes_per_rank(const checkpoint& model, const layout& where);

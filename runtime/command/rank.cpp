@@ -54,9 +54,12 @@ public:
             .map(encoded);
       case rank_step::digest:
         return mirror(live_, shards_.block()).map([this] { return encode(shards_.digests()); });
+      case rank_step::describe: return hash_of_text(shards_.describe());
       case rank_step::save:
-        return argument<std::string>(bytes)
-            .and_then([this](const auto& file) { return shards_.save(file); })
+        return argument<save_order>(bytes)
+            .and_then([this](save_order order) {
+              return shards_.save(order.file, order.header, std::move(order.embedded));
+            })
             .map(nothing);
       case rank_step::peak_memory:
         return encode(std::max(peak_before_mapping_, peak_resident_bytes() - mapped_peer_bytes()));
@@ -67,15 +70,9 @@ public:
 
 private:
   expected<void> allocate(const rank_assignment& assignment) {
-    SHARDWIRE_TRY(model, checkpoint::open(assignment.model));
-    bool unchanged = model.tensors.size() == assignment.where.tensors.size();
-    for (size_t i = 0; unchanged && i < model.tensors.size(); ++i)
-      unchanged = check_placements(model.tensors[i].shape, assignment.where.mesh,
-                                   assignment.where.tensors[i])
-                      .has_value();
-    if (!unchanged)
-      return fail(errc::io, "{} has changed; keep it unchanged during the run", assignment.model);
-    SHARDWIRE_TRY(shards, local_shards::allocate(model, assignment.where, assignment.rank));
+    SHARDWIRE_TRY(model, assignment.model.open());
+    SHARDWIRE_TRY(shards,
+                  local_shards::allocate(std::move(model), assignment.where, assignment.rank));
     shards_ = std::move(shards);
     const auto& block = shards_.block();
     SHARDWIRE_TRY(live, assignment.gpu < 0

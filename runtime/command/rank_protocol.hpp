@@ -6,7 +6,8 @@
 #include <string>
 
 #include "shardwire/actors/subscriber.hpp"
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/runtime/command/rank_assignment.hpp"
+#include "shardwire/tensor/rank_metadata.hpp"
 #include "shardwire/transport/wire.hpp"
 
 namespace shardwire {
@@ -20,7 +21,8 @@ enum class rank_step : uint32_t {
   poison,      ///< byte ->
   pull,        ///< pull_order -> pull_result
   digest,      ///< -> digest_map
-  save,        ///< file ->
+  describe,    ///< -> a hash of where the rank's tensors lie in the model's
+  save,        ///< save_order ->
   peak_memory, ///< -> bytes
 };
 
@@ -51,7 +53,7 @@ struct wire_fields<tied_name> {
 };
 
 struct rank_assignment {
-  std::string model;
+  model_outline model;
   layout where;
   int64_t rank = 0;
   int32_t gpu = -1;
@@ -67,6 +69,17 @@ struct pull_order {
   int64_t version = 0;
 
   static void fields(auto& self, auto& visit) { visit(self.sources, self.version); }
+};
+
+struct save_order {
+  std::string file;
+  rank_header header;
+  std::map<std::string, std::string> embedded; ///< Further entries of the file's metadata.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.file, self.header.set, self.header.mesh.names, self.header.mesh.sizes,
+          self.header.rank, self.header.model_tensors, self.header.files, self.embedded);
+  }
 };
 
 struct pull_result {

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "shardwire/runtime/command/commands.hpp"
+#include "shardwire/runtime/command/hf_export.hpp"
 #include "shardwire/runtime/command/output_folder.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -10,7 +11,9 @@ namespace {
 
 void print_summary(const reshard_job& job, const json& summary, const std::string& out) {
   auto side = [&](const char* key) {
-    return summary.value(key, "").empty() ? "one rank" : printable(summary.value(key, ""));
+    if (!summary.value(key, "").empty())
+      return printable(summary.value(key, ""));
+    return job.sources() == 1 ? std::string{"one rank"} : fmt::format("{} ranks", job.sources());
   };
   std::cout << fmt::format("{} tensors, from {} to {}\n", job.tensors(), side("from"), side("to"));
   std::vector<std::vector<std::string>> rows{
@@ -35,6 +38,25 @@ void print_summary(const reshard_job& job, const json& summary, const std::strin
     std::cout << "The shards are in " << printable(out) << '\n';
 }
 
+expected<void> run_hf_export(const reshard_arguments& arguments, const settings& options,
+                             bool as_json) {
+  progress_bar bar{!as_json};
+  SHARDWIRE_TRY(summary, export_hf_folder(arguments, options, bar));
+  bar.clear();
+  if (as_json) {
+    std::cout << dump(summary) << '\n';
+    return {};
+  }
+  std::cout << fmt::format(
+      "{} tensors, {}, written in {:.3f} s and verified\n", summary["tensors"].get<int64_t>(),
+      format_bytes(summary["useful_bytes"].get<int64_t>()), summary["seconds"][0].get<double>());
+  std::cout << "The Hugging Face folder is " << printable(arguments.out) << '\n';
+  const auto& files = summary["files"];
+  if (std::find(files.begin(), files.end(), "config.json") == files.end())
+    std::cout << "MODEL has no config.json; from_pretrained needs one in that folder\n";
+  return {};
+}
+
 } // namespace
 
 std::string path_taken(const transfer_report& moved) {
@@ -46,6 +68,14 @@ std::string path_taken(const transfer_report& moved) {
 
 expected<void> run_reshard(const reshard_arguments& arguments, const settings& options,
                            bool as_json) {
+  if (arguments.format == "hf")
+    return run_hf_export(arguments, options, as_json);
+  if (arguments.request.to.empty())
+    return fail(errc::invalid_argument,
+                "--to is required; name a layout, or write one folder with --format hf");
+  if (!arguments.max_shard_size.empty())
+    return fail(errc::invalid_argument,
+                "a rank's file cannot be divided; use --max-shard-size only with --format hf");
   progress_bar bar{!as_json};
   std::unique_ptr<output_folder> out; // Outlives the ranks, which write into it.
   SHARDWIRE_TRY(job, reshard_job::prepare(arguments.request, options, bar));

@@ -31,6 +31,13 @@ expected<std::vector<T>> decode_all(const expected<std::vector<std::string>>& an
 
 } // namespace
 
+model_files read_output_files(const checkpoint& model, const reshard_request& request) {
+  auto files = read_model_files(model);
+  if (auto type = parse_dtype(request.type))
+    set_config_dtype(files, *type);
+  return files;
+}
+
 expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_request& request,
                                                             const settings& options,
                                                             progress_bar& bar) {
@@ -38,6 +45,8 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
   SHARDWIRE_TRY(model, checkpoint::open(request.model));
   SHARDWIRE_TRY(layouts, request.resolve(model));
   auto& [from, to] = layouts;
+  if (request.from.empty() && !model.rank_files.empty())
+    from = spread_over_sources(model, options.staging_budget, max_local_ranks - to.mesh.ranks());
   if (auto ranks = from.mesh.ranks() + to.mesh.ranks(); ranks > max_local_ranks)
     return fail(errc::invalid_argument,
                 "these layouts need {} processes; use at most {} on one host", ranks,
@@ -46,7 +55,7 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
   SHARDWIRE_TRY(destination_bytes, bytes_per_rank(model, to));
   job->source_bytes_ = std::move(source_bytes);
   job->destination_bytes_ = std::move(destination_bytes);
-  job->model_path_ = request.model;
+  job->request_ = request;
   job->model_ = std::move(model);
   job->from_ = std::move(from);
   job->to_ = std::move(to);
@@ -101,19 +110,37 @@ std::function<void(int64_t)> reshard_job::shown_as(std::string_view activity, in
   };
 }
 
+expected<void> reshard_job::assign_ranks() {
+  // Each assignment lists every tensor, so only a few are made at a time.
+  constexpr size_t most_bytes_at_once = 32 << 20;
+  std::vector<rank_pool::call> calls;
+  size_t bytes = 0;
+  auto members = sources() + destination_bytes_.size();
+  for (size_t member = 0; member < members; ++member) {
+    bool is_source = member < sources();
+    auto rank = static_cast<int64_t>(is_source ? member : member - sources());
+    rank_assignment assignment{is_source ? model_outline::for_source(model_, from_, rank)
+                                         : model_outline::for_destination(model_),
+                               is_source ? from_ : to_, rank,
+                               gpus_ > 0 ? static_cast<int32_t>(member % gpus_) : -1};
+    calls.push_back({member, encode(assignment)});
+    bytes += calls.back().argument.size();
+    if (bytes < most_bytes_at_once && member + 1 < members)
+      continue;
+    SHARDWIRE_CHECK(pool_->run(rank_step::allocate, std::exchange(calls, {})));
+    bytes = 0;
+  }
+  return {};
+}
+
 expected<void> reshard_job::start() {
   bar_.show("starting", 0, 0);
   std::vector<rank_pool::member> members;
-  std::vector<rank_pool::call> assignments;
   for (const auto& [role, where] : {std::pair{"source", &from_}, std::pair{"destination", &to_}})
-    for (int64_t rank = 0; rank < where->mesh.ranks(); ++rank) {
-      auto gpu = gpus_ > 0 ? static_cast<int32_t>(members.size() % gpus_) : -1;
-      assignments.push_back(
-          {members.size(), encode(rank_assignment{model_path_, *where, rank, gpu})});
+    for (int64_t rank = 0; rank < where->mesh.ranks(); ++rank)
       members.push_back({role, rank});
-    }
   SHARDWIRE_CHECK(pool_->launch(std::move(members)));
-  SHARDWIRE_CHECK(pool_->run(rank_step::allocate, assignments));
+  SHARDWIRE_CHECK(assign_ranks());
   SHARDWIRE_TRY(handles,
                 decode_all<publisher_handle>(pool_->run(
                     rank_step::load, on_sources(), shown_as("loading", 0, sum(source_bytes_)))));
@@ -155,12 +182,34 @@ expected<void> reshard_job::repeat(std::string_view activity) {
   return {};
 }
 
+/// A hash of all that the rank files hold. So equal runs write equal bytes, and any others differ.
+expected<std::string> reshard_job::identify_set(const model_files& files) {
+  SHARDWIRE_TRY(hashes, pool_->run(rank_step::describe, on_destinations()));
+  hashes.push_back(to_string(to_.mesh));
+  for (const auto& digests : arrived_.rbegin()->second)
+    hashes.push_back(hash_of_text(digests));
+  for (const auto& [name, bytes] : files) {
+    hashes.push_back(name);
+    hashes.push_back(bytes ? hash_of_text(*bytes) : "");
+  }
+  return hash_of_text(encode(hashes));
+}
+
 expected<void> reshard_job::save(const std::filesystem::path& folder) {
   bar_.show("writing", 0, 0);
+  auto small_files = read_output_files(model_, request_);
+  SHARDWIRE_TRY(set, identify_set(small_files));
+  SHARDWIRE_TRY(groups, group_tensors(model_, to_));
+  rank_header header{set, to_.mesh, 0, count_stored_tensors(model_, groups),
+                     embedded_sizes(small_files)};
   auto calls = on_destinations();
-  for (auto& one : calls)
+  for (auto& one : calls) {
+    const auto& file =
+        files_.emplace_back(folder / fmt::format("rank-{}.safetensors", header.rank));
     one.argument = encode(
-        files_.emplace_back(folder / fmt::format("rank-{}.safetensors", files_.size())).string());
+        save_order{file.string(), header, embed_files(small_files, header.rank, to_.mesh.ranks())});
+    ++header.rank;
+  }
   SHARDWIRE_CHECK(pool_->run(rank_step::save, calls));
   return {};
 }
@@ -194,7 +243,7 @@ expected<void> reshard_job::verify() {
 expected<json> reshard_job::describe() {
   const auto& last = repeats_.back().moved;
   json result{{"tensors", tensors()},
-              {"from", to_string(from_.mesh)},
+              {"from", request_.from.empty() ? "" : to_string(from_.mesh)},
               {"to", to_string(to_.mesh)},
               {"useful_bytes", last.useful_bytes},
               {"wire_bytes", last.wire_bytes},

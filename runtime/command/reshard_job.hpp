@@ -6,7 +6,7 @@
 #include "shardwire/runtime/command/rank_pool.hpp"
 #include "shardwire/runtime/command/reshard_request.hpp"
 #include "shardwire/runtime/command/verifier.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/model_files.hpp"
 
 namespace shardwire {
 
@@ -18,6 +18,9 @@ struct repeat_result {
   int64_t relayed_bytes = 0;
   std::map<std::string, int64_t> gpu_bytes_by_route;
 };
+
+/// The configuration, tokenizer files and the like that go with the result of a request.
+model_files read_output_files(const checkpoint& model, const reshard_request& request);
 
 /// One model on two meshes of local processes. The launcher never touches a tensor until it
 /// verifies.
@@ -33,6 +36,7 @@ public:
   /// Poisons the destinations, moves every byte, and notes what arrived.
   expected<void> repeat(std::string_view activity);
 
+  /// Writes a rank file for each destination, as the last repeat left it.
   expected<void> save(const std::filesystem::path& folder);
 
   /// Holds every repeat, and the saved files, against the model file.
@@ -40,6 +44,7 @@ public:
 
   const std::vector<repeat_result>& repeats() const { return repeats_; }
   size_t tensors() const { return model_.tensors.size(); }
+  size_t sources() const { return source_bytes_.size(); }
 
   /// What `--json` prints.
   expected<json> describe();
@@ -48,12 +53,14 @@ private:
   explicit reshard_job(progress_bar& bar) : bar_(bar) {}
 
   expected<void> check_size() const;
+  expected<void> assign_ranks();
+  expected<std::string> identify_set(const model_files& files);
   std::vector<rank_pool::call> on_sources(const std::string& argument = {}) const;
   std::vector<rank_pool::call> on_destinations(const std::string& argument = {}) const;
   std::function<void(int64_t)> shown_as(std::string_view activity, int64_t before, int64_t total);
 
   progress_bar& bar_;
-  std::string model_path_;
+  reshard_request request_;
   int gpus_ = 0; ///< How many the ranks take in turn.
   int64_t staging_budget_ = 0;
   checkpoint model_;

@@ -85,8 +85,8 @@ def test_a_folder_in_use_is_left_alone(llama, tmp_path):
 
 def test_one_ranks_shard_does_not_pass_for_a_model(llama, tmp_path):
     assert run("reshard", llama, "--to", "fsdp=2", "--out", tmp_path / "shards").returncode == 0
-    for model in (tmp_path / "shards", tmp_path / "shards" / "rank-1.safetensors"):
-        assert_refused(tmp_path, [model, "--to", "dp=2"], "one rank's shard")
+    model = tmp_path / "shards" / "rank-1.safetensors"
+    assert_refused(tmp_path, [model, "--to", "dp=2"], "one rank's shard")
 
 
 def test_a_dangling_link_as_the_folder(llama, tmp_path):

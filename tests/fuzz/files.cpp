@@ -19,11 +19,33 @@ std::string file_with(std::string_view bytes) {
   return "/proc/self/fd/" + std::to_string(file.get());
 }
 
+void check_pieces(const checkpoint_tensor& tensor) {
+  int64_t held = 0;
+  for (const auto& piece : tensor.pieces) {
+    require(piece.region.fits(tensor.shape) && piece.within.shape == piece.region.shape,
+            "a piece is a box of its tensor");
+    const auto& stored = piece.file->tensors();
+    auto hull = piece.within.hull();
+    require(hull && hull->begin >= 0 &&
+                std::any_of(stored.begin(), stored.end(),
+                            [&](const auto& one) {
+                              return one.position.begin == piece.position &&
+                                     hull->end <= one.position.size();
+                            }),
+            "a piece lies within one tensor of its file");
+    require(std::all_of(tensor.pieces.data(), &piece,
+                        [&](const auto& other) { return !overlap(other.region, piece.region); }),
+            "pieces do not overlap");
+    held += piece.region.elements();
+  }
+  require(held == element_count(tensor.shape), "pieces cover their tensor");
+}
+
 void check_file(const std::string& bytes) {
   auto path = file_with(bytes);
   if (auto model = checkpoint::open_headers(path))
     for (const auto& one : model->tensors)
-      require(byte_count(one.type, one.shape) == one.position.size(), "a tensor fills its place");
+      check_pieces(one);
   if (auto file = safetensors_file::open(path))
     for (const auto& one : file->tensors()) {
       auto target = view::allocate(one.type, one.shape);
@@ -74,6 +96,26 @@ void safetensors(std::string_view input) {
   check_file(std::string{input});
   // And as a header of the right length, with 16 bytes of data.
   check_file(encode(uint64_t{input.size()}).append(input).append(16, '\1'));
+}
+
+void rank_files(std::string_view input) {
+  auto header = *parse_json(R"({"a": {"dtype": "U16", "shape": [4, 3], "data_offsets": [0, 24]},
+                                "b": {"dtype": "U16", "shape": [], "data_offsets": [24, 26]}})");
+  header["__metadata__"] = {{"shardwire", input}, {"shardwire.file.config.json", "e30="}};
+  auto text = dump(header);
+  auto bytes = encode(uint64_t{text.size()}).append(text).append(26, '\1');
+  auto model = checkpoint::open(file_with(bytes));
+  if (!model)
+    return;
+  for (const auto& one : model->tensors) {
+    check_pieces(one);
+    auto target = view::allocate(one.type, one.shape);
+    require(target && one.read(box::whole(one.shape), *target), "a model that opens can be read");
+  }
+  for (const auto& [name, size] : model->embedded_files)
+    require((std::filesystem::path{"/out"} / name).lexically_normal().string() == "/out/" + name,
+            "an embedded file stays in its folder");
+  static_cast<void>(model->read_config());
 }
 
 void layouts(std::string_view input) {

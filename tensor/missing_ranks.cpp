@@ -1,0 +1,145 @@
+#include "shardwire/tensor/missing_ranks.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "shardwire/tensor/cast.hpp"
+#include "shardwire/tensor/text.hpp"
+
+namespace shardwire {
+namespace {
+
+/// A name without the modules around the language model. Other towers keep a prefix of their own.
+std::string_view name_in_language_model(std::string_view name) {
+  for (std::string_view prefix :
+       {"_orig_mod.", "module.", "thinker.", "model.", "language_model.", "model.", "transformer."})
+    if (name.starts_with(prefix))
+      name.remove_prefix(prefix.size());
+  return name;
+}
+
+/// Takes "PREFIX" and "NUMBER." off the start of a name. -1 if it starts otherwise.
+int64_t take_number(std::string_view& name, std::initializer_list<std::string_view> prefixes) {
+  for (auto prefix : prefixes) {
+    auto end = name.find('.', prefix.size());
+    if (!name.starts_with(prefix) || end == std::string_view::npos)
+      continue;
+    if (auto number = parse_integer(name.substr(prefix.size(), end - prefix.size()))) {
+      name.remove_prefix(end + 1);
+      return std::min<int64_t>(*number, INT32_MAX);
+    }
+  }
+  return -1;
+}
+
+bool is_embedding(std::string_view name) {
+  return name == "embed_tokens.weight" || name == "wte.weight" || name == "tok_embeddings.weight";
+}
+
+/// What a configuration says of the language model. 0 stands for a size that it does not give.
+struct stated_sizes {
+  explicit stated_sizes(const json& config) {
+    const auto* own = &config;
+    for (const char* nested : {"thinker_config", "text_config"})
+      if (member(*own, nested).is_object())
+        own = &member(*own, nested);
+    auto size = [&](std::initializer_list<const char*> keys) -> int64_t {
+      for (const char* key : keys)
+        if (const auto& value = member(*own, key); value.is_number_unsigned() && value < INT32_MAX)
+          return value.get<int64_t>();
+      return 0;
+    };
+    vocabulary = size({"vocab_size"});
+    hidden = size({"hidden_size", "n_embd"});
+    intermediate = size({"intermediate_size"});
+    layers = size({"num_hidden_layers", "n_layer"});
+    experts = size({"num_local_experts", "num_experts", "n_routed_experts"});
+    auto heads = size({"num_attention_heads"});
+    queries = heads * size({"head_dim"});
+    if (queries == 0 && heads > 0)
+      queries = hidden / heads * heads;
+  }
+
+  /// The first sizes of the tensor with this name, which is without its layer's prefix.
+  dims shape_of(std::string_view name) const {
+    if (is_embedding(name) || name == "lm_head.weight")
+      return {vocabulary, hidden};
+    if (name == "norm.weight" || name == "ln_f.weight" || name == "input_layernorm.weight")
+      return {hidden};
+    if (name == "self_attn.q_proj.weight")
+      return {queries, hidden};
+    if (name == "mlp.up_proj.weight")
+      return {intermediate, hidden};
+    if (name == "mlp.experts.down_proj" || name == "feed_forward.experts.down_proj")
+      return {experts};
+    return {};
+  }
+
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t queries = 0;
+  int64_t layers = 0;
+  int64_t experts = 0;
+};
+
+/// Whether the pieces are just the first ones that `torch.chunk` would make of `size`. A tensor
+/// that is smaller for another reason seldom is.
+bool is_start_of_chunks(const checkpoint_tensor& tensor, size_t dimension, int64_t size) {
+  auto chunk = tensor.pieces.front().region.shape[dimension];
+  auto chunks = (size + chunk - 1) / chunk;
+  return tensor.shape[dimension] < size && (size + chunks - 1) / chunks == chunk &&
+         std::all_of(tensor.pieces.begin(), tensor.pieces.end(),
+                     [&](const auto& piece) { return piece.region.shape[dimension] == chunk; });
+}
+
+/// The highest number of a layer or an expert that has been seen.
+struct highest_number {
+  void see(int64_t number, const checkpoint_tensor& holder) {
+    if (number >= count)
+      *this = {number + 1, &holder};
+  }
+
+  std::optional<missing_rank_sign> sign(int64_t stated, std::string_view what) const {
+    if (count == 0 || count >= stated)
+      return std::nullopt;
+    return missing_rank_sign{
+        tensor, fmt::format("config.json gives {} {} and the files have {}", stated, what, count)};
+  }
+
+  int64_t count = 0;
+  const checkpoint_tensor* tensor = nullptr;
+};
+
+} // namespace
+
+std::optional<missing_rank_sign> find_sign_of_missing_ranks(
+    std::span<const checkpoint_tensor> tensors, const json& config) {
+  stated_sizes stated{config};
+  for (const auto& tensor : tensors)
+    if (stated.hidden == 0 && is_embedding(name_in_language_model(tensor.name)) &&
+        tensor.shape.size() == 2)
+      stated.hidden = tensor.shape[1];
+  highest_number layers;
+  highest_number experts;
+  for (const auto& tensor : tensors) {
+    if (tensor.pieces.empty())
+      continue;
+    auto name = name_in_language_model(tensor.name);
+    layers.see(take_number(name, {"layers.", "h."}), tensor);
+    auto shape = stated.shape_of(name);
+    // The shapes of quantised tensors count packed words.
+    for (size_t i = 0; is_castable(tensor.type) && i < std::min(shape.size(), tensor.shape.size());
+         ++i)
+      if (shape[i] > 0 && is_start_of_chunks(tensor, i, shape[i]))
+        return missing_rank_sign{
+            &tensor, fmt::format("the files have {} of the {} that dimension {} has in this model",
+                                 tensor.shape[i], shape[i], i)};
+    experts.see(take_number(name, {"mlp.experts.", "block_sparse_moe.experts."}), tensor);
+  }
+  auto sign = layers.sign(stated.layers, "layers");
+  return sign ? sign : experts.sign(stated.experts, "experts");
+}
+
+} // namespace shardwire
