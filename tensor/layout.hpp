@@ -55,9 +55,16 @@ struct layout {
   static expected<layout> resolve(const std::string& shorthand_or_file, const checkpoint& model,
                                   const std::optional<head_counts>& heads = {});
 
+  /// As `resolve`, for ranks that only hold their shards and compute nothing with them. It also
+  /// takes cuts that part a quantised weight from its scales.
+  static expected<layout> resolve_storage(const std::string& shorthand_or_file,
+                                          const checkpoint& model,
+                                          const std::optional<head_counts>& heads = {});
+
   const tensor_mapping& mapping_of(size_t tensor) const;
 
-  /// Gives this dtype to every castable tensor that has none of its own.
+  /// Gives this dtype to every castable tensor that has none of its own, except scales and the
+  /// like.
   expected<void> narrow(const checkpoint& model, dtype wanted);
 };
 

@@ -7,7 +7,7 @@ namespace shardwire {
 expected<layout_pair> reshard_request::resolve(const checkpoint& opened) const {
   auto counts =
       heads.empty() ? std::nullopt : std::optional{head_counts{heads.front(), heads.back()}};
-  SHARDWIRE_TRY(sources, layout::resolve(from, opened, counts));
+  SHARDWIRE_TRY(sources, layout::resolve_storage(from, opened, counts));
   SHARDWIRE_TRY(destinations, layout::resolve(to, opened, counts));
   for (size_t i = 0; i < opened.tensors.size(); ++i)
     if (const auto& tensor = opened.tensors[i];
