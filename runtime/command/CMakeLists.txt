@@ -10,7 +10,7 @@ target_link_libraries(shardwire_command PUBLIC shardwire::runtime PRIVATE ${EDIT
 shardwire_compile_options(shardwire_command)
 # Most of this parses, prints and waits for ranks. The verifier hashes every byte, however.
 target_compile_options(shardwire_command PRIVATE $<$<CONFIG:Release>:-Og>)
-set_source_files_properties(verifier.cpp reference_cast.cpp
+set_source_files_properties(verifier.cpp lazy_tensor.cpp reference_cast.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 shardwire_embed_text(shardwire_command gloo_reshard FILES ${PROJECT_SOURCE_DIR}/bench/gloo_reshard.py)
 shardwire_embed_text(shardwire_command gloo_tables FILES ${PROJECT_SOURCE_DIR}/bench/gloo_tables.py)

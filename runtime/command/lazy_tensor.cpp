@@ -35,9 +35,14 @@ expected<void> for_each_block(box region, int64_t most,
   return {};
 }
 
+/// Widens a box so that fewer runs of the file make it up.
 box with_short_rows_whole(box region, const tensor_info& tensor) {
+  size_t first_loop = 0;
+  while (first_loop < region.shape.size() && region.shape[first_loop] == 1)
+    ++first_loop;
   auto bytes = size_of(tensor.type);
-  for (auto i = tensor.shape.size(); i-- > 0 && (bytes *= tensor.shape[i]) <= short_row_bytes;) {
+  for (auto i = tensor.shape.size();
+       i-- > first_loop + 1 && (bytes *= tensor.shape[i]) <= short_row_bytes;) {
     region.offset[i] = 0;
     region.shape[i] = tensor.shape[i];
   }
@@ -127,6 +132,8 @@ lazy_tensor lazy_tensor::stack(std::vector<lazy_tensor> layers) {
 }
 
 lazy_tensor lazy_tensor::narrow(size_t dim, int64_t start, int64_t length) const {
+  if (length == shape_[dim])
+    return *this;
   auto shape = shape_;
   shape[dim] = length;
   return {type_, shape, [fill = fill_, dim, start](box region, std::byte* target, dims steps) {
