@@ -96,6 +96,7 @@ expected<json> export_hf_folder(const reshard_arguments& arguments, const settin
               {"seconds", json::array({taken.count()})},
               {"registrations", json::array({0})},
               {"ranks", json::array({writer})},
+              {"launcher_peak_memory_bytes", writer["peak_memory_bytes"]},
               {"files", names}};
 }
 

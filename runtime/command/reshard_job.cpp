@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "shardwire/runtime/command/local_shards.hpp"
+#include "shardwire/runtime/command/peak_memory.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/gpu.hpp"
@@ -269,6 +270,7 @@ expected<json> reshard_job::describe() {
            {"shard_bytes", (of_sources ? source_bytes_ : destination_bytes_)[rank]},
            {"peak_memory_bytes", peaks[rank]}});
   }
+  result["launcher_peak_memory_bytes"] = peak_resident_bytes();
   return result;
 }
 

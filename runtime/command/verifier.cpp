@@ -82,6 +82,12 @@ lazy_tensor joined(const layout& target, const held_members& held) {
   return how.stack_number ? lazy_tensor::stack(std::move(layers)) : layers.front();
 }
 
+bool is_stored_transposed(const checkpoint_tensor& tensor) {
+  return std::any_of(tensor.pieces.begin(), tensor.pieces.end(), [](const stored_piece& one) {
+    return !std::is_sorted(one.within.strides.rbegin(), one.within.strides.rend());
+  });
+}
+
 std::string hash_text(dtype type, const dims& shape, XXH128_hash_t hash) {
   return fmt::format("{} {} {:016x}{:016x}", to_string(type), to_string(shape), hash.high64,
                      hash.low64);
@@ -121,7 +127,7 @@ expected<std::vector<digest_map>> expected_digests(const checkpoint& model, cons
           held[rank].emplace_back(i, shards[rank]);
       bytes_left += model.tensors[i].bytes();
       // Each block of a transpose takes a piece of every row in the file, so fewer are faster.
-      if (!target.mapping_of(i).transpose.empty())
+      if (!target.mapping_of(i).transpose.empty() || is_stored_transposed(model.tensors[i]))
         block_bytes = std::max(block_bytes, staging_budget / 2);
     }
     // Progress counts the model's bytes, which casts and copies make differ from the shards'.
