@@ -1,6 +1,8 @@
 #include "shardwire/tensor/missing_ranks.hpp"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -31,6 +33,10 @@ int64_t take_number(std::string_view& name, std::initializer_list<std::string_vi
     }
   }
   return -1;
+}
+
+int64_t take_layer_number(std::string_view& name) {
+  return take_number(name, {"layers.", "h."});
 }
 
 bool is_embedding(std::string_view name) {
@@ -89,9 +95,40 @@ struct stated_sizes {
 bool is_start_of_chunks(const checkpoint_tensor& tensor, size_t dimension, int64_t size) {
   auto chunk = tensor.pieces.front().region.shape[dimension];
   auto chunks = (size + chunk - 1) / chunk;
-  return tensor.shape[dimension] < size && (size + chunks - 1) / chunks == chunk &&
+  return (size + chunks - 1) / chunks == chunk &&
          std::all_of(tensor.pieces.begin(), tensor.pieces.end(),
                      [&](const auto& piece) { return piece.region.shape[dimension] == chunk; });
+}
+
+std::optional<missing_rank_sign> find_short_tensor(std::span<const checkpoint_tensor> tensors,
+                                                   const stated_sizes& stated) {
+  // Some models have narrower layers. A missing file shortens all the layers that it had a part of,
+  // so one layer of full size clears the others that begin in the same file.
+  using kind = std::tuple<std::string_view, size_t, std::string>;
+  std::map<kind, missing_rank_sign> signs;
+  std::set<kind> cleared;
+  for (const auto& tensor : tensors) {
+    if (tensor.pieces.empty() || !is_castable(tensor.type)) // Quantised shapes count packed words.
+      continue;
+    auto name = name_in_language_model(tensor.name);
+    take_layer_number(name);
+    auto shape = stated.shape_of(name);
+    for (size_t i = 0; i < std::min(shape.size(), tensor.shape.size()); ++i) {
+      kind own{name, i, tensor.pieces.front().file->path().string()};
+      if (tensor.shape[i] >= shape[i])
+        cleared.insert(own);
+      else if (is_start_of_chunks(tensor, i, shape[i]))
+        signs.try_emplace(
+            own, missing_rank_sign{
+                     &tensor,
+                     fmt::format("the files have {} of the {} that dimension {} has in this model",
+                                 tensor.shape[i], shape[i], i)});
+    }
+  }
+  for (const auto& [own, sign] : signs)
+    if (!cleared.contains(own))
+      return sign;
+  return std::nullopt;
 }
 
 /// The highest number of a layer or an expert that has been seen.
@@ -121,21 +158,15 @@ std::optional<missing_rank_sign> find_sign_of_missing_ranks(
     if (stated.hidden == 0 && is_embedding(name_in_language_model(tensor.name)) &&
         tensor.shape.size() == 2)
       stated.hidden = tensor.shape[1];
+  if (auto sign = find_short_tensor(tensors, stated))
+    return sign;
   highest_number layers;
   highest_number experts;
   for (const auto& tensor : tensors) {
     if (tensor.pieces.empty())
       continue;
     auto name = name_in_language_model(tensor.name);
-    layers.see(take_number(name, {"layers.", "h."}), tensor);
-    auto shape = stated.shape_of(name);
-    // The shapes of quantised tensors count packed words.
-    for (size_t i = 0; is_castable(tensor.type) && i < std::min(shape.size(), tensor.shape.size());
-         ++i)
-      if (shape[i] > 0 && is_start_of_chunks(tensor, i, shape[i]))
-        return missing_rank_sign{
-            &tensor, fmt::format("the files have {} of the {} that dimension {} has in this model",
-                                 tensor.shape[i], shape[i], i)};
+    layers.see(take_layer_number(name), tensor);
     experts.see(take_number(name, {"mlp.experts.", "block_sparse_moe.experts."}), tensor);
   }
   auto sign = layers.sign(stated.layers, "layers");

@@ -37,6 +37,8 @@ even = {name: tensor for name, tensor in whole.items() if not name.startswith("o
 parts = {name: number % 2 + 1 for number, name in enumerate(even)}
 save("fsdp", line, lambda name: [Shard(0)])
 save("even", line, lambda name: [Shard(0)], even)
+up = "model.layers.1.mlp.up_proj.weight"
+save("narrow", line, lambda name: [Shard(0)], even | {up: even[up][:48]})
 save("tp", line, lambda name: [tensor_parallel(name)], even)
 save("hybrid", square, lambda name: [Replicate(), Shard(0)])
 save("both", square, lambda name: [Shard(0), Shard(whole[name].dim() - 1)])

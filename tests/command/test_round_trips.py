@@ -391,6 +391,12 @@ def test_a_missing_file_of_pytorchs_is_named(dcp, tmp_path, saved, missing, conf
     assert f"lacks {(missing or [shard(5)])[0]}" in refusal(folder, tmp_path)
 
 
+def test_a_narrower_layer_is_no_sign_of_a_missing_file(dcp, tmp_path):
+    folder = shutil.copytree(dcp / "narrow", tmp_path / "saved")
+    (folder / "config.json").write_text('{"intermediate_size": 72}')
+    assert len(load_model(to_hf(folder, tmp_path / "hf"))["model.layers.1.mlp.up_proj.weight"]) == 48
+
+
 def test_repeated_and_foreign_files_of_pytorchs_are_named(dcp, tmp_path):
     folder = shutil.copytree(dcp / "even", tmp_path / "saved")
     for source, name in [

@@ -65,6 +65,35 @@ TEST_F(checkpoints, a_shard_loads_alone) {
   EXPECT_TRUE(fails_with(model.tensors[0].load(held, target), errc::io, "cut short"));
 }
 
+int64_t read_calls_so_far() {
+  std::ifstream counters{"/proc/thread-self/io"};
+  int64_t count = -1;
+  for (std::string key; key != "syscr:" && counters >> key >> count;) {
+  }
+  return count;
+}
+
+TEST_F(checkpoints, columns_and_transposes_take_few_system_calls) {
+  auto whole = filled(must(view::allocate(dtype::u16, {3, 700, 600})), 1);
+  std::vector<named_view> tensors{{"w", whole}};
+  must(write_safetensors(folder.path() / "model.safetensors", tensors));
+  auto stored = must(checkpoint::open(folder.path())).tensors.at(0);
+  ASSERT_GE(read_calls_so_far(), 0);
+  for (const auto& region : {box::whole(stored.shape), box{{0, 0, 599}, {3, 700, 1}},
+                             box{{1, 5, 7}, {2, 690, 100}}, box{{0, 698, 3}, {3, 2, 5}}})
+    for (size_t turned : {0, 1, 2}) {
+      auto shape = region.shape;
+      std::swap(shape[turned], shape[2]);
+      auto target = must(must(view::allocate(dtype::u16, shape)).transpose(turned, 2));
+      auto before = read_calls_so_far();
+      must(stored.read(region, target));
+      EXPECT_LT(read_calls_so_far() - before, 20) << to_string(region);
+      EXPECT_TRUE(elements_of(target) ==
+                  elements_of(must(whole.block(region.offset, region.shape))))
+          << to_string(region);
+    }
+}
+
 TEST_F(checkpoints, damaged_files_name_the_cause) {
   std::string a = R"("a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
   auto b = [](const std::string& fields) { return R"("b": {"dtype": )" + fields + "}"; };
