@@ -52,6 +52,15 @@ expected<file_list> read_index(const fs::path& index_file) {
   return result;
 }
 
+/// Whoever copies a model's JSON files to its rank files copies its index too.
+bool is_index_of_absent_files(const fs::path& index) {
+  auto list = read_index(index);
+  return list && std::none_of(list->files.begin(), list->files.end(), [](const auto& file) {
+           std::error_code ignored;
+           return fs::exists(fs::symlink_status(file, ignored));
+         });
+}
+
 expected<file_list> list_folder(const fs::path& folder) {
   std::set<fs::path> indexes;
   std::set<fs::path> weights;
@@ -69,6 +78,12 @@ expected<file_list> list_folder(const fs::path& folder) {
   if (problem)
     return fail(errc::invalid_argument, "cannot list {}: {}; check its permissions",
                 folder.string(), problem.message());
+  bool has_subfolder = weights.empty() && folder.filename() != dcp_subfolder &&
+                       fs::is_directory(folder / dcp_subfolder, problem);
+  if (has_subfolder || std::any_of(weights.begin(), weights.end(), [](const auto& file) {
+        return matches_any({"rank-*", "shard-*"}, file.filename().string());
+      }))
+    std::erase_if(indexes, is_index_of_absent_files);
   if (auto usual = folder / "model.safetensors.index.json"; indexes.contains(usual))
     return read_index(usual);
   if (auto usual = folder / "model.safetensors"; weights.contains(usual))
@@ -78,8 +93,7 @@ expected<file_list> list_folder(const fs::path& folder) {
                 folder.string(), indexes.size());
   if (indexes.size() == 1)
     return read_index(*indexes.begin());
-  if (weights.empty() && folder.filename() != dcp_subfolder &&
-      fs::is_directory(folder / dcp_subfolder, problem))
+  if (has_subfolder)
     return list_folder(folder / dcp_subfolder);
   if (weights.empty())
     return fail(errc::invalid_argument,

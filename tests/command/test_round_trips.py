@@ -136,6 +136,8 @@ def test_a_config_beside_old_rank_files_undoes_the_tie(tmp_path):
     whole = {f"{n}.weight": torch.arange(16.0).reshape(4, 4) + 16 * i for i, n in enumerate(names)}
     ranks = shutil.copytree(RELEASED / "ranks-1-llama", tmp_path / "ranks")
     (ranks / "config.json").write_text('{"tie_word_embeddings": true}')
+    index = {"weight_map": dict.fromkeys(whole, "model-00001-of-00001.safetensors")}
+    (ranks / "model.safetensors.index.json").write_text(json.dumps(index))  # Copied along.
     assert_holds(to_hf(ranks, tmp_path / "hf"), whole)
     assert small_files(tmp_path / "hf") == small_files(ranks)
 
@@ -218,6 +220,7 @@ def test_small_files_travel_inside_the_rank_files(model, tmp_path):
     assert small_files(to_hf(ranks, tmp_path / "newer")) == wanted | {"tokenizer.json": b"newer"}
 
 
+@pytest.mark.real_model
 def test_a_file_too_large_for_a_header_is_asked_for(model, tmp_path):
     (model / "tokenizer.model").write_bytes(bytes(76_000_000))
     ranks = cut(model, "dp=1", tmp_path / "ranks")
@@ -394,7 +397,9 @@ def test_a_missing_file_of_pytorchs_is_named(dcp, tmp_path, saved, missing, conf
 def test_a_narrower_layer_is_no_sign_of_a_missing_file(dcp, tmp_path):
     folder = shutil.copytree(dcp / "narrow", tmp_path / "saved")
     (folder / "config.json").write_text('{"intermediate_size": 72}')
-    assert len(load_model(to_hf(folder, tmp_path / "hf"))["model.layers.1.mlp.up_proj.weight"]) == 48
+    assert (
+        len(load_model(to_hf(folder, tmp_path / "hf"))["model.layers.1.mlp.up_proj.weight"]) == 48
+    )
 
 
 def test_repeated_and_foreign_files_of_pytorchs_are_named(dcp, tmp_path):
@@ -411,7 +416,6 @@ def test_repeated_and_foreign_files_of_pytorchs_are_named(dcp, tmp_path):
     assert "only one rank's shard" in refusal(folder / shard(1), tmp_path)
 
 
-@pytest.mark.real_model
 def test_transformers_loads_the_folder(tmp_path):
     import tokenizers
     import transformers
