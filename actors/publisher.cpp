@@ -1,6 +1,7 @@
 #include "shardwire/actors/publisher.hpp"
 
 #include "shardwire/actors/sync/actor_host.hpp"
+#include "shardwire/actors/sync/mapped_checkpoint.hpp"
 #include "shardwire/actors/sync/publishing.hpp"
 #include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
@@ -46,9 +47,32 @@ expected<void> check_options(publish_mode mode, const publisher_options& options
   return options.type ? check_narrowing(*options.type) : expected<void>{};
 }
 
+expected<sync::publishing::setup> setup_for(actor_host& host, publish_mode mode,
+                                            const publisher_options& options) {
+  const auto& configured = host.transfers().core().options;
+  sync::publishing::setup setup{random_id(), mode, options};
+  setup.options.max_hold = options.max_hold.value_or(configured.max_hold);
+  SHARDWIRE_CHECK(check_options(mode, setup.options));
+  SHARDWIRE_TRY(sizes, sync::staging_plan::within(configured.staging_budget));
+  setup.sizes = sizes;
+  setup.sizes.is_on_host = options.stages_on_host;
+  return setup;
+}
+
 } // namespace
 
 struct publisher::state {
+  state(actor_host& host, sync::publishing::setup setup)
+      : handle{host.transfers().self(), setup.id, setup.options.name} {
+    setup.born = now();
+    std::vector names{sync::actor_name(handle)};
+    if (!handle.name.empty())
+      names.push_back(sync::actor_name(publisher_handle::named(handle.owner, handle.name)));
+    actor = host.spawn(names, [setup = std::move(setup)](mailbox& box) {
+      return std::make_unique<sync::publishing>(box, setup);
+    });
+  }
+
   ~state() { actor->stop(publisher_closed); }
 
   future<void> add(sync::publishing::step next) const {
@@ -70,36 +94,31 @@ struct publisher::state {
 
 expected<publisher> publisher::make(actor_host& host, weight_source tensors, publish_mode mode,
                                     const publisher_options& options) {
-  const auto& configured = host.transfers().core().options;
-  sync::publishing::setup setup{random_id(), mode, options};
-  setup.options.max_hold = options.max_hold.value_or(configured.max_hold);
-  SHARDWIRE_CHECK(check_options(mode, setup.options));
-  SHARDWIRE_TRY(sizes, sync::staging_plan::within(configured.staging_budget));
+  SHARDWIRE_TRY(setup, setup_for(host, mode, options));
   offer_options how{options.replicated, mode == publish_mode::snapshot, options.type, options.wide,
                     options.rounded};
   SHARDWIRE_TRY(first, catalog_now(tensors, how));
-  setup.sizes = sizes;
-  setup.sizes.is_on_host = options.stages_on_host;
   setup.tensors = first;
-  setup.born = now();
   // The launcher's count of restarts tells more than a name that the user keeps through them.
   setup.run = {current_run(options.run).name, current_run().restarts};
-
-  publisher_handle own{host.transfers().self(), setup.id, options.name};
-  std::vector names{sync::actor_name(own)};
-  if (!own.name.empty())
-    names.push_back(sync::actor_name(publisher_handle::named(own.owner, own.name)));
-  auto made = std::make_shared<state>();
-  made->actor = host.spawn(names, [setup = std::move(setup)](mailbox& box) {
-    return std::make_unique<sync::publishing>(box, setup);
-  });
-  made->handle = std::move(own);
+  auto made = std::make_shared<state>(host, std::move(setup));
   made->how = std::move(how);
   if (std::holds_alternative<weight_reader>(tensors))
     made->reader = std::move(tensors);
   else
     made->captured = first;
   return publisher{std::move(made)};
+}
+
+expected<publisher> publisher::of_checkpoint(actor_host& host, const std::filesystem::path& path,
+                                             const publisher_options& options) {
+  SHARDWIRE_TRY(setup, setup_for(host, publish_mode::zero_copy, options));
+  SHARDWIRE_TRY(model, sync::mapped_checkpoint::open(path));
+  SHARDWIRE_TRY(memory, sync::expose_locally(host.transfers(), model.tensors));
+  setup.run = options.run.empty() ? run_id{model.files->identity()} : current_run(options.run);
+  setup.tensors = std::make_shared<weight_catalog>(std::move(model.tensors));
+  setup.checkpoint = {.memory = std::move(memory), .files = std::move(model.files)};
+  return publisher{std::make_shared<state>(host, std::move(setup))};
 }
 
 const publisher_handle& publisher::handle() const {

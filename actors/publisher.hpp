@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <variant>
@@ -81,6 +82,8 @@ private:
 
   static expected<publisher> make(actor_host& host, weight_source tensors, publish_mode mode,
                                   const publisher_options& options);
+  static expected<publisher> of_checkpoint(actor_host& host, const std::filesystem::path& path,
+                                           const publisher_options& options);
 
   std::shared_ptr<state> state_;
 };

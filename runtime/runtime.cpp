@@ -190,6 +190,15 @@ expected<subscriber> runtime_ref::make_subscriber(std::vector<publisher_handle> 
   });
 }
 
+expected<checkpoint_source> runtime_ref::open_checkpoint(const std::filesystem::path& path,
+                                                         const checkpoint_options& options) const {
+  SHARDWIRE_TRY(made, state_->while_running([&] {
+    return publisher::of_checkpoint(*state_->residents, path,
+                                    {.name = options.name, .run = options.run});
+  }));
+  return checkpoint_source{std::move(made)};
+}
+
 future<std::vector<offered_tensor>> runtime_ref::list_offered(
     std::vector<publisher_handle> sources, std::optional<duration> timeout) const {
   auto reader = make_subscriber(std::move(sources), {}, {.ignore = {"*"}, .relay = false});

@@ -5,6 +5,7 @@
 
 #include <caf/fwd.hpp>
 
+#include "shardwire/actors/checkpoint_source.hpp"
 #include "shardwire/actors/publisher.hpp"
 #include "shardwire/actors/store.hpp"
 #include "shardwire/actors/subscriber.hpp"
@@ -67,6 +68,11 @@ public:
                                      const publisher_options& options = {}) const;
   expected<subscriber> make_subscriber(std::vector<publisher_handle> sources, const weights& live,
                                        subscriber_options options = {}) const;
+
+  /// Offers a safetensors file, a Hugging Face folder or a folder of rank files as version 0. It
+  /// blocks while it reads their headers.
+  expected<checkpoint_source> open_checkpoint(const std::filesystem::path& path,
+                                              const checkpoint_options& options = {}) const;
 
   /// The tensors of some publishers, which need not have published yet. Empty ones are left out.
   future<std::vector<offered_tensor>> list_offered(std::vector<publisher_handle> sources,

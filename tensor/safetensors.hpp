@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -31,7 +33,7 @@ struct stored_tensor : tensor_info {
   byte_range position; ///< In the file.
 };
 
-/// An open safetensors file. It is read and never mapped, so that a file cut short later gives an
+/// An open safetensors file. Its reads use no mapping, so that a file cut short later gives an
 /// error and not SIGBUS.
 class safetensors_file {
 public:
@@ -47,6 +49,10 @@ public:
   const std::filesystem::path& path() const { return path_; }
   const std::vector<stored_tensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
+  int descriptor() const { return file_.get(); }
+
+  /// As it was before the header was read.
+  const struct stat& status() const { return status_; }
 
   /// Reads elements into a view of their shape. Their offset counts from the byte at `position`.
   /// Short rows and transposes pass through a small buffer, to save system calls.
@@ -60,6 +66,7 @@ private:
   std::filesystem::path path_;
   unique_fd file_;
   int64_t size_ = 0;
+  struct stat status_ {};
   std::vector<stored_tensor> tensors_;
   std::map<std::string, std::string> metadata_;
 };

@@ -139,7 +139,7 @@ expected<safetensors_file> safetensors_file::open_data(const std::filesystem::pa
   if (!result.file_ && errno == EMFILE)
     return fail(errc::limit, "cannot open {}: {}; raise `ulimit -n` above the number of files",
                 path.string(), errno_text(errno));
-  struct stat status {};
+  auto& status = result.status_;
   if (!result.file_ || ::fstat(result.file_.get(), &status) != 0)
     return fail(errc::invalid_argument,
                 "cannot open {}: {}; name a file or folder on this host, downloaded whole",

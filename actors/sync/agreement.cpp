@@ -58,10 +58,13 @@ expected<bool> agreement::advance(combination& last) {
 
 /// Sources that this rank does not read count too, since the generator's other ranks read them.
 expected<void> agreement::check_runs() const {
+  // A publisher that knows no run may belong to any trainer's, but never to a checkpoint's.
+  bool has_checkpoint = std::ranges::any_of(
+      plan_->live, [](const auto& one) { return one->is_ready() && one->about().is_in_files; });
   const source* first = nullptr;
   for (const auto& one : plan_->live) {
     const auto& run = one->about().run;
-    if (run.name.empty() || !one->is_ready())
+    if ((run.name.empty() && !has_checkpoint) || !one->is_ready())
       continue;
     if (first != nullptr && first->about().run.name != run.name)
       return unexpected{one->blame(make_failure(
@@ -142,10 +145,14 @@ expected<bool> agreement::check_restarts(combination& last) {
   for (const auto& [lease, from] : requests_)
     grants[&lease->to()] = &*lease->granted;
   std::vector<testimony> sources;
-  for (const auto& one : plan_->listed)
+  // A checkpoint has the same weights whenever it is opened, so it knows no restarts.
+  auto trainers = plan_->listed;
+  std::erase_if(trainers, [](const auto& one) { return one->about().is_in_files; });
+  sources.reserve(trainers.size());
+  for (const auto& one : trainers)
     sources.push_back(one->testify(*target_, grants[one.get()]));
   if (auto outdated = find_outdated(sources, *target_, last)) {
-    setback_ = plan_->listed[*outdated]->blame(
+    setback_ = trainers[*outdated]->blame(
         make_failure(errc::version_gone,
                      "it published version {} before another source was restarted; publish a "
                      "higher version on every rank",

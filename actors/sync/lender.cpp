@@ -1,5 +1,6 @@
 #include "shardwire/actors/sync/lender.hpp"
 
+#include "shardwire/actors/sync/mapped_checkpoint.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/engine_core.hpp"
 
@@ -34,10 +35,11 @@ lender::lender(mailbox& box, role kind, uint64_t id, moment born, duration max_h
   about_.slot_bytes = sizes.slot_bytes;
 }
 
-void lender::set_catalog(const catalog& contents, bool mappable) {
+void lender::set_catalog(const catalog& contents, bool mappable, bool is_in_files) {
   withdraw_all();
   ++about_.catalog_id;
   about_.mappable = mappable;
+  about_.is_in_files = is_in_files;
   contents_ = std::make_shared<catalog>(contents);
   about_.names = encode(*contents.names);
   about_.entries = encode_entries(contents);
@@ -141,7 +143,10 @@ void lender::advance() {
 }
 
 void lender::answer_digests(open_offer& open) {
-  for (const auto& one : open.digests.advance())
+  auto answers = open.digests.advance();
+  if (!answers.empty())
+    check_files(open);
+  for (const auto& one : answers)
     if (const auto* failed = std::get_if<ended>(&one))
       revoke(failed->ticket, failed->reason);
     else if (auto lease = leases_.all().find(std::get<digests>(one).ticket);
@@ -159,12 +164,9 @@ void lender::confirm_checked(open_offer& open) {
       continue;
     }
     auto same = std::exchange(open.checking, {})->get();
-    if (!same && same.error().code == errc::mismatch) {
-      box_.transfers().core().log->warn(to_string(same.error()));
-      open.spoiled = same.error();
-      open.to_check.clear();
-      revoke_all(open.made.version, same.error());
-    }
+    if (!same && same.error().code == errc::mismatch)
+      spoil(open, same.error());
+    check_files(open);
     for (auto ticket : open.being_checked)
       if (!same) {
         revoke(ticket, same.error());
@@ -173,6 +175,19 @@ void lender::confirm_checked(open_offer& open) {
         end(ticket);
       }
   }
+}
+
+void lender::check_files(open_offer& open) {
+  if (open.made.files && !open.spoiled)
+    if (auto same = open.made.files->check(); !same)
+      spoil(open, same.error());
+}
+
+void lender::spoil(open_offer& open, const error& reason) {
+  box_.transfers().core().log->warn(to_string(reason));
+  open.spoiled = reason;
+  open.to_check.clear();
+  revoke_all(open.made.version, reason);
 }
 
 void lender::revoke_overdue() {
@@ -280,21 +295,23 @@ void lender::on(line_id line, const join& asked) {
   send(line, joined{asked.ticket, relays_.join(line, asked)});
 }
 
-const lender::open_offer* lender::choose(const want& asked) const {
+lender::open_offer* lender::choose(const want& asked) {
   // While the latest snapshot is being replaced, an older one must not pass for the newest.
   auto found = asked.which == choice::oldest_from ? offers_.lower_bound(asked.version)
                : asked.which == choice::exactly   ? offers_.find(asked.version)
                                                   : offers_.find(latest_);
   if (found == offers_.end())
     return nullptr;
-  const auto& open = *found->second;
+  auto& open = *found->second;
   return open.made.version >= asked.version && !open.retracted && open.made.lineage == asked.lineage
              ? &open
              : nullptr;
 }
 
 bool lender::answer(line_id line, const want& asked) {
-  const auto* open = choose(asked);
+  auto* open = choose(asked);
+  if (open != nullptr)
+    check_files(*open);
   if (open != nullptr && open->spoiled) {
     send(line, ended{asked.ticket, *open->spoiled});
     return true;

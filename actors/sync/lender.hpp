@@ -10,6 +10,8 @@
 
 namespace shardwire::sync {
 
+class checkpoint_files;
+
 struct offer {
   int64_t version = 0;
   stock_ptr memory;
@@ -17,8 +19,9 @@ struct offer {
   std::vector<int64_t> changed_in;
   buffer_mask withheld;
   std::string lineage;
-  std::vector<int64_t> write_counts; ///< For each buffer, or empty.
-  std::optional<write_check> writes; ///< For memory that the trainer could write to.
+  std::vector<int64_t> write_counts;             ///< For each buffer, or empty.
+  std::optional<write_check> writes;             ///< For memory that the trainer could write to.
+  std::shared_ptr<const checkpoint_files> files; ///< For memory that maps them.
 };
 
 /// Leases versions to readers: the serving side of a publisher, and of a subscriber that relays.
@@ -33,7 +36,7 @@ public:
          run_id run = {});
 
   /// Withdraws every offer.
-  void set_catalog(const catalog& contents, bool mappable);
+  void set_catalog(const catalog& contents, bool mappable, bool is_in_files = false);
 
   /// Those that are waiting for this version have it leased when this returns.
   void publish(offer made);
@@ -91,10 +94,12 @@ private:
   /// False if it has to wait.
   bool answer(line_id line, const want& asked);
   void answer_waiting();
-  const open_offer* choose(const want& asked) const;
+  open_offer* choose(const want& asked);
   open_offer* offer_leased_by(uint64_t ticket);
   void answer_digests(open_offer& open);
   void confirm_checked(open_offer& open);
+  void check_files(open_offer& open);
+  void spoil(open_offer& open, const error& reason);
   void revoke_all(int64_t version, const error& reason);
   void close(int64_t version);
   void end(uint64_t ticket);

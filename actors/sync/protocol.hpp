@@ -171,10 +171,12 @@ struct description {
   std::string names;   ///< Encoded apart, since most ranks have the same.
   std::string entries; ///< The rest of the catalog.
   run_id run;
+  /// Whether it offers a checkpoint. Other processes then read nothing directly.
+  bool is_in_files = false;
 
   static void fields(auto& self, auto& visit) {
     visit(self.id, self.address, self.life, self.lease_term, self.slot_bytes, self.mappable,
-          self.catalog_id, self.names, self.entries, self.run);
+          self.catalog_id, self.names, self.entries, self.run, self.is_in_files);
   }
 };
 

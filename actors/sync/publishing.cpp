@@ -30,7 +30,12 @@ publishing::publishing(mailbox& box, const setup& given)
       options_(given.options),
       lender_(box, lender::role::publisher, given.id, given.born, *given.options.max_hold,
               given.sizes, given.run) {
-  adopt_catalog(*given.tensors);
+  if (given.checkpoint) {
+    lender_.set_catalog(given.tensors->contents, false, true);
+    lender_.publish(*given.checkpoint);
+  } else {
+    adopt_catalog(*given.tensors);
+  }
 }
 
 void publishing::adopt_catalog(const weight_catalog& tensors) {

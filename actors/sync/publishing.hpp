@@ -17,6 +17,7 @@ public:
     std::shared_ptr<const weight_catalog> tensors;
     moment born; ///< The caller's time. The actor's thread may start after others have published.
     run_id run;
+    std::optional<offer> checkpoint; ///< The one version of a publisher that takes no steps.
   };
 
   struct step {

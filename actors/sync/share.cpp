@@ -32,6 +32,8 @@ uint32_t share::target_buffer(const planned_read& read) const {
 }
 
 bool share::is_direct(const planned_read& read) const {
+  if (about_.is_in_files && about_.where.transport != "local")
+    return false;
   const auto& form = plan_->forms[read.form];
   return form.why == pack_reason::none ||
          is_cast_by_reader(form.from, form.to, about_.where.transport, about_.mappable);

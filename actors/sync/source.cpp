@@ -159,6 +159,7 @@ expected<void> source::learn(const description& said) {
   about_.slot_bytes = said.slot_bytes;
   about_.mappable = said.mappable;
   about_.run = said.run;
+  about_.is_in_files = said.is_in_files;
   locating_ = box_.watch(box_.transfers().locate(said.address));
   state_ = state::locating;
   return {};

@@ -80,6 +80,7 @@ public:
     bool mappable = false;
     locality where;
     run_id run;
+    bool is_in_files = false;
   };
 
   source(mailbox& box, name_lists& names, publisher_handle target)

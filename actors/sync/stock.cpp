@@ -66,6 +66,27 @@ future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
   return core.with_deadline(core.registrar(std::move(views)).then(finish));
 }
 
+expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tensors) {
+  auto made = std::make_shared<stock>(stock{random_id(), tensors.buffers});
+  auto& core = transfers.core();
+  auto is_local = [](const auto& one) { return one->name() == "local"; };
+  if (std::ranges::none_of(core.backends, is_local))
+    return made;
+  for (size_t i = 0; i < made->views.size(); ++i) {
+    const auto& tensor = made->views[i];
+    auto range = range_of(tensor);
+    auto home = std::make_shared<region>(region{{range}});
+    for (const auto& one : core.backends)
+      home->registrations.push_back(is_local(one) ? one->register_memory(home->range)
+                                                  : unexpected{error{errc::unavailable}});
+    auto memory = std::make_shared<const pin>(pin{tensor.owner, range, {{range, home}}});
+    SHARDWIRE_TRY(opened,
+                  core.expose(tensor, {access_rights::read_only, tensors.name_of(i)}, memory));
+    made->exposed.push_back(std::move(opened));
+  }
+  return made;
+}
+
 future<void> close_stock(engine& transfers, const stock_ptr& ended) {
   for (const auto& one : ended->exposed)
     one.drop();

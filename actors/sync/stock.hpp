@@ -36,6 +36,10 @@ using stock_ptr = std::shared_ptr<const stock>;
 future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
                                const weight_catalog* named = nullptr);
 
+/// Opens the tensors to this engine alone. Nothing is registered with another back end, so no page
+/// is pinned or touched, and peers get their bytes through rings.
+expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tensors);
+
 /// Makes the stock's handles stale at once, even if copies of the pointer remain. Done when
 /// peers have closed their imports of GPU memory, so that its owner can free that. It never fails,
 /// and waits no longer than `max_hold` or `frozen_after` for a frozen peer.

@@ -1,5 +1,7 @@
 // Publishers and subscribers.
 
+#include <nanobind/stl/tuple.h>
+
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/tensor/fail.hpp"
@@ -13,6 +15,7 @@ using namespace nb::literals;
 using globs = std::vector<std::string>;
 using weight_list = own<weights>;
 using publisher_object = own<publisher>;
+using checkpoint_object = own<checkpoint_source>;
 using subscriber_object = own<subscriber>;
 
 /// A publisher reads its weights on the thread that calls it, where Python has just listed them.
@@ -132,6 +135,23 @@ void bind_publisher(nb::module_& core) {
   });
 }
 
+checkpoint_object open_checkpoint(const runtime_object& runtime, const nb::bytes& path,
+                                  std::string name, std::string run) {
+  std::filesystem::path place{bytes_of(path)};
+  checkpoint_options options{std::move(name), std::move(run)};
+  const auto& wire = runtime->wire;
+  return checkpoint_object{
+      or_raise(without_gil([&] { return wire.open_checkpoint(place, options); }))};
+}
+
+void bind_checkpoint_source(nb::module_& core) {
+  using self_type = const checkpoint_object&;
+  nb::class_<checkpoint_object>(core, "CheckpointSource")
+      .def_static("open", open_checkpoint)
+      .def_prop_ro("handle", [](self_type self) { return to_bytes(self->handle().to_bytes()); })
+      .def("close", [](self_type self) { return wrap(self->close()); });
+}
+
 std::vector<publisher_handle> handles_of(const std::vector<nb::bytes>& sources) {
   std::vector<publisher_handle> all;
   all.reserve(sources.size());
@@ -243,6 +263,7 @@ future_object list_offered(const runtime_object& runtime, const std::vector<nb::
 void bind_sync(nb::module_& core) {
   bind_weights(core);
   bind_publisher(core);
+  bind_checkpoint_source(core);
   bind_subscriber(core);
   core.def("list_offered", list_offered, "runtime"_a, "sources"_a, "timeout"_a = nb::none());
   core.def("tell", [](const mailbox_object& box, int64_t token) { (*box)->tell(token); });

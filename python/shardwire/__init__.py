@@ -4,6 +4,7 @@ from . import _core
 from ._actors import Actor, Context, context, current_rank, endpoint
 from ._buffers import Buffer, Handle
 from ._calls import Endpoint
+from ._checkpoints import CheckpointSource, open_checkpoint
 from ._errors import (
     AccessError,
     ActorError,
@@ -46,6 +47,7 @@ __all__ = [
     "AuthError",
     "Buffer",
     "CancelledError",
+    "CheckpointSource",
     "Context",
     "DeadlineError",
     "Endpoint",
@@ -79,6 +81,7 @@ __all__ = [
     "endpoint",
     "init",
     "metrics",
+    "open_checkpoint",
     "plan_from_torchrec",
     "release_idle_registrations",
     "set_scanner",

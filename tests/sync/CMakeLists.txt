@@ -15,5 +15,7 @@ shardwire_add_test_program(sync_test
     versions_test.cpp
   LIBRARIES fake_verbs sync_cast)
 shardwire_add_test_program(sync_stress_test SOURCES stress_test.cpp LIBRARIES sync_cast)
+shardwire_add_test_program(checkpoint_source_test SOURCES checkpoint_source_test.cpp
+  LIBRARIES sync_cast)
 add_dependencies(sync_test sync_peer)
 add_dependencies(sync_stress_test sync_peer)
