@@ -161,7 +161,8 @@ checkpoint surroundings_of(const fs::path& folder) {
   return result;
 }
 
-expected<checkpoint> open_model(const fs::path& path, bool has_data) {
+expected<checkpoint> open_model(const fs::path& path, bool has_data,
+                                bool samples_replicas = false) {
   std::error_code ignored;
   bool is_folder = fs::is_directory(path, ignored);
   SHARDWIRE_TRY(list, is_folder                                ? list_folder(path)
@@ -179,7 +180,7 @@ expected<checkpoint> open_model(const fs::path& path, bool has_data) {
                 : is_folder      ? path
                                  : path.parent_path();
   auto model = surroundings_of(folder.empty() ? "." : folder);
-  rank_file_options options{.is_folder = is_all_of_folder, .has_data = has_data};
+  rank_file_options options{is_all_of_folder, has_data, samples_replicas};
   if (std::any_of(files.begin(), files.end(), [](auto& one) { return is_rank_file(*one); })) {
     SHARDWIRE_CHECK(join_rank_files(files, options, model));
   } else if (std::any_of(files.begin(), files.end(),
@@ -234,6 +235,10 @@ expected<json> checkpoint::read_config() const {
 
 expected<checkpoint> checkpoint::open(const fs::path& path) {
   return open_model(path, true);
+}
+
+expected<checkpoint> checkpoint::open_sampling(const fs::path& path) {
+  return open_model(path, true, true);
 }
 
 expected<checkpoint> checkpoint::open_headers(const fs::path& path) {

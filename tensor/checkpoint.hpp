@@ -48,6 +48,9 @@ struct checkpoint {
   /// Reads the headers, and compares the bytes of whatever several rank files hold.
   static expected<checkpoint> open(const std::filesystem::path& path);
 
+  /// Compares only samples of those, so that its cost does not grow with the model's bytes.
+  static expected<checkpoint> open_sampling(const std::filesystem::path& path);
+
   /// Reads no tensor's bytes. So it also takes files that end anywhere after their headers.
   static expected<checkpoint> open_headers(const std::filesystem::path& path);
 };

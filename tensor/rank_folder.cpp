@@ -188,7 +188,8 @@ expected<void> join_rank_files(const opened_files& files, const rank_file_option
                 "were written",
                 first.path(), first.metadata.model_tensors, tensors.size());
   replica_handler on_replica = [&](const auto& name, const auto& kept, const auto& replica) {
-    return options.has_data ? check_same_bytes(name, kept, replica) : expected<void>{};
+    auto* check = options.samples_replicas ? check_same_samples : check_same_bytes;
+    return options.has_data ? check(name, kept, replica) : expected<void>{};
   };
   for (auto& tensor : tensors)
     SHARDWIRE_CHECK(tile_pieces(tensor, on_replica));

@@ -11,6 +11,7 @@ using opened_files = std::vector<std::shared_ptr<const safetensors_file>>;
 struct rank_file_options {
   bool is_folder = true; ///< Otherwise the user chose the files, by name or with an index.
   bool has_data = true;  ///< Otherwise only headers may be read.
+  bool samples_replicas = false;
 };
 
 /// Whether `shardwire reshard` wrote it.

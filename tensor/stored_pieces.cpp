@@ -93,6 +93,23 @@ expected<void> check_same_bytes(const std::string& tensor, const stored_piece& k
   return {};
 }
 
+expected<void> check_same_samples(const std::string& tensor, const stored_piece& kept,
+                                  const stored_piece& replica) {
+  constexpr int64_t run = 1024;
+  const auto& [offset, shape] = kept.region;
+  if (kept.region.elements() <= 3 * run)
+    return check_same_bytes(tensor, kept, replica);
+  box sample{offset, dims(shape.size(), 1)};
+  sample.shape.back() = std::min(shape.back(), run);
+  for (int64_t halves : {0, 1, 2}) {
+    for (size_t i = 0; i < shape.size(); ++i)
+      sample.offset[i] = offset[i] + (shape[i] - sample.shape[i]) * halves / 2;
+    SHARDWIRE_CHECK(
+        check_same_bytes(tensor, part_of_piece(kept, sample), part_of_piece(replica, sample)));
+  }
+  return {};
+}
+
 expected<void> tile_pieces(checkpoint_tensor& tensor, const replica_handler& on_replica) {
   std::erase_if(tensor.pieces, [](const auto& piece) { return piece.region.elements() == 0; });
   if (element_count(tensor.shape) == 0 ||

@@ -14,6 +14,10 @@ using replica_handler = std::function<expected<void>(
 expected<void> check_same_bytes(const std::string& tensor, const stored_piece& kept,
                                 const stored_piece& replica);
 
+/// The same for a short run at the start, in the middle and at the end of the pieces.
+expected<void> check_same_samples(const std::string& tensor, const stored_piece& kept,
+                                  const stored_piece& replica);
+
 /// Cuts pieces that fit their tensor, and may overlap, down to ones that hold each element once.
 /// Refuses a tensor with a hole.
 expected<void> tile_pieces(checkpoint_tensor& tensor, const replica_handler& on_replica);

@@ -66,7 +66,7 @@ expected<void> checkpoint_files::check() const {
 }
 
 expected<mapped_checkpoint> mapped_checkpoint::open(const std::filesystem::path& path) {
-  SHARDWIRE_TRY(model, checkpoint::open(path));
+  SHARDWIRE_TRY(model, checkpoint::open_sampling(path));
   SHARDWIRE_TRY(head, find_tied_head(model));
   auto files = std::make_shared<checkpoint_files>();
   weights all;
