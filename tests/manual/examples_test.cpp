@@ -1,6 +1,7 @@
 // The manual's C++ blocks, each with what it leaves to the reader.
 
 #include "shardwire/runtime/shardwire.hpp"
+#include "shardwire/tensor/safetensors.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"
@@ -56,6 +57,18 @@ TEST(manual, weights_are_published_and_pulled) {
 #include "sync-1.inc"
   EXPECT_EQ(must(version), step);
   EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(shards[0].memory));
+}
+
+TEST(manual, a_checkpoint_is_pulled) {
+  temp_folder folder;
+  auto path = folder.path() / "model.safetensors";
+  const std::vector<named_view> stored{{"w", random_tensor(1)}};
+  must(write_safetensors(path, stored));
+  const weights live_weights{{"w", random_tensor(2)}};
+#include "cpp-1.inc"
+#include "sync-2.inc"
+  EXPECT_EQ(must(version), 0);
+  EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(stored[0].tensor));
 }
 
 /// Only compiled: tests/cuda has the same calls, with a driver.

@@ -11,7 +11,9 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from fused_llama import FusedLlama
+from harness import reshard
 from safetensors.torch import load_file, save_file
 from scripts import PRELUDE, run_script
 from test_dtensors import model, sharded
@@ -103,10 +105,39 @@ def test_a_tied_model_loads_from_a_file_that_has_a_copy_of_the_head(tmp_path):
     assert_same(loaded(tmp_path, llama(False)).state_dict(), state)
 
 
+@pytest.mark.parametrize("layout", ["dp=2,tp=2", "fsdp=3"])
+def test_a_folder_of_rank_files_gives_the_whole_model(tmp_path, layout):
+    trained = llama(True)
+    trained.save_pretrained(tmp_path / "model")
+    reshard(tmp_path / "model", "fsdp=1", layout, "--out", tmp_path / "ranks")
+    for tied in False, True:
+        assert_same(loaded(tmp_path / "ranks", llama(tied)).state_dict(), trained.state_dict())
+
+
+def test_opening_reads_only_samples_of_replicas(tmp_path):
+    def bytes_read():
+        with open("/proc/self/io") as counts:
+            return int(counts.readline().removeprefix("rchar:"))
+
+    save_file({"w": torch.ones(2048, 1024)}, tmp_path / "model.safetensors")
+    reshard(tmp_path / "model.safetensors", "fsdp=1", "dp=2", "--out", tmp_path / "ranks")
+    before = bytes_read()
+    sw.open_checkpoint(tmp_path / "ranks").close()
+    assert bytes_read() - before < 1 << 20
+    rewrite(max((tmp_path / "ranks").glob("*.safetensors")))
+    with pytest.raises(sw.ArgumentError, match="have different values"):
+        sw.open_checkpoint(tmp_path / "ranks")
+
+
 class Rank(sw.Actor):
     def __init__(self):
         torch.set_num_threads(1)
         dist.init_process_group("gloo")
+
+    @sw.endpoint
+    def save(self, folder):
+        writer = dcp.HuggingFaceStorageWriter(folder, save_distributed=True)
+        dcp.save(sharded(model(1, 12), "fsdp").state_dict(), storage_writer=writer)
 
     @sw.endpoint
     def load_and_run(self, handle, style):
@@ -116,10 +147,11 @@ class Rank(sw.Actor):
             return module(torch.ones(6))
 
 
-def test_dtensors_in_other_processes_load_from_one_source(tmp_path, spawn):
+def test_dtensors_load_what_pytorchs_ranks_saved_in_another_layout(tmp_path, spawn):
     trained = model(1, 12)
-    save_file(trained.state_dict(), tmp_path / "model.safetensors")
     ranks = spawn(Rank)
+    ranks.save.call(str(tmp_path)).get()
+    assert len(list(tmp_path.glob("shard-*.safetensors"))) == 4
     with sw.open_checkpoint(tmp_path) as source:
         for style in "fsdp", "fsdp+tp":
             for output in ranks.load_and_run.call(source.handle, style).get():
