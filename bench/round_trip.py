@@ -131,10 +131,13 @@ def read_clocks() -> dict[str, float]:
 
 
 def run_step(command: list[str | Path]) -> Step:
-    os.sync()  # So that no step waits for the disk to take the files of the one before.
+    os.sync()  # So that the step does not wait for the disk to take its input.
     started = read_clocks()
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     seconds = {clock: now - started[clock] for clock, now in read_clocks().items()}
+    # A small model's files all wait in the page cache, while a large one's mostly cannot.
+    os.sync()
+    seconds["wall and sync"] = time.perf_counter() - started["wall"]
     ranks = [
         Process(one["role"], one["shard_bytes"], one["peak_memory_bytes"])
         for one in result["ranks"]
@@ -206,7 +209,7 @@ def main() -> None:
     for model, own in zip((small, large), runs, strict=True):
         print(f"\n{model.bytes() / 1e9:.2f} GB, with a staging budget of {options.budget} MiB")
         is_within &= report_memory(own, empty, options.budget << 20)
-    for clock in read_clocks():
+    for clock in empty[0].seconds:
         report_times(runs[0], runs[1], clock)
     if not is_within:
         sys.exit("a process held more than its shard and the staging budget")
