@@ -16,5 +16,5 @@ find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED) # It has onl
 target_include_directories(shardwire_tensor SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
                                                            ${RAPIDJSON_INCLUDE_DIR})
 
-file(GLOB families CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/families/*.json)
+file(GLOB_RECURSE families CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/families/*.json)
 shardwire_embed_text(shardwire_tensor families JSON_LIST FILES ${families})

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/layout_rules.hpp"
 
 namespace shardwire {
 namespace {
@@ -46,13 +45,30 @@ expected<void> parse_heads(const json& entry, placement_rule& rule) {
   return {};
 }
 
+expected<placement> parse_sections(const json& entry) {
+  SHARDWIRE_CHECK(check_keys(entry, {"shard", "sections"}));
+  SHARDWIRE_TRY(result, integer_at(entry, "shard").map(placement::shard));
+  const auto& sections = entry["sections"];
+  if (!sections.is_array() || sections.empty())
+    return fail(errc::invalid_argument, R"("sections" is {}; make it a list of {{"size": N}})",
+                excerpt(sections));
+  for (const auto& section : sections) {
+    SHARDWIRE_CHECK(check_keys(section, {"size", "copies"}));
+    SHARDWIRE_TRY(size, integer_at(section, "size"));
+    SHARDWIRE_TRY(copies, section.contains("copies") ? integer_at(section, "copies") : 1);
+    result.sections.push_back({size, copies});
+  }
+  return std::move(result);
+}
+
 expected<placement_rule> parse_placement_rule(json entry) {
   placement_rule result;
   result.partial = entry == "partial" || entry.contains("partial");
   result.by_expert_number = entry == "by_expert_number";
   if (result.partial || result.by_expert_number)
     return result;
-  if (entry.contains("heads") && (entry.contains("shard") || entry.contains("strided_shard"))) {
+  if (entry.contains("heads") && !entry.contains("sections") &&
+      (entry.contains("shard") || entry.contains("strided_shard"))) {
     SHARDWIRE_CHECK(parse_heads(entry, result));
     entry.erase("heads");
     result.copies_as_needed = member(entry, "copies") == "as_needed";
@@ -176,8 +192,10 @@ expected<layout_file> layout_file::parse(const json& document) {
 expected<placement> parse_placement(const json& entry) {
   if (entry == "replicate")
     return placement::replicate();
-  if (entry == "partial" || entry.contains("partial"))
-    return fail(errc::invalid_argument, "a partial tensor holds no final values; reduce it first");
+  if (entry == "first_and_last")
+    return placement::ends();
+  if (entry.contains("sections"))
+    return parse_sections(entry);
   if (entry.contains("only")) {
     SHARDWIRE_CHECK(check_keys(entry, {"only"}));
     return integer_at(entry, "only").map(placement::only);

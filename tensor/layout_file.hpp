@@ -7,6 +7,9 @@
 
 namespace shardwire {
 
+/// Reads a placement that does not depend on the model.
+expected<placement> parse_placement(const json& entry);
+
 struct placement_rule {
   placement fixed;
   bool partial = false;

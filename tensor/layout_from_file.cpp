@@ -6,7 +6,7 @@
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/layout_file.hpp"
 #include "shardwire/tensor/layout_rules.hpp"
-#include "shardwire/tensor/model_config.hpp"
+#include "shardwire/tensor/model_parts.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
@@ -58,6 +58,7 @@ public:
       result.tensors.push_back(std::move(how));
       result.mappings.push_back(std::move(matches_[i].mapping));
     }
+    result.unmatched_rules = std::move(unmatched_);
     auto is_plain = [](const tensor_mapping& one) { return one == tensor_mapping{}; };
     if (result.ties.empty() &&
         std::all_of(result.mappings.begin(), result.mappings.end(), is_plain))
@@ -132,11 +133,17 @@ private:
       else
         SHARDWIRE_CHECK(map(tensor, *rule, found));
     }
-    for (size_t i = 0; i < used.size(); ++i)
-      if (const auto& rule = file_.rules[i];
-          !used[i] && !rule.optional && !rule.mapping.ignored && rule.mapping != tensor_mapping{})
+    for (size_t i = 0; i < used.size(); ++i) {
+      const auto& rule = file_.rules[i];
+      if (used[i] || rule.optional)
+        continue;
+      if (!rule.mapping.ignored && rule.mapping != tensor_mapping{})
         return missing(rule.match, "no tensor is left for this rule",
                        R"(correct it, or add "optional": true)");
+      auto is_for_tie = [&](const tied_name& tie) { return rule_for(tie.name) == &rule; };
+      if (rule.match != "*" && std::none_of(ties.begin(), ties.end(), is_for_tie))
+        unmatched_.push_back({rule.match, nearest_to(rule.match)});
+    }
     return check_joins();
   }
 
@@ -176,6 +183,29 @@ private:
       names.push_back(tensor.name);
     return fail_tensor(errc::plan, name, "{}; the nearest names are [{}]; {}", problem,
                        fmt::join(nearest_names(name, names, 3), ", "), mend);
+  }
+
+  /// One name stands for all its layers. A leading star may stand for any start of a name, so only
+  /// as many of the last components count as the glob has.
+  std::vector<std::string> nearest_to(const std::string& glob) {
+    if (examples_.empty())
+      for (const auto& tensor : model_.tensors)
+        examples_.emplace(with_numbers_as(tensor.name, "*"), tensor.name);
+    std::map<std::string, std::string> by_ending;
+    std::vector<std::string> endings;
+    for (const auto& [pattern, name] : examples_) {
+      auto components = split(pattern, '.');
+      auto kept = std::min(components.size(), split(glob, '.').size() - 1);
+      auto ending = glob.starts_with('*') && kept > 0
+                        ? fmt::format("*.{}", fmt::join(std::span{components}.last(kept), "."))
+                        : pattern;
+      if (by_ending.emplace(ending, name).second)
+        endings.push_back(ending);
+    }
+    auto nearest = nearest_names(glob, endings, 3);
+    for (auto& one : nearest)
+      one = by_ending.at(one);
+    return nearest;
   }
 
   expected<void> map(const tensor_info& tensor, const layout_rule& rule, matched& found) {
@@ -250,12 +280,13 @@ private:
                                        const std::string& dimension, int64_t ranks,
                                        int64_t earlier) {
     SHARDWIRE_CHECK(rule.heads ? expected<void>{} : read_config());
-    SHARDWIRE_TRY(heads, rule.heads ? rule.heads : config_->count(rule.head_keys));
+    auto layer = number_in(tensor.name, "").value_or(numbered_name{"", -1}).number;
+    SHARDWIRE_TRY(heads, rule.heads ? rule.heads : config_->of_layer(layer).count(rule.head_keys));
     if (!heads)
-      return fail_tensor(
-          errc::invalid_argument, tensor.name,
-          "no config.json beside the model gives {}; add it, or make \"heads\" a number",
-          rule.head_keys.front());
+      return fail_tensor(errc::invalid_argument, tensor.name,
+                         "no config.json beside the model gives {}; add it, give --heads, or make "
+                         "\"heads\" a number",
+                         rule.head_keys.front());
     auto each = *heads / earlier;
     bool divides = each % ranks == 0 || (rule.copies_as_needed && ranks % each == 0);
     if (earlier > 1 && (*heads % earlier != 0 || !divides))
@@ -277,6 +308,8 @@ private:
   std::optional<head_counts> heads_;
   std::optional<model_config> config_;
   std::vector<matched> matches_;
+  std::vector<unmatched_rule> unmatched_;
+  std::map<std::string, std::string> examples_; ///< A name for each pattern of names.
   std::map<const layout_rule*, int64_t> experts_;
 };
 

@@ -1,30 +1,75 @@
 #include "shardwire/tensor/model_config.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
+namespace {
+
+const json& at_path(const json& object, const std::string& path) {
+  if (path.empty() || object.contains(path))
+    return path.empty() ? object : member(object, path);
+  const auto* found = &object;
+  for (auto key : split(path, '.'))
+    found = &member(*found, std::string{key});
+  return *found;
+}
+
+} // namespace
 
 expected<model_config> model_config::of(const checkpoint& model,
                                         const std::optional<head_counts>& heads) {
   SHARDWIRE_TRY(document, model.read_config());
-  if (heads && (document.is_null() || document.is_object())) {
-    auto& text = member(document, "text_config").is_object() ? document["text_config"] : document;
-    text["num_attention_heads"] = heads->query;
-    text["num_key_value_heads"] = heads->key_value;
-  }
   model_config result;
-  result.document_ = std::make_shared<json>(std::move(document));
+  result.file_ = std::make_shared<json>(std::move(document));
+  if (heads)
+    result.scopes_.push_back(
+        std::make_shared<json>(json{{"num_attention_heads", heads->query},
+                                    {"n_head", heads->query},
+                                    {"num_key_value_heads", heads->key_value}}));
+  for (const auto* path : {"text_config", "thinker_config.text_config", "thinker_config",
+                           "llm_config", "language_config", ""})
+    if (const auto& found = at_path(*result.file_, path); found.is_object())
+      result.scopes_.emplace_back(result.file_, &found);
   return result;
 }
 
-const json& model_config::value_of(const std::string& key) const {
-  const auto& nested = member(member(*document_, "text_config"), key);
-  return nested.is_null() ? member(*document_, key) : nested;
+model_config model_config::nested(const std::vector<std::string>& paths) const {
+  model_config result;
+  result.file_ = file_;
+  for (const auto& path : paths)
+    if (const auto& found = at_path(*file_, path); found.is_object() && result.empty())
+      result.scopes_.emplace_back(file_, &found);
+  return result;
+}
+
+model_config model_config::with_defaults(const json& defaults) const {
+  auto result = *this;
+  result.scopes_.push_back(std::make_shared<json>(defaults));
+  return result;
+}
+
+model_config model_config::of_layer(int64_t layer) const {
+  auto result = *this;
+  // The keys are numbers, which transformers pads with zeros.
+  if (const auto& layers = value("per_layer_config"); layers.is_object())
+    for (const auto& [number, changes] : layers.items())
+      if (parse_integer(number) == layer)
+        result.scopes_.emplace(result.scopes_.begin(), file_, &changes);
+  return result;
+}
+
+const json& model_config::value(const std::string& key) const {
+  static const json none;
+  for (const auto& one : scopes_)
+    if (const auto& found = at_path(*one, key); !found.is_null())
+      return found;
+  return none;
 }
 
 expected<std::optional<int64_t>> model_config::count(const std::vector<std::string>& keys) const {
   for (const auto& key : keys) {
-    const auto& value = value_of(key);
+    const auto& value = this->value(key);
     if (value.is_null())
       continue;
     if (!value.is_number_integer() || value.get<int64_t>() < 1 || value > INT32_MAX)
@@ -37,7 +82,7 @@ expected<std::optional<int64_t>> model_config::count(const std::vector<std::stri
 }
 
 expected<std::optional<bool>> model_config::flag(const std::string& key) const {
-  const auto& value = value_of(key);
+  const auto& value = this->value(key);
   if (!value.is_null() && !value.is_boolean())
     return fail(errc::invalid_argument, "config.json gives {} as {}; make it true or false", key,
                 excerpt(value));

@@ -1,5 +1,6 @@
 #include "shardwire/runtime/command/hf_export.hpp"
 
+#include "shardwire/runtime/command/model_report.hpp"
 #include "shardwire/runtime/command/output_folder.hpp"
 #include "shardwire/runtime/command/peak_memory.hpp"
 #include "shardwire/tensor/fail.hpp"
@@ -83,21 +84,23 @@ expected<json> export_hf_folder(const reshard_arguments& arguments, const settin
               {"rank", 0},
               {"shard_bytes", 0},
               {"peak_memory_bytes", peak_resident_bytes()}};
-  return json{{"tensors", model.tensors.size()},
-              {"from", ""},
-              {"to", to_string(where.mesh)},
-              {"useful_bytes", written_bytes},
-              {"wire_bytes", 0},
-              {"requests", 0},
-              {"packed_bytes", 0},
-              {"relayed_bytes", 0},
-              {"bytes_by_transport", json::object()},
-              {"verified", true},
-              {"seconds", json::array({taken.count()})},
-              {"registrations", json::array({0})},
-              {"ranks", json::array({writer})},
-              {"launcher_peak_memory_bytes", writer["peak_memory_bytes"]},
-              {"files", names}};
+  json summary{{"tensors", model.tensors.size()},
+               {"from", ""},
+               {"to", to_string(where.mesh)},
+               {"useful_bytes", written_bytes},
+               {"wire_bytes", 0},
+               {"requests", 0},
+               {"packed_bytes", 0},
+               {"relayed_bytes", 0},
+               {"bytes_by_transport", json::object()},
+               {"verified", true},
+               {"seconds", json::array({taken.count()})},
+               {"registrations", json::array({0})},
+               {"ranks", json::array({writer})},
+               {"launcher_peak_memory_bytes", writer["peak_memory_bytes"]},
+               {"files", names}};
+  summary.update(report_on_model(model, layouts.from, where));
+  return summary;
 }
 
 } // namespace shardwire

@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "shardwire/runtime/command/commands.hpp"
+#include "shardwire/runtime/command/model_report.hpp"
 #include "shardwire/runtime/command/plan_figures.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -114,6 +115,7 @@ void print_summary(const json& summary) {
         "Replicas relay to each other, so the sources send {}. Without relays: {:.3g} s\n",
         format_bytes(summary["source_bytes"]),
         summary.value("estimated_seconds_without_relays", 0.0));
+  print_model_report(summary);
 }
 
 } // namespace
@@ -128,6 +130,7 @@ expected<void> run_plan(const plan_arguments& arguments, const settings& options
                   {"from", to_string(layouts.from.mesh)},
                   {"to", to_string(layouts.to.mesh)},
                   {"transport", transport}});
+  summary.update(report_on_model(model, layouts.from, layouts.to));
   if (as_json)
     std::cout << dump(summary) << '\n';
   else

@@ -2,6 +2,7 @@
 
 #include "shardwire/runtime/command/commands.hpp"
 #include "shardwire/runtime/command/hf_export.hpp"
+#include "shardwire/runtime/command/model_report.hpp"
 #include "shardwire/runtime/command/output_folder.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -36,6 +37,7 @@ void print_summary(const reshard_job& job, const json& summary, const std::strin
     std::cout << fmt::format("GPU route {}: {}\n", route, format_bytes(bytes));
   if (!out.empty())
     std::cout << "The shards are in " << printable(out) << '\n';
+  print_model_report(summary);
 }
 
 expected<void> run_hf_export(const reshard_arguments& arguments, const settings& options,
@@ -54,6 +56,7 @@ expected<void> run_hf_export(const reshard_arguments& arguments, const settings&
   const auto& files = summary["files"];
   if (std::find(files.begin(), files.end(), "config.json") == files.end())
     std::cout << "MODEL has no config.json; from_pretrained needs one in that folder\n";
+  print_model_report(summary);
   return {};
 }
 

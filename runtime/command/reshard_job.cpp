@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "shardwire/runtime/command/local_shards.hpp"
+#include "shardwire/runtime/command/model_report.hpp"
 #include "shardwire/runtime/command/peak_memory.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -253,6 +254,7 @@ expected<json> reshard_job::describe() {
               {"relayed_bytes", repeats_.back().relayed_bytes},
               {"bytes_by_transport", last.bytes_by_transport},
               {"verified", verified_}};
+  result.update(report_on_model(model_, from_, to_));
   if (gpus_ > 0)
     result["gpu_bytes_by_route"] = repeats_.back().gpu_bytes_by_route;
   for (const auto& one : repeats_) {

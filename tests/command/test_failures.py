@@ -29,7 +29,8 @@ def assert_refused(tmp_path, arguments, words):
     [
         (["--to", "tp"], "NAME=SIZE"),
         (["--to", "tp=4"], "6 attention heads"),
-        (["--to", "pp=2"], "'pp'"),
+        (["--to", "cp=2"], "'cp'"),
+        (["--to", "pp=3"], "has 2"),
         (["--to", "dp=100000"], "100001 processes"),
         (["--from", "nowhere.json", "--to", "dp=2"], "nowhere.json"),
         (["--to", "dp=2", "--transport", "udp"], "udp"),

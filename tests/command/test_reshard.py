@@ -140,7 +140,7 @@ def test_experts_go_whole_to_their_ranks(tmp_path):
     experts = [f"model.layers.0.mlp.experts.{i}.gate_proj.weight" for i in range(4)]
     tensors |= {name: torch.randn(6, 4) for name in experts}
     model = save_model(tmp_path / "model", tensors)
-    reshard(model, "ep=4", "ep=2,tp=2", "--out", tmp_path / "a" / "b")
+    reshard(model, "ep=4", "ep=2,tp=2", "--heads", "4,2", "--out", tmp_path / "a" / "b")
     assert_reassembles(tmp_path / "a" / "b", model)
     last = load(tmp_path / "a" / "b" / "rank-3.safetensors")
     assert [name for name in experts if name in last] == experts[2:]
@@ -149,7 +149,7 @@ def test_experts_go_whole_to_their_ranks(tmp_path):
 def test_the_shipped_layout_is_what_its_shorthand_means(tmp_path):
     model = save_model(tmp_path / "model", llama_tensors()) / "model.safetensors"
     reshard(model, None, ROOT / "config/layouts/llama-fsdp2-tp2.json", "--out", tmp_path / "file")
-    reshard(model, None, "fsdp=2,tp=2", "--out", tmp_path / "shorthand")
+    reshard(model, None, "fsdp=2,tp=2", "--heads", "4,2", "--out", tmp_path / "shorthand")
     assert_same_shards(tmp_path / "file", tmp_path / "shorthand")
 
 

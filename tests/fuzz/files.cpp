@@ -59,6 +59,7 @@ checkpoint sample_model() {
                                            {"model.layers.0.mlp.experts.0.up_proj.weight", {6, 4}},
                                            {"model.layers.0.mlp.experts.1.up_proj.weight", {6, 4}},
                                            {"model.layers.0.self_attn.k_proj.weight", {2, 4}},
+                                           {"model.layers.0.self_attn.o_proj.weight", {4, 4}},
                                            {"model.layers.0.self_attn.q_proj.weight", {4, 4}},
                                            {"scalar", {}},
                                            {"void", {0, 3}}};
@@ -121,7 +122,8 @@ void rank_files(std::string_view input) {
 void layouts(std::string_view input) {
   static const auto model = sample_model();
   bool is_shorthand = input.find_first_of("/.{") == std::string_view::npos;
-  if (auto where = layout::resolve(is_shorthand ? std::string{input} : file_with(input), model))
+  if (auto where = layout::resolve(is_shorthand ? std::string{input} : file_with(input), model,
+                                   head_counts{2, 1}))
     check_layout(model, *where);
 }
 

@@ -46,7 +46,7 @@ def run_the_main_job(folder):
     subprocess.run([programs / "python", "installed.py"], check=True, **how)
     subprocess.run([programs / "shardwire", "doctor"], check=True, **how)
     model = save_model(folder / "model", llama_tensors())
-    job = ["reshard", model, "--from", "fsdp=2", "--to", "tp=2", "--json"]
+    job = ["reshard", model, "--from", "fsdp=2", "--to", "tp=2", "--heads", "4,2", "--json"]
     assert json.loads(subprocess.check_output([programs / "shardwire", *job], **how))["verified"]
 
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "shardwire/tensor/copy_pattern.hpp"
-#include "shardwire/tensor/layout_rules.hpp"
+#include "shardwire/tensor/layout_file.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {
