@@ -6,42 +6,46 @@
 namespace shardwire {
 namespace {
 
-/// The name of the module that stacks all experts, if this is one of its tensors.
-std::optional<std::string_view> expert_stack_of(std::string_view name) {
-  constexpr std::string_view marker = ".experts.";
-  auto at = name.rfind(marker);
-  if (at == std::string_view::npos || number_in(name, "experts"))
-    return std::nullopt;
-  return name.substr(0, at + marker.size() - 1);
+bool is_of_all_experts(std::string_view name) {
+  return name.find(".experts.") != std::string_view::npos && !number_in(name, "experts");
+}
+
+/// The same for a stack of matrices and for its biases.
+std::string_view stem_of(std::string_view name) {
+  for (std::string_view suffix : {".weight", ".bias", "_bias"})
+    if (name.ends_with(suffix))
+      return name.substr(0, name.size() - suffix.size());
+  return name;
 }
 
 expected<void> place_experts(const checkpoint& model, const model_part& part, int64_t ranks,
                              tensor_placements& how) {
   SHARDWIRE_TRY(stated, part.config.count(part.family->keys_of("experts")));
   int64_t numbered = 0;
-  std::map<std::string_view, int64_t> stacked;
+  std::map<std::string_view, int64_t> stacked; // The experts in each stack of matrices.
   for (auto i : part.tensors) {
     const auto& [name, type, shape] = static_cast<const tensor_info&>(model.tensors[i]);
     if (auto expert = number_in(name, "experts"))
       numbered = std::max({numbered, expert->number + 1, stated.value_or(0)});
-    else if (auto stack = expert_stack_of(name); stack && shape.size() == 3)
-      stacked.emplace(*stack, shape.front());
+    else if (is_of_all_experts(name) && shape.size() == 3)
+      stacked.emplace(stem_of(name), shape.front());
   }
   for (auto i : part.tensors) {
     const auto& [name, type, shape] = static_cast<const tensor_info&>(model.tensors[i]);
     if (auto expert = number_in(name, "experts"))
       how[i] = placement::only(expert->number / ((numbered + ranks - 1) / ranks));
-    auto stack = expert_stack_of(name);
-    if (!stack)
+    if (!is_of_all_experts(name))
       continue;
-    if (auto count = stacked.find(*stack);
+    // A vector that belongs to no stack may be the router's, of which every rank needs all.
+    if (auto count = stacked.find(stem_of(name));
         count != stacked.end() && !shape.empty() && shape.front() == stated.value_or(count->second))
       how[i] = placement::shard(0);
     else if (element_count(shape) > 1)
       return fail_tensor(
           errc::invalid_argument, name,
-          "ep cannot tell how to cut it, since its shape {} does not begin with the number of "
-          "experts; give a layout file such as this one, with the placement that it needs: {}",
+          "ep cannot tell how to cut it, since with shape {} it is no stack of a matrix or a bias "
+          "for each of the experts; give a layout file such as this one, with the placement that "
+          "it needs: {}",
           to_string(shape),
           as_layout_file(model, {{"ep"}, {ranks}}, tensor_placements(how.size()), i));
   }

@@ -161,12 +161,17 @@ private:
     auto is_embedding = [&](size_t i) {
       return is_one_of(model_.tensors[i].name, part.family->embeddings);
     };
-    // A model with other names for its embedding may have another for its head.
+    // A model of an unknown type may have other names for these two.
     const auto& all = part.tensors;
     auto embedding = std::find_if(all.begin(), all.end(), is_embedding);
     if (!predicts_tokens || embedding == all.end() || std::any_of(all.begin(), all.end(), is_head))
       return;
     const auto& name = model_.tensors[*embedding].name;
+    auto has_its_shape = [&](size_t i) {
+      return i != *embedding && model_.tensors[i].shape == model_.tensors[*embedding].shape;
+    };
+    if (!part.family->is_known() && std::any_of(all.begin(), all.end(), has_its_shape))
+      return;
     auto decoder = name.find(".model.");
     found_.insert(dotted(name.substr(0, decoder == std::string::npos ? 0 : decoder),
                          heads.front() + ".weight"));

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel, core_model_loading
 from transformers.pytorch_utils import Conv1D
 
 # What attention modules know of their size, apart from the shapes of their weights.
-DIVIDED_BY_TP = ["num_heads", "num_attention_heads", "embed_dim", "split_size", "dim"]
+DIVIDED_BY_TP = ["num_heads", "n_head", "num_attention_heads", "embed_dim", "split_size", "dim"]
 
 
 def load_rank(whole, file):

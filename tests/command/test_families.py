@@ -23,8 +23,7 @@ MODELS = {
 }
 # These have no family, and their names, shapes and configuration are enough.
 MODELS |= {
-    name: (name, TEXT | more)
-    for name, more in {"granite": {}, "smollm3": {}, "seed_oss": WIDE_HEADS, "phimoe": {}}.items()
+    name: (name, TEXT | WIDE_HEADS) for name in ["smollm3", "seed_oss", "hunyuan_v1_moe", "phimoe"]
 }
 
 

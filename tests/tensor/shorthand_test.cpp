@@ -167,7 +167,9 @@ TEST_F(layouts, ep_refuses_a_stack_that_does_not_begin_with_the_experts) {
   use_model({{"layers.0.ffn.experts.mlp.w1", {32, 4}}});
   EXPECT_TRUE(refused("ep=2", "'layers.0.ffn.experts.mlp.w1'"));
   use_model({{"layers.0.mlp.experts.w", {6, 4, 4}}}, R"({"num_experts": 4})");
-  EXPECT_TRUE(refused("ep=2", "number of experts"));
+  EXPECT_TRUE(refused("ep=2", "each of the experts"));
+  use_model({{"layers.0.mlp.experts.w", {4, 4, 4}}, {"layers.0.mlp.experts.score_bias", {4}}});
+  EXPECT_TRUE(refused("ep=2", "'layers.0.mlp.experts.score_bias'"));
 }
 
 TEST_F(layouts, pp_gives_each_stage_a_run_of_layers_as_vllm_does) {
@@ -217,6 +219,9 @@ TEST_F(layouts, missing_layers_experts_towers_and_heads_are_named) {
   expected.insert(expected.end(), {"model.layers.1.*", "visual.*"});
   EXPECT_EQ(must(missing_tensors(model)), expected);
   use_model(llama, R"({"tie_word_embeddings": false, "architectures": ["LlamaModel"]})");
+  EXPECT_TRUE(must(missing_tensors(model)).empty());
+  use_model({{"embed_tokens.weight", {8, 2}}, {"head.weight", {8, 2}}},
+            R"({"tie_word_embeddings": false})");
   EXPECT_TRUE(must(missing_tensors(model)).empty());
   use_model(llama, R"({"num_hidden_layers": 2000000000})");
   EXPECT_EQ(must(missing_tensors(model)).size(), 1000);
