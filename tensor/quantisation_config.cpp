@@ -1,6 +1,8 @@
 #include "shardwire/tensor/quantisation_config.hpp"
 
+#include "shardwire/tensor/config_json.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/model_files.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
@@ -26,20 +28,25 @@ void add_sizes(const json& scheme, quantisation_config& config) {
   for (const char* key : {"group_size", "q_group_size"})
     if (auto size = size_in(member(scheme, key)); size > 0)
       config.blocks.insert({1, size});
-  if (auto bits = size_in(member(scheme, "num_bits")); bits > 0 && bits <= 8)
+  if (auto bits = size_in(member(scheme, "num_bits")); bits > 0 && bits <= 8) {
     config.bits.insert(bits);
+    config.groups_by_bits.emplace(bits, size_in(member(scheme, "group_size")));
+  }
   config.has_activation_order |= member(scheme, "desc_act") == true;
 }
 
-/// ModelOpt's older exports keep their settings in a file of their own.
-expected<json> read_modelopt_settings(const checkpoint& model) {
-  if (!model.config_file)
-    return json{};
-  auto file = model.config_file->parent_path() / "hf_quant_config.json";
-  std::error_code ignored;
-  if (!std::filesystem::exists(file, ignored))
-    return json{};
-  return read_json_file(file, "quantisation settings");
+/// Older exports of ModelOpt, AutoGPTQ and AutoAWQ keep their settings in a file of their own.
+expected<json> read_separate_settings(const checkpoint& model) {
+  for (const char* name : {"hf_quant_config.json", "quantize_config.json", "quant_config.json"}) {
+    for (const auto& folder : model.folders)
+      if (std::error_code ignored; std::filesystem::exists(folder / name, ignored))
+        return read_config_file(folder / name);
+    if (model.embedded_files.contains(name))
+      return read_embedded_file(model, name).and_then([&](const std::string& bytes) {
+        return parse_config(bytes, name);
+      });
+  }
+  return json{};
 }
 
 } // namespace
@@ -52,7 +59,7 @@ expected<quantisation_config> quantisation_config::of(const checkpoint& model) {
       if (!settings.is_object())
         settings = member(*holder, key);
   if (!settings.is_object()) {
-    SHARDWIRE_TRY(separate, read_modelopt_settings(model));
+    SHARDWIRE_TRY(separate, read_separate_settings(model));
     settings = std::move(separate);
   }
   quantisation_config result{first_text(settings, {"quant_method"}),

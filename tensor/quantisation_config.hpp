@@ -15,7 +15,7 @@ struct block_size {
   auto operator<=>(const block_size&) const = default;
 };
 
-/// What `quantization_config` in `config.json`, or else `hf_quant_config.json`, states. Layers may
+/// What `quantization_config` in `config.json`, or else a file beside it, states. Layers may
 /// differ, so it lists every size that it names, and each weight's shapes choose among them.
 struct quantisation_config {
   std::string method;  ///< `quant_method`, in lower case.
@@ -23,6 +23,7 @@ struct quantisation_config {
   std::string model_type;
   std::set<block_size> blocks;
   std::set<int64_t> bits;
+  std::set<std::pair<int64_t, int64_t>> groups_by_bits; ///< Each scheme's bits and group size.
   bool has_activation_order = true; ///< False only where `desc_act` says so for every layer.
 
   static expected<quantisation_config> of(const checkpoint& model);

@@ -183,7 +183,7 @@ private:
     dims fitting;
     for (auto bits : config_.bits.empty() ? std::set<int64_t>{2, 3, 4, 8} : config_.bits)
       if (inputs ? blocks_in(*inputs * bits, 32) == words
-                 : config_.bits.size() == 1 || fits_a_group(words * 32 / bits))
+                 : config_.bits.size() == 1 || fits_a_group(bits, words * 32 / bits))
         fitting.push_back(bits);
     if (fitting.size() != 1)
       return fail(errc::invalid_argument,
@@ -196,8 +196,9 @@ private:
     return {};
   }
 
-  bool fits_a_group(int64_t inputs) const {
-    return !scale_->shape.empty() && blocks_.contains({1, inputs / scale_->shape.back()});
+  bool fits_a_group(int64_t bits, int64_t inputs) const {
+    return !scale_->shape.empty() &&
+           config_.groups_by_bits.contains({bits, inputs / scale_->shape.back()});
   }
 
   /// The last number of `weight_shape`. A model of which only the headers are at hand has none.

@@ -215,9 +215,10 @@ private:
     if (part.role == quantised_role::group_index && !placed.weight.has_activation_order)
       return {};
     const auto& shared = model_.tensors[first.weight.find(part.role)->tensor];
-    SHARDWIRE_TRY(wanted, read_small_tensor(shared));
-    SHARDWIRE_TRY(own, read_small_tensor(model_.tensors[part.tensor]));
-    if (own != wanted)
+    auto wanted = read_small_tensor(shared);
+    auto own = read_small_tensor(model_.tensors[part.tensor]);
+    // A plan may be made from headers alone. A reshard fails later on what cannot be read.
+    if (own && wanted && *own != *wanted)
       return fail_tensor(errc::invalid_argument, name_of(part),
                          "it differs from '{}', and '{}' can have only one; do not join them",
                          shared.name, placed.mapping.into);

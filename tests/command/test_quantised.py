@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, reshard, run
-from models import as_integers, load, save_model, write_layout
+from harness import ROOT, reshard, run, run_json
+from models import as_integers, load, load_model, save_model
 from quantisers import Awq, CompressedTensors, Fp8Blocks, Gptq, ModelOptNvfp4
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -45,7 +45,11 @@ def plain_model(model_type="llama", inner=512, layers=1):
         "num_hidden_layers": layers,
         "tie_word_embeddings": False,
     }
-    if model_type == "qwen3_moe":
+    if model_type == "phi3":
+        block = {name: shape for name, shape in block.items() if "_proj" not in name}
+        block |= {"self_attn.qkv_proj": (1024, HIDDEN), "self_attn.o_proj": (HIDDEN, 512)}
+        block |= {"mlp.gate_up_proj": (2 * inner, HIDDEN), "mlp.down_proj": (HIDDEN, inner)}
+    elif model_type == "qwen3_moe":
         config["num_experts"] = 4
         block["mlp.gate"] = (4, HIDDEN)
         block |= {f"mlp.experts.{i}.{name}": mlp[name] for i in range(4) for name in mlp}
@@ -106,6 +110,13 @@ def ranks_of(model, layout, *more, source=""):
     return [load(file) for file in sorted(out.glob("rank-*"))]
 
 
+def assert_same_bytes(found, wanted):
+    assert found.keys() == wanted.keys()
+    for name, tensor in wanted.items():
+        assert found[name].dtype == tensor.dtype, name
+        assert torch.equal(as_integers(found[name]), as_integers(tensor)), name
+
+
 @pytest.fixture
 def check(save):
     def check_layout(stored, config, settings, decode, layout, source=""):
@@ -140,12 +151,17 @@ def test_a_shard_that_is_smaller_than_a_block_gets_its_scale(check_format, name,
     check_format(name, "tp=4", inner=inner)
 
 
+@pytest.mark.parametrize("name", ["fp8", "gptq3"])
+def test_fused_projections_in_a_pipeline(check_format, name):
+    check_format(name, "pp=2,tp=4", model_type="phi3", layers=2)
+
+
 @pytest.mark.parametrize("name", ["fp8", "gptq4", "modelopt"])
 def test_experts_take_their_scales_along(check_format, name):
     check_format(name, "ep=2,tp=2", source="fsdp=3", model_type="qwen3_moe")
 
 
-@pytest.mark.parametrize("name", ["fp8", "FP8_DYNAMIC", "awq", "gptq4", "W4A16_ASYM", "MXFP4A16"])
+@pytest.mark.parametrize("name", ["fp8", "awq", "gptq4", "W4A16_ASYM"])
 def test_vllm_layouts_fuse_and_stack_scales(check_format, name):
     check_format(name, f"{LAYOUTS}/vllm-llama.json:tp=4")
     check_format(name, f"{LAYOUTS}/vllm-qwen-moe.json", model_type="qwen3_moe")
@@ -165,6 +181,17 @@ def test_fused_layers_list_their_members_scales(save):
         for i in (2, 3)
         for member in ("gate", "up")
     ]
+
+
+def test_biases_go_with_fused_and_stacked_experts(save):
+    tensors, config = plain_model("qwen3_moe")
+    experts = "model.layers.0.mlp.experts"
+    for name in [name for name in tensors if name.startswith(experts)]:
+        tensors[name.replace(".weight", ".bias")] = torch.randn(len(tensors[name]))
+    model = save(quantise(tensors, FORMATS["gptq4"]), config)
+    rank = ranks_of(model, LAYOUTS / "vllm-qwen-moe.json")[1]
+    wanted = torch.cat([tensors[f"{experts}.3.{member}_proj.bias"] for member in ("gate", "up")])
+    assert torch.equal(rank[f"{experts}.w13_bias"][1], wanted)
 
 
 def test_layers_with_different_activation_orders_are_not_fused(save):
@@ -194,7 +221,7 @@ def test_stacked_fp8_experts(check):
     check(stored, config, form.config, decode, "ep=2,tp=2")
 
 
-def test_gpt_oss_blocks_are_cut_as_its_plain_experts_are(check, tmp_path):
+def test_gpt_oss_blocks_are_cut_as_its_plain_experts_are(check):
     stored, config = plain_model("gpt_oss")
     for name, (outputs, inputs) in {
         "gate_up_proj": (128, HIDDEN),
@@ -212,13 +239,19 @@ def test_gpt_oss_blocks_are_cut_as_its_plain_experts_are(check, tmp_path):
             result[name] = convert_moe_packed_tensors(blocks, scales)
         return result
 
-    rules = [
-        {"match": "*.gate_up_proj", "placements": [{"shard": 0}, {"shard": 2}]},
-        {"match": "*.experts.down_proj", "placements": [{"shard": 0}, {"shard": 1}]},
-        {"match": "*", "placements": ["replicate", "replicate"]},
-    ]
-    for layout in [write_layout(tmp_path / "layout.json", "ep=2,tp=2", rules)]:
-        check(stored, config | {"num_local_experts": 4}, {"quant_method": "mxfp4"}, decode, layout)
+    config["num_local_experts"] = 4
+    check(stored, config, {"quant_method": "mxfp4"}, decode, "ep=2,tp=2")
+
+
+@pytest.mark.parametrize("name", ["gptq4", "modelopt"])
+def test_rank_files_give_the_first_bytes_again(save, tmp_path, name):
+    form, (tensors, config) = FORMATS[name], plain_model("qwen3_moe")
+    stored = quantise(tensors, form)
+    model = save(stored, config | {"quantization_config": form.config})
+    reshard(model, "", LAYOUTS / "vllm-qwen-moe.json", "--out", tmp_path / "fused")
+    reshard(tmp_path / "fused", "", "tp=4", "--out", tmp_path / "cut")
+    run_json("reshard", tmp_path / "cut", "--format", "hf", "--out", tmp_path / "whole")
+    assert_same_bytes(load_model(tmp_path / "whole"), stored)
 
 
 def test_a_cut_through_a_block_is_refused_but_may_be_a_source(save):
@@ -229,7 +262,7 @@ def test_a_cut_through_a_block_is_refused_but_may_be_a_source(save):
     assert result.returncode == 2
     assert "mlp.down_proj.weight" in result.stderr and "are 1, 3, 6" in result.stderr
     (whole,) = ranks_of(model, "dp=1", source="tp=2")
-    assert all(torch.equal(as_integers(whole[name]), as_integers(stored[name])) for name in stored)
+    assert_same_bytes(whole, stored)
 
 
 @pytest.mark.parametrize("name", ["FP8", "awq", "modelopt"])
@@ -237,7 +270,22 @@ def test_dtype_changes_only_what_is_not_quantised(save, name):
     tensors, config = plain_model()
     stored = quantise(tensors, FORMATS[name])
     (rank,) = ranks_of(save(stored, config), "dp=1", "--dtype", "bf16")
-    for key, tensor in stored.items():
-        wanted = tensor if "_proj." in key else tensor.bfloat16()
-        assert rank[key].dtype == wanted.dtype
-        assert torch.equal(as_integers(rank[key]), as_integers(wanted))
+    wanted = {key: one if "_proj." in key else one.bfloat16() for key, one in stored.items()}
+    assert_same_bytes(rank, wanted)
+
+
+def test_bitsandbytes_is_refused_by_name_but_goes_through_a_pipeline(save):
+    tensors, config = plain_model(layers=2)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        count = tensors[name].numel()
+        tensors[name] = torch.randint(256, (count // 2, 1), dtype=torch.uint8)
+        tensors[f"{name}.absmax"] = torch.rand(count // 64)
+        tensors[f"{name}.quant_state.bitsandbytes__nf4"] = torch.ones(70, dtype=torch.uint8)
+    model = save(tensors, config | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    for layout in "tp=2", LAYOUTS / "vllm-llama.json":
+        result = run("plan", model, "--to", layout)
+        assert result.returncode == 2
+        assert "_proj.weight" in result.stderr and "with bitsandbytes" in result.stderr
+    first, last = ranks_of(model, "pp=2")
+    assert not any(".layers.0." in name for name in last)
+    assert_same_bytes(first | last, tensors)

@@ -184,7 +184,8 @@ TEST_F(quantised, the_block_size_is_checked_against_shapes_or_derived_from_them)
       R"("text_config": {"quantization_config": {"weight_block_size": [100, 128]}},)");
   EXPECT_EQ(held(cut(2, 0), "m.weight_scale", 1), "[2:4, 0:2]");
   use(fp8(4, 400, {4, 4}), "null");
-  folder.write("hf_quant_config.json", R"({"quantization": {"group_size": 100}})");
+  model.folders = {folder.write("hf_quant_config.json", R"({"quantization": {"group_size": 100}})")
+                       .parent_path()};
   EXPECT_EQ(held(cut(2, 1), "m.weight_scale", 1), "[0:4, 2:4]");
 }
 
@@ -218,6 +219,32 @@ TEST_F(quantised, awq_and_gptq_are_cut_as_the_weight_that_they_store) {
   use(awq(), R"({"quant_method": "awq"})", R"("model_type": "gpt2",)");
   EXPECT_EQ(unquantised(model).tensors.at(0).shape, (dims{512, 256}));
   EXPECT_EQ(held(cut(2, 1), "m.scales", 1), "[0:4, 128:256]");
+}
+
+TEST_F(quantised, pack_quantized_layers_may_differ_and_may_have_a_group_index) {
+  auto layer = [](const std::string& at, int64_t bits, int64_t group) {
+    return stored_tensors{{at + ".weight_packed", {dtype::i32, {64, 8 * bits}}},
+                          {at + ".weight_scale", {dtype::f16, {64, 256 / group}}},
+                          {at + ".weight_zero_point", {dtype::i32, {2 * bits, 256 / group}}},
+                          {at + ".weight_shape", {dtype::i64, {2}}}};
+  };
+  use(layer("m", 4, 32) + layer("n", 8, 128) +
+          stored_tensors{{"n.weight_g_idx", {dtype::i32, {256}}}},
+      R"({"config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}},
+                            "b": {"weights": {"num_bits": 8, "group_size": 128}}}})");
+  auto text = file(2, rule("*.weight", shard(1)));
+  EXPECT_EQ(own_tensors(text, 1),
+            "m.weight_packed[64, 16] m.weight_scale[64, 4] m.weight_shape[2] "
+            "m.weight_zero_point[8, 4] n.weight_g_idx[128] n.weight_packed[64, 32] "
+            "n.weight_scale[64, 2] n.weight_shape[2] n.weight_zero_point[16, 2] ");
+  EXPECT_EQ(held(file(2, rule("*.weight", shard(0))), "m.weight_zero_point", 1), "[4:8, 0:8]");
+}
+
+TEST_F(quantised, modelopt_blocks_and_fp4_experts_of_an_fp8_model) {
+  use(fp8(256, 256, {2, 1, 2, 1}));
+  EXPECT_EQ(held(cut(2, 1), "m.weight_scale", 1), "[0:2, 0:1, 1:2, 0:1]");
+  use({{"m.weight", {dtype::i8, {8, 64}}}, {"m.scale", {dtype::f8_e8m0, {8, 4}}}}, fp8_blocks);
+  EXPECT_EQ(own_tensors(cut(2, 1), 1), "m.scale[8, 2] m.weight[8, 32] ");
 }
 
 TEST_F(quantised, stacked_experts_in_either_order) {
