@@ -111,6 +111,27 @@ private:
     return {};
   }
 
+  /// The part's dimensions that run along those which the weight exchanges, if it has both.
+  static dims transpose_of(const placed_weight& placed, const quantised_part& part) {
+    auto result = placed.mapping.transpose;
+    for (auto& dimension : result)
+      dimension = part.dimension_along(placed.stated_for.axes[dimension].along);
+    return std::count(result.begin(), result.end(), -1) > 0 ? dims{} : result;
+  }
+
+  /// A matrix of scales must turn with its weight, also where its own rule does not say so.
+  static tensor_mapping with_transpose(const placed_weight& placed, const quantised_part& part,
+                                       tensor_mapping own) {
+    auto turn = transpose_of(placed, part);
+    if (own.ignored || !own.transpose.empty() || turn.empty() || part.shape[turn[0]] == 1 ||
+        part.shape[turn[1]] == 1)
+      return own;
+    if (own.concat)
+      own.concat = after_transpose(turn, *own.concat);
+    own.transpose = std::move(turn);
+    return own;
+  }
+
   expected<tensor_mapping> mapping_for(const joined_weights& members, size_t member, size_t i) {
     const auto& placed = *members[member];
     const auto& part = placed.weight.parts[i];
@@ -125,7 +146,7 @@ private:
             placed.stated_name);
       if (own->concat && stated.concat && member + 1 < members.size())
         SHARDWIRE_CHECK(check_seam(placed, part));
-      return *own;
+      return with_transpose(placed, part, *own);
     }
     if (stated.ignored)
       return tensor_mapping{true};
@@ -137,10 +158,7 @@ private:
       result.type.reset();
     if (!stated.into.empty())
       result.into = renamed(placed, part, stated.into);
-    for (auto& dimension : result.transpose)
-      dimension = part.dimension_along(placed.stated_for.axes[dimension].along);
-    if (std::count(result.transpose.begin(), result.transpose.end(), -1) > 0)
-      result.transpose.clear();
+    result.transpose = transpose_of(placed, part);
     return stated.concat ? join(members, member, part, std::move(result)) : result;
   }
 

@@ -350,6 +350,9 @@ TEST_F(quantised, transposes_and_ties_take_the_scales_along) {
                              R"("tied": [{"name": "head.weight", "to": "m.weight"}],)"),
                         0),
             "m.weight[256, 128] =head.weight m.weight_scale[2, 1] =head.weight_scale ");
+  use(fp8(512, 384, {4, 3}), fp8_blocks);
+  EXPECT_EQ(own_tensors(file(2, turned + "," + rule("*_scale", shard(0))), 0),
+            "m.weight[384, 256] m.weight_scale[3, 2] ");
   use(awq());
   EXPECT_TRUE(refused(file(2, turned), "fixes the order"));
 }
