@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from harness import BIN, run_json, wait_until
 from manual import block
-from models import moe_tensors, save_model, write_layout
+from models import load_model, moe_tensors, save_model, write_layout
 from processes import holders_of
 
 pytestmark = pytest.mark.usefixtures("own_meshes")
@@ -27,6 +28,7 @@ def shell(script):
 def test_the_readme_reshards_a_checkpoint():
     shell(block("README.md", "hf download"))
     assert len(os.listdir("shards")) == 6
+    torch.testing.assert_close(load_model("whole"), load_model("smollm"), rtol=0, atol=0)
 
 
 def test_the_readme_talks_to_a_mesh(own_meshes):
