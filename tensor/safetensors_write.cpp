@@ -42,14 +42,28 @@ bool write_tensor(int file, const view& tensor) {
   return true;
 }
 
+/// Embedded files are tens of megabytes of Base64, which `dump` would copy twice.
+void append_json_string(std::string& text, const std::string& value) {
+  if (std::all_of(value.begin(), value.end(), [](unsigned char letter) {
+        return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
+      }))
+    text.append("\"").append(value).append("\"");
+  else
+    text += dump(value);
+}
+
 /// Entry by entry, since a JSON value of them all would take ten times the memory of its text.
 expected<std::string> make_header(std::span<const tensor_info> tensors,
                                   const std::vector<size_t>& order,
                                   const std::map<std::string, std::string>& metadata) {
   std::string text = "{";
+  size_t likely_size = 256 * (tensors.size() + metadata.size() + 1);
+  for (const auto& [key, value] : metadata)
+    likely_size += value.size();
+  text.reserve(likely_size);
   for (const auto& [key, value] : metadata) {
     text += fmt::format("{}{}:", text.size() > 1 ? "," : R"("__metadata__":{)", dump(key));
-    text += dump(value);
+    append_json_string(text, value);
   }
   text += metadata.empty() ? "" : "}";
   std::set<std::string_view> names{"__metadata__"};
