@@ -101,6 +101,13 @@ def test_fused_and_tied_tensors_come_back(tmp_path, has_head):
     assert contents(cut(plain, f"{VLLM_LLAMA}:tp=6", tmp_path / "again")) == contents(fused)
 
 
+def test_pipeline_stages_with_a_tied_embedding_come_back(tmp_path):
+    tensors = llama_tensors(layers=3)
+    config = CONFIG | {"tie_word_embeddings": True, "num_hidden_layers": 3}
+    stages = cut(save_model(tmp_path / "model", tensors, config), "tp=3,pp=3", tmp_path / "stages")
+    assert_holds(to_hf(stages, tmp_path / "hf"), tensors)
+
+
 def test_stacked_transposed_and_renamed_tensors_come_back(tmp_path):
     tensors = moe_tensors(3)
     stacked = {"stack": True, "transpose": True, "placements": ["by_expert_number", {"shard": 0}]}
