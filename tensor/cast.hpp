@@ -21,11 +21,29 @@ inline dtype narrowed(dtype type, dtype wanted) {
 /// Refuses a dtype that weights cannot be narrowed to.
 expected<void> check_narrowing(dtype wanted);
 
+/// A finite value that a cast made infinite, if there was one. The cast still writes every element.
+/// This is not a `std::optional`, since returning one of those slows short rows.
+struct cast_overflow {
+  double value = 0;
+
+  explicit operator bool() const { return value != 0; }
+};
+
+/// The bits of the smallest positive F32 that is infinite as a castable dtype.
+uint32_t overflow_threshold(dtype to);
+
+/// Its cause ends with a mend, to which a caller may add another.
+error overflow_error(double value, dtype to, std::string tensor = {});
+
+/// The same for a cast that a layout asks for, of a tensor that is stored as `from`.
+error layout_overflow_error(double value, dtype from, dtype to, std::string tensor);
+
 /// Converts contiguous elements, for dtypes that `check_cast` accepts.
-void cast_row(dtype from, const std::byte* source, dtype to, std::byte* target, int64_t count);
+cast_overflow cast_row(dtype from, const std::byte* source, dtype to, std::byte* target,
+                       int64_t count);
 
 /// As `copy_runs`. The pattern is of two tensors that both have the target's dtype.
-void cast_runs(dtype from, const std::byte* source, dtype to, std::byte* target,
-               const copy_pattern& pattern, byte_range range, store_kind stores);
+cast_overflow cast_runs(dtype from, const std::byte* source, dtype to, std::byte* target,
+                        const copy_pattern& pattern, byte_range range, store_kind stores);
 
 } // namespace shardwire

@@ -38,21 +38,22 @@ copy_pattern element_pattern(geometry source, geometry target) {
   return copy_pattern::between(source, target);
 }
 
-void convert_rows(const view& source, const view& target, store_kind stores) {
+cast_overflow convert_rows(const view& source, const view& target, store_kind stores) {
   auto alike = source.geometry;
   alike.type = target.geometry.type;
   auto pattern = copy_pattern::between(alike, target.geometry);
   byte_range all{0, pattern.bytes()};
-  if (source.geometry.type == alike.type)
-    copy_runs(source.data(), target.data(), pattern, all, stores);
-  else
-    cast_runs(source.geometry.type, source.data(), alike.type, target.data(), pattern, all, stores);
+  if (source.geometry.type != alike.type)
+    return cast_runs(source.geometry.type, source.data(), alike.type, target.data(), pattern, all,
+                     stores);
+  copy_runs(source.data(), target.data(), pattern, all, stores);
+  return {};
 }
 
 /// For a transpose. It reads along `across` and writes along `along`, one tile at a time, so that
 /// each side uses whole cache lines.
-void convert_plane(dtype from, const std::byte* source, dtype to, std::byte* target,
-                   const copy_loop& along, const copy_loop& across) {
+cast_overflow convert_plane(dtype from, const std::byte* source, dtype to, std::byte* target,
+                            const copy_loop& along, const copy_loop& across) {
   constexpr auto line_bytes = tile_side * widest_element;
   alignas(64) std::array<std::array<std::byte, line_bytes>, tile_side + 1> tile;
   const auto source_size = size_of(from);
@@ -62,6 +63,7 @@ void convert_plane(dtype from, const std::byte* source, dtype to, std::byte* tar
   const auto pitch = tile_side * source_size;
   auto* lines = tile.front().data();
   auto* spare = tile.back().data();
+  cast_overflow found;
   for (int64_t b = 0; b < across.count; b += tile_side)
     for (int64_t a = 0; a < along.count; a += tile_side) {
       auto height = std::min(tile_side, across.count - b);
@@ -72,11 +74,14 @@ void convert_plane(dtype from, const std::byte* source, dtype to, std::byte* tar
       for (int64_t j = 0; j < height; ++j) {
         auto* row =
             target + (a * along.target_stride + (b + j) * across.target_stride) * target_size;
-        cast_row(from, lines + j * pitch, to, along.target_stride == 1 ? row : spare, width);
+        auto* cast = along.target_stride == 1 ? row : spare;
+        if (auto overflow = cast_row(from, lines + j * pitch, to, cast, width))
+          found = overflow;
         if (along.target_stride != 1)
           scatter(spare, 1, row, along.target_stride, width);
       }
     }
+  return found;
 }
 
 void cut_from(size_t dimension, geometry_pair block, int64_t max_elements,
@@ -95,7 +100,7 @@ void cut_from(size_t dimension, geometry_pair block, int64_t max_elements,
 
 } // namespace
 
-void convert_unchecked(const view& source, const view& target, store_kind stores) {
+cast_overflow convert_unchecked(const view& source, const view& target, store_kind stores) {
   auto from = source.geometry.type;
   auto to = target.geometry.type;
   auto pattern = element_pattern(source.geometry, target.geometry);
@@ -112,11 +117,14 @@ void convert_unchecked(const view& source, const view& target, store_kind stores
     across = *nearest;
     loops.erase(nearest);
   }
+  cast_overflow found;
   for (run_cursor cursor{pattern, {0, pattern.bytes()}}; !cursor.done(); cursor.advance(1)) {
     auto plane = cursor.peek();
-    convert_plane(from, source.data() + plane.source * size_of(from), to,
-                  target.data() + plane.target * size_of(to), along, across);
+    if (auto overflow = convert_plane(from, source.data() + plane.source * size_of(from), to,
+                                      target.data() + plane.target * size_of(to), along, across))
+      found = overflow;
   }
+  return found;
 }
 
 expected<void> check_conversion(const view& source, const view& target) {
@@ -134,7 +142,8 @@ expected<void> convert(const view& source, const view& target) {
   SHARDWIRE_CHECK(check_source(source));
   SHARDWIRE_CHECK(check_source(target));
   SHARDWIRE_CHECK(check_conversion(source, target));
-  convert_unchecked(source, target);
+  if (auto overflow = convert_unchecked(source, target))
+    return unexpected{overflow_error(overflow.value, target.geometry.type)};
   return {};
 }
 

@@ -2,21 +2,22 @@
 
 #include <vector>
 
+#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/view.hpp"
 
 namespace shardwire {
 
 /// Copies between two host views of one shape that do not overlap, in any strides, and casts to the
-/// target's dtype as PyTorch does.
+/// target's dtype as PyTorch does. A finite value that becomes infinite is an error.
 expected<void> convert(const view& source, const view& target);
 
 /// Its checks, for views on any device.
 expected<void> check_conversion(const view& source, const view& target);
 
 /// `convert` for views that are known to pass its checks.
-void convert_unchecked(const view& source, const view& target,
-                       store_kind stores = store_kind::cached);
+cast_overflow convert_unchecked(const view& source, const view& target,
+                                store_kind stores = store_kind::cached);
 
 /// Two geometries of one shape.
 struct geometry_pair {

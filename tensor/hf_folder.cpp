@@ -56,7 +56,9 @@ public:
       SHARDWIRE_CHECK(source.read(region, elements));
       if (type != source.type) {
         auto cast = view_in(cast_, type, region.shape);
-        SHARDWIRE_CHECK(convert(elements, cast));
+        SHARDWIRE_CHECK(check_conversion(elements, cast));
+        if (auto overflow = convert_unchecked(elements, cast))
+          return unexpected{layout_overflow_error(overflow.value, source.type, type, source.name)};
         elements = cast;
       }
       SHARDWIRE_CHECK(sink(elements));

@@ -24,10 +24,13 @@ struct job : std::enable_shared_from_this<job> {
   void take_turn() {
     for (int64_t bytes = 0; bytes < bytes_per_turn;) {
       auto index = next++;
-      if (index >= blocks.size())
+      if (index >= blocks.size() || has_failed)
         return leave();
-      convert_unchecked(blocks[index].from, blocks[index].to, stores);
-      bytes += blocks[index].to.geometry.bytes();
+      const auto& [from, to, tensor] = blocks[index];
+      if (auto overflow = convert_unchecked(from, to, stores);
+          overflow && !has_failed.exchange(true))
+        outcome = unexpected{overflow_error(overflow.value, to.geometry.type, tensor)};
+      bytes += to.geometry.bytes();
     }
     queue_turn();
   }
@@ -36,7 +39,7 @@ struct job : std::enable_shared_from_this<job> {
     if (--running > 0)
       return;
     blocks.clear(); // Before the result, so that the caller finds its memory released.
-    done.set({});
+    done.set(outcome);
   }
 
   worker_pool& workers;
@@ -44,16 +47,19 @@ struct job : std::enable_shared_from_this<job> {
   store_kind stores = store_kind::cached;
   std::atomic<size_t> next = 0;
   std::atomic<int64_t> running = 0;
+  std::atomic<bool> has_failed = false;
+  expected<void> outcome;
   promise<void> done;
 };
 
 future<void> convert_on_host(worker_pool& workers, std::vector<conversion> work) {
   auto shared = std::make_shared<job>(workers);
   int64_t bytes = 0;
-  for (const auto& [from, to] : std::exchange(work, {})) {
+  for (const auto& [from, to, tensor] : std::exchange(work, {})) {
     bytes += to.geometry.bytes();
     for (auto& block : cut_into_blocks(from.geometry, to.geometry, block_bytes))
-      shared->blocks.push_back({from.with(std::move(block.from)), to.with(std::move(block.to))});
+      shared->blocks.push_back(
+          {from.with(std::move(block.from)), to.with(std::move(block.to)), tensor});
   }
   shared->stores = stores_for(bytes);
   shared->done.on_cancel([](const error&) {});
@@ -70,6 +76,7 @@ struct crossing {
   view to;
   cuda::context from_home = nullptr;
   cuda::context to_home = nullptr;
+  std::string tensor;
 
   /// A slot has the host's dtype and order, so that the GPU does the rest.
   bool source_leads() const { return from_home == nullptr; }
@@ -87,9 +94,9 @@ future<void> move_side(engine_core& core, const std::vector<crossing>& work,
     auto tensor = (is_filling ? one.from : one.to)
                       .with(is_filling == one.source_leads() ? part.leading : part.other);
     auto packed = home != nullptr ? part.on_device(memory) : part.on_host(memory);
-    conversion step{is_filling ? tensor : packed, is_filling ? packed : tensor};
+    conversion step{is_filling ? tensor : packed, is_filling ? packed : tensor, one.tensor};
     if (home != nullptr)
-      on_gpu.push_back(cuda::device_copy::between(home, step.from, step.to));
+      on_gpu.push_back(cuda::device_copy::between(home, step.from, step.to, step.tensor));
     else
       on_host.push_back(std::move(step));
   }
@@ -101,7 +108,7 @@ future<void> move_side(engine_core& core, const std::vector<crossing>& work,
 future<void> convert_across(engine_core& core, std::vector<crossing> all) {
   staging::chunk_list cut{core.own_slots->slot_bytes};
   for (size_t i = 0; i < all.size(); ++i) {
-    const auto& [from, to, from_home, to_home] = all[i];
+    const auto& [from, to, from_home, to_home, tensor] = all[i];
     all[i].source_leads() ? cut.add(i, from.geometry, to.geometry)
                           : cut.add(i, to.geometry, from.geometry);
   }
@@ -128,11 +135,12 @@ expected<future<void>> start_conversions(engine_core& core, std::vector<conversi
     SHARDWIRE_TRY(from, cuda::context_of(one.from));
     SHARDWIRE_TRY(to, cuda::context_of(one.to));
     if (from != to) {
-      crossings[{from, to}].push_back({std::move(one.from), std::move(one.to), from, to});
+      crossings[{from, to}].push_back(
+          {std::move(one.from), std::move(one.to), from, to, std::move(one.tensor)});
       continue;
     }
     if (from != nullptr)
-      copies.push_back(cuda::device_copy::between(from, one.from, one.to));
+      copies.push_back(cuda::device_copy::between(from, one.from, one.to, one.tensor));
     (from != nullptr ? on_gpu : on_host).push_back(std::move(one));
   }
   std::vector steps{convert_on_host(core.workers, std::move(on_host))};

@@ -131,17 +131,21 @@ void prefetch_mapped(const transfer& work, const piece_range& part, const std::b
     __builtin_prefetch(buffer + one.remote_offset + at, 0, 2);
 }
 
-void copy_mapped(const transfer& work, const piece_range& part, std::byte* buffer) {
+expected<void> copy_mapped(const transfer& work, const piece_range& part, std::byte* buffer) {
   const auto& one = *work.pieces[part.piece];
   auto stores = stores_for(work.size);
   auto* remote = buffer + one.remote_offset;
-  if (one.is_cast())
-    cast_runs(one.remote.geometry().type, remote, one.local.geometry.type, one.local.data(),
-              one.pattern, part.range, stores);
-  else if (work.way == direction::read)
+  if (one.is_cast()) {
+    auto to = one.local.geometry.type;
+    if (auto overflow = cast_runs(one.remote.geometry().type, remote, to, one.local.data(),
+                                  one.pattern, part.range, stores))
+      return unexpected{overflow_error(overflow.value, to, one.buffer().name)};
+  } else if (work.way == direction::read) {
     copy_runs(remote, one.local.data(), one.pattern, part.range, stores);
-  else
+  } else {
     copy_runs(one.local.data(), remote, one.pattern.reversed(), part.range, stores);
+  }
+  return {};
 }
 
 } // namespace shardwire

@@ -29,7 +29,7 @@ locality copied_by_threads(const backend_context& context, reach kind, std::stri
                            std::string reason);
 
 /// Copies a range of a piece whose buffer starts at `buffer` in this process's address space.
-void copy_mapped(const transfer& work, const piece_range& part, std::byte* buffer);
+expected<void> copy_mapped(const transfer& work, const piece_range& part, std::byte* buffer);
 
 /// Asks for the start of a part that is about to be read, which the hardware cannot foresee.
 void prefetch_mapped(const transfer& work, const piece_range& part, const std::byte* buffer);

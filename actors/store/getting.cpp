@@ -48,6 +48,7 @@ private:
     place where;
     handle source;
     view target;
+    std::string tensor;
   };
 
   void begin() override {
@@ -130,7 +131,8 @@ private:
           if (from.type == to.type)
             items.add(blobs.place_of(buffer), {std::move(remote), std::move(target)});
           else
-            casts_.push_back({blobs.place_of(buffer), std::move(remote), std::move(target)});
+            casts_.push_back({blobs.place_of(buffer), std::move(remote), std::move(target),
+                              offered.name_of(offered.entries[one.source_entry])});
         }
       }
     }
@@ -164,12 +166,12 @@ private:
     transfer_list items;
     std::vector<conversion> work;
     for (int64_t used = 0; !casts_.empty() && used <= cast_bytes - cast_bytes / 4;) {
-      auto& [where, source, target] = casts_.front();
+      auto& [where, source, target, tensor] = casts_.front();
       auto landing =
           sync::dense_at(*staging_, used, source.geometry().type, source.geometry().shape);
       used += sync::aligned_for_any_dtype(landing.geometry.bytes());
       items.add(where, {source, landing});
-      work.push_back({landing, std::move(target)});
+      work.push_back({landing, std::move(target), std::move(tensor)});
       casts_.pop_front();
     }
     converting_ = std::move(work);

@@ -70,7 +70,8 @@ void packer::start(const order& next, ring& into) {
   for (const auto& part : parts)
     work.push_back({next.memory->part(part.buffer, part.from),
                     dense_at(memory->views.front(), slot * sizes_.slot_bytes + part.position,
-                             part.type, part.from.shape)});
+                             part.type, part.from.shape),
+                    part.type != part.from.type ? next.memory->names[part.buffer] : ""});
   ++into.copies;
   running_.push_back({next.line,
                       &into,

@@ -124,6 +124,9 @@ expected<bool> publishing::publish(const step& next) {
   if (auto filled = filled_->get(); !filled) {
     filling_->content = no_version;
     changed_in_.clear();
+    // Only a cast that overflows names a tensor here.
+    if (auto& failure = filled.error(); mode_ == publish_mode::snapshot && !failure.tensor.empty())
+      failure.cause += ", or list it in the publisher's `wide`";
     return unexpected{filled.error()};
   }
   filling_->content = next.version;
@@ -234,8 +237,10 @@ future<void> publishing::copy_into(const slot& target, const weight_catalog& ten
   // Those that are called unchanged too, since checking that would read them as well.
   std::vector<conversion> work;
   work.reserve(tensors.buffers.size());
-  for (size_t i = 0; i < tensors.buffers.size(); ++i)
-    work.push_back({tensors.buffers[i], memory->views[i]});
+  for (size_t i = 0; i < tensors.buffers.size(); ++i) {
+    const auto& [from, to] = std::tie(tensors.buffers[i], memory->views[i]);
+    work.push_back({from, to, from.geometry.type != to.geometry.type ? tensors.name_of(i) : ""});
+  }
   return convert_in_background(box_.transfers(), std::move(work));
 }
 

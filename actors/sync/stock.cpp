@@ -47,15 +47,14 @@ bool check_stock(const buffer_table& table, const stock& kept, host_pages rule) 
 future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
                                const weight_catalog* named) {
   auto made = std::make_shared<stock>(stock{random_id(), views});
-  std::vector<std::string> names(views.size());
-  for (size_t i = 0; named != nullptr && i < names.size(); ++i)
-    names[i] = named->name_of(i);
+  made->names.resize(views.size());
+  for (size_t i = 0; named != nullptr && i < views.size(); ++i)
+    made->names[i] = named->name_of(i);
   auto& core = transfers.core();
-  auto finish = [&core, made,
-                 names = std::move(names)](const pin_list& pins) -> expected<stock_ptr> {
+  auto finish = [&core, made](const pin_list& pins) -> expected<stock_ptr> {
     for (size_t i = 0; i < pins.size(); ++i) {
-      SHARDWIRE_TRY(opened,
-                    core.expose(made->views[i], {access_rights::read_only, names[i]}, pins[i]));
+      SHARDWIRE_TRY(
+          opened, core.expose(made->views[i], {access_rights::read_only, made->names[i]}, pins[i]));
       made->is_held_by_pages |= is_held_by_pages(opened.handle().descriptor(), *pins[i]);
       made->exposed.push_back(std::move(opened));
     }
@@ -68,6 +67,8 @@ future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
 
 expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tensors) {
   auto made = std::make_shared<stock>(stock{random_id(), tensors.buffers});
+  for (size_t i = 0; i < made->views.size(); ++i)
+    made->names.push_back(tensors.name_of(i));
   auto& core = transfers.core();
   auto is_local = [](const auto& one) { return one->name() == "local"; };
   if (std::ranges::none_of(core.backends, is_local))

@@ -17,6 +17,7 @@ struct stock {
   bool is_held_by_pages = false;
   /// Done once no registration, transfer or peer holds the exposed memory any more.
   future<void> released = future<void>::of({});
+  std::vector<std::string> names; ///< Of the views, for errors. They may be blank.
 
   /// Whether to drop it before its owner may free the memory, and to expose the views anew later.
   /// Nothing could prove that ordinary host memory still has the pages that a NIC holds. The driver

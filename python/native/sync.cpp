@@ -160,12 +160,12 @@ std::vector<publisher_handle> handles_of(const std::vector<nb::bytes>& sources) 
   return all;
 }
 
-/// The hook answers with nothing, or with the tensor and the cause of a plan error.
+/// The hook answers with nothing, or with the tensor, the cause and the kind of a refusal.
 expected<void> outcome_of_hook(const json& answer) {
   if (answer.is_null())
     return {};
-  return fail_tensor(errc::plan, answer.at(0).get<std::string>(), "{}",
-                     answer.at(1).get<std::string>());
+  auto kind = answer.at(2) == "plan" ? errc::plan : errc::invalid_argument;
+  return fail_tensor(kind, answer.at(0).get<std::string>(), "{}", answer.at(1).get<std::string>());
 }
 
 subscriber_object make_subscriber(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._errors import plan_error
+from ._overflow import check_cast
 from ._tensors import is_torch
 from ._weights import LocalShard, is_dtensor, parts_of
 
@@ -83,6 +84,7 @@ def _pairs(into: Any, found: Any, name: str) -> list[tuple[Any, Any]]:
             raise plan_error(
                 name, f"it has shape {_shape_of(found)}, not {_shape_of(into)}; get it with no into"
             )
+        check_cast(name, found, into)
         return [(into, found)]
     if isinstance(into, Mapping):
         items, keys = list(into.items()), set(found.keys() if isinstance(found, Mapping) else ())

@@ -11,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ._destinations import Landing, Layout, Offered, fits, needs_staging
-from ._errors import PlanError, plan_error
+from ._errors import ArgumentError, PlanError, plan_error
+from ._overflow import overflow_error, overflow_of
 from ._staging import (
     PLAIN,
     Staged,
@@ -89,6 +91,32 @@ def _form_of(value: Any) -> Any:
     return torch.empty(
         0, dtype=torch.uint8 if value.is_quantized else value.dtype, device=value.device
     )
+
+
+class _CastWatch(TorchFunctionMode):  # type: ignore[misc]
+    """Checks the copies of `load_state_dict`, whose values hooks may have scaled or renamed.
+
+    It only notes a failure, since loading may be collective, and rewords what it catches.
+    """
+
+    def __init__(self, root: Any) -> None:
+        super().__init__()
+        self._root = root
+        self.failure: ArgumentError | None = None
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.Tensor.copy_, torch.Tensor.module_load) and not self.failure:
+            target, source = args[0], args[1] if len(args) > 1 else kwargs.get("other")
+            if torch.is_tensor(source) and (value := overflow_of(source, target)) is not None:
+                self.failure = overflow_error(self._name_of(target), value, target)
+        return result
+
+    def _name_of(self, target: Any) -> str:
+        for key, one in *self._root.named_parameters(), *self._root.named_buffers():
+            if one is target or places_of(one) == places_of(target):
+                return Names(self._root).of_key(key)
+        return f"{type(self._root).__name__}.*"
 
 
 class ModuleDestination(StagingDestination):
@@ -278,7 +306,10 @@ class ModuleDestination(StagingDestination):
             values |= {name: one.take() for name, one in staged.items()}
             state: Any = OrderedDict((self._key_of(name), one) for name, one in values.items())
             state._metadata = self._metadata
-            self._load_state_dict(state)
+            with _CastWatch(self._root) as casts:
+                self._load_state_dict(state)
+            if casts.failure:
+                raise casts.failure
         # PyTorch only warns that a copy to the meta device does nothing.
         for key, one in self._root.named_parameters():
             if one.is_meta and not fits(name := Names(self._root).of_key(key), self._ignore):

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from ._destinations import Destination, Landing, Layout, Offered, needs_staging
 from ._errors import plan_error
+from ._overflow import check_cast
 from ._state_values import decode, fingerprint, is_encoded, plain_like
 from ._weights import is_wrapper_subclass, local_tensor, map_local, parts_of
 from ._wrappers import SPARE
@@ -147,5 +148,6 @@ class WrapperDestination(StagingDestination):
                             f"it has shape {list(to.shape)}, and its source {list(given.shape)}; "
                             "make them agree",
                         )
+                    check_cast(name, local_tensor(given), local_tensor(to))
                     local_tensor(to).copy_(local_tensor(given))
         return True

@@ -192,14 +192,15 @@ def _destination_of(
 def _finish_version(
     weak: "weakref.ref[Subscriber]", staged: Mapping[str, Any], version: int
 ) -> list[str] | None:
-    """The native hook. It gives the tensor and the cause of a plan error, if there is one."""
+    """The native hook. It gives the tensor, the cause and the kind of a refusal, if any."""
     # Weak, or a hook that refers to the subscriber would keep it for ever.
     if (subscriber := weak()) is None:
         raise ReferenceError("the Subscriber was collected; keep it until its pull is done")
     if (refusal := subscriber._finish_version(staged, version)) is None:
         return None
     tensor = refusal.tensor or ""
-    return [tensor, str(refusal).removeprefix(f"tensor '{tensor}': ")]
+    kind = "invalid_argument" if isinstance(refusal, ArgumentError) else "plan"
+    return [tensor, str(refusal).removeprefix(f"tensor '{tensor}': "), kind]
 
 
 def _give_up_version(weak: "weakref.ref[Subscriber]") -> None:
@@ -388,7 +389,7 @@ class Subscriber:
         """Whether no pull is writing, and none has left the weights half written."""
         return self._last_write is None or (self._last_write.wait(0) and self.version is not None)
 
-    def _finish_version(self, staged: Mapping[str, Any], version: int) -> PlanError | None:
+    def _finish_version(self, staged: Mapping[str, Any], version: int) -> Error | None:
         """All that follows the last byte of a version, before it counts as held."""
         self._hook_thread.is_this_one = True
         destination = self._destination
@@ -397,7 +398,9 @@ class Subscriber:
         destination.count_writes()
         try:
             has_run_code = destination.load(staged)
-        except PlanError as refusal:
+        except (ArgumentError, PlanError) as refusal:
+            if isinstance(refusal, ArgumentError) and not refusal.tensor:
+                raise  # A load hook's own mistake.
             return refusal
         if self._hook is not None and inspect.isawaitable(self._hook(version)):
             raise TypeError("the hook gave something to await; do the work before returning")

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwire/runtime/command/reference_cast.hpp"
+#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
 
 namespace shardwire {
@@ -75,10 +76,7 @@ expected<void> fill_from_file(const checkpoint_tensor& stored, dtype type, const
         {stored.type, &scratch[bytes_between(block.offset, first, scratch_steps)], scratch_steps},
         {type, target + bytes_between(region.offset, first, steps), steps});
     if (overflow)
-      return fail_tensor(errc::invalid_argument, stored.name,
-                         "its value {} would become infinite as {}; choose a dtype with a wider "
-                         "range, or give it \"dtype\": \"{}\" in a layout file",
-                         *overflow, to_string(type), to_string(stored.type));
+      return unexpected{layout_overflow_error(*overflow, stored.type, type, stored.name)};
     return {};
   });
 }

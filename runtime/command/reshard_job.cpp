@@ -162,8 +162,12 @@ expected<void> reshard_job::repeat(std::string_view activity) {
   auto started = std::chrono::steady_clock::now();
   SHARDWIRE_TRY(published,
                 decode_all<int64_t>(pool_->run(rank_step::publish, on_sources(encode(version)))));
-  SHARDWIRE_TRY(pulls,
-                decode_all<pull_result>(pool_->run(rank_step::pull, pulls_to_make, progress)));
+  auto answers = pool_->run(rank_step::pull, pulls_to_make, progress);
+  // A cast may have overflowed. The verifier says so with the model's own name for the tensor.
+  if (!answers && answers.error().code == errc::invalid_argument)
+    SHARDWIRE_CHECK(expected_digests(
+        model_, to_, [this](int64_t) { return pool_->check(); }, staging_budget_));
+  SHARDWIRE_TRY(pulls, decode_all<pull_result>(answers));
   repeat_result result{
       std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count()};
 

@@ -1,13 +1,14 @@
 """The commands on GPUs: on the driver's double, and on a real driver if there is one."""
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
 
 import pytest
 from harness import BIN, ROOT, reshard, run, run_json
-from models import assert_same_shards
+from models import assert_same_shards, load, save_model
 
 DOUBLE = BIN.parent / "tests" / "fake_cuda"
 
@@ -27,7 +28,11 @@ def driver(request):
 
 @pytest.mark.parametrize("transport, route", [("auto", "ipc"), ("tcp", "staging")])
 def test_shards_equal_those_made_on_the_host(driver, llama, tmp_path, transport, route):
-    layouts = [llama, "fsdp=2", "dp=2,tp=3", "--dtype", "fp16", "--out"]
+    tensors = {key: one for file in llama.glob("*.safetensors") for key, one in load(file).items()}
+    for one in tensors["extra.float32"], tensors["extra.float64"]:  # These would be refused.
+        one[one.isfinite() & one.half().isinf()] = 0
+    model = save_model(tmp_path / "model", tensors, json.loads((llama / "config.json").read_text()))
+    layouts = [model, "fsdp=2", "dp=2,tp=3", "--dtype", "fp16", "--out"]
     reshard(*layouts, tmp_path / "host")
     flags = ["--device", "cuda", "--repeat", 2]
     report = reshard(*layouts, tmp_path / "gpu", *flags, transport=transport)

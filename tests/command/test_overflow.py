@@ -57,6 +57,11 @@ def test_the_value_before_it_and_the_models_own_infinities_pass(source, to, valu
     torch.testing.assert_close(found, tensor.to(to), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_hugging_face_folder_is_refused_in_the_same_words(tmp_path):
+    model, _ = model_with(1e5, F32, tmp_path / "model")
+    assert_refused(1e5, F16, tmp_path / "out", model, "--format", "hf", "--dtype", "f16")
+
+
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_layouts_dtype_is_checked_and_the_mend_works(transport, tmp_path):
     model, tensor = model_with(1e5, F32, tmp_path / "model")

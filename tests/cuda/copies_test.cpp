@@ -2,6 +2,7 @@
 
 #include "cuda/fixture.hpp"
 #include "shardwire/tensor/convert.hpp"
+#include "support/overflows.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -25,6 +26,7 @@ TEST_F(gpu, strided_copies_and_casts_equal_the_hosts) {
     auto to = round % 2 == 0 ? any : floats[pick(random, 0, 3)];
     dims shape{pick(random, 1, 20), pick(random, 1, 20), pick(random, 1, 32)};
     auto source = make({32, 32, 32}, round, from, round % 3 == 1 ? host : memory_kind::gpu);
+    filled_to_fit(source, round, to);
     if (from != to && (from == dtype::f64 || to == dtype::f64)) {
       // What becomes of a NaN's payload there is up to the processor.
       auto finite = make({32, 32, 32}, round, from, host);
@@ -50,10 +52,39 @@ TEST_F(gpu, every_16_bit_number_widens_and_narrows_as_on_the_host) {
     std::iota(all.data<uint16_t>(), all.data<uint16_t>() + (1 << 16), 0);
     auto wanted = allocate(host, to, {1 << 16});
     auto target = make({1 << 16}, 1, to);
-    must(convert(all, wanted));
-    must(own->convert(all, target).get());
+    EXPECT_EQ(convert(all, wanted).has_value(), to == dtype::bf16);
+    EXPECT_EQ(own->convert(all, target).get().has_value(), to == dtype::bf16);
     EXPECT_TRUE(bytes_of(target) == bytes_of(wanted));
   }
+}
+
+TEST_F(gpu, a_cast_that_overflows_is_refused_and_no_other_with_it) {
+  using enum memory_kind;
+  auto own = start("local");
+  for (auto [from, to, too_large, largest] : narrowings)
+    for (auto [here, there] : {std::pair{gpu, gpu}, {gpu, ordinary}, {ordinary, gpu}}) {
+      auto cast = [&](double value) {
+        return own->convert(holding(allocate(here, from, {999}), value),
+                            allocate(there, to, {999}));
+      };
+      auto [refused, passed] = std::pair{cast(-too_large), cast(largest)};
+      EXPECT_TRUE(overflows(refused.get(), "", -too_large, to));
+      EXPECT_TRUE(passed.get());
+    }
+}
+
+TEST_F(gpu, many_casts_at_once_each_get_their_own_result) {
+  auto own = start("local");
+  auto [fitting, too_large] =
+      std::pair{holding(make({8}, 1, dtype::f32), 1), holding(make({8}, 1, dtype::f32), 1e5)};
+  auto targets = make({1500, 8}, 1, dtype::f16);
+  std::vector<future<void>> casts;
+  casts.reserve(1500);
+  for (int64_t i = 0; i < 1500; ++i)
+    casts.push_back(own->convert(i % 7 == 0 ? too_large : fitting,
+                                 targets.with({dtype::f16, {8}, {1}, 8 * i})));
+  for (size_t i = 0; i < casts.size(); ++i)
+    EXPECT_EQ(casts[i].get().has_value(), i % 7 != 0) << i;
 }
 
 TEST_F(gpu, a_copy_of_several_batches_arrives_whole) {

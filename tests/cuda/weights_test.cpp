@@ -2,6 +2,7 @@
 
 #include "cuda/fixture.hpp"
 #include "shardwire/tensor/convert.hpp"
+#include "support/overflows.hpp"
 #include "sync/start_node.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
@@ -41,7 +42,7 @@ protected:
 
   /// What a generator must make of a trainer's F32 matrix.
   static std::string wanted(uint64_t seed, dtype type, bool is_transposed = false) {
-    auto source = make({side, side}, seed, dtype::f32, memory_kind::ordinary);
+    auto source = filled_to_fit(must(view::allocate(dtype::f32, {side, side})), seed, type);
     auto result = must(view::allocate(type, {side, side}));
     must(convert(is_transposed ? must(source.transpose(0, 1)) : source, result));
     return bytes_of(result);
@@ -87,7 +88,7 @@ TEST_P(gpu_sync, versions_arrive_cast_transposed_and_across_kinds_of_memory) {
     for (int64_t version = 1; version <= 3; ++version) {
       must(out.retract().get());
       for (size_t i = 0; i < offered.size(); ++i)
-        filled(offered[i].memory, 10 * version + i);
+        filled_to_fit(offered[i].memory, 10 * version + i, live[i].memory.geometry.type);
       must(out.publish(version).get());
       if (version == 2) {
         must(in.stage().get(60s));
@@ -100,8 +101,9 @@ TEST_P(gpu_sync, versions_arrive_cast_transposed_and_across_kinds_of_memory) {
 }
 
 TEST_P(gpu_sync, a_snapshot_is_narrowed_on_the_gpu) {
-  auto out = must(trainer->make_publisher(weights{{"w", make({side, side}, 1, dtype::f32)}},
-                                          publish_mode::snapshot, {.type = dtype::bf16}));
+  auto source = filled_to_fit(make({side, side}, 1, dtype::f32), 1, dtype::bf16);
+  auto out = must(trainer->make_publisher(weights{{"w", source}}, publish_mode::snapshot,
+                                          {.type = dtype::bf16}));
   must(out.publish(1).get());
   EXPECT_EQ(trainer->statistics().gpu.staging_bytes, 0);
   auto target = make({side, side}, 999, dtype::bf16);
@@ -153,6 +155,30 @@ TEST_P(gpu_sync, there_is_no_handle_until_the_streams_work_is_done) {
   EXPECT_EQ(bytes_of(target), std::string(9000, 7));
 }
 
+TEST_P(gpu_sync, a_cast_that_overflows_fails_the_pull_or_the_snapshot) {
+  using enum memory_kind;
+  auto pair_of = [](memory_kind kind, dtype type, double value) {
+    return weights{{"a", holding(allocate(kind, type, {side, side}), 1)},
+                   {"w", holding(allocate(kind, type, {side, side}), value)}};
+  };
+  for (auto [here, there] : {std::pair{gpu, gpu}, {gpu, ordinary}, {ordinary, gpu}}) {
+    auto offered = pair_of(here, dtype::bf16, 65536);
+    auto narrow =
+        must(trainer->make_publisher(offered, publish_mode::snapshot, {.type = dtype::f16}));
+    EXPECT_TRUE(overflows(narrow.publish(1).get(), "w", 65536, dtype::f16));
+    auto out = must(trainer->make_publisher(offered, publish_mode::zero_copy));
+    must(out.publish(1).get());
+    auto in = must(generator->make_subscriber({out.handle()}, pair_of(there, dtype::f16, 1)));
+    EXPECT_TRUE(overflows(in.stage().get(60s), "w", 65536, dtype::f16));
+    EXPECT_TRUE(overflows(in.pull().get(60s), "w", 65536, dtype::f16));
+    EXPECT_FALSE(in.version());
+    must(out.retract().get());
+    holding(offered[1].memory, 65280);
+    must(out.publish(2).get());
+    EXPECT_EQ(must(in.pull().get(60s)), 2);
+  }
+}
+
 TEST_F(gpu_double, whichever_call_fails_no_pull_succeeds_with_wrong_weights) {
   options.transport = "tcp";
   auto node = start_node(options);
@@ -161,9 +187,10 @@ TEST_F(gpu_double, whichever_call_fails_no_pull_succeeds_with_wrong_weights) {
   auto wanted = make({40, 40}, 999, dtype::bf16, memory_kind::ordinary);
   int64_t nth = 0;
   for (bool has_failed = true; has_failed;) {
-    must(convert(make({40, 40}, ++nth, dtype::f32, memory_kind::ordinary), wanted));
-    auto out =
-        must(node->make_publisher(weights{{"w", filled(source, nth)}}, publish_mode::snapshot));
+    must(convert(filled_to_fit(must(view::allocate(dtype::f32, {40, 40})), ++nth, dtype::bf16),
+                 wanted));
+    auto out = must(node->make_publisher(weights{{"w", filled_to_fit(source, nth, dtype::bf16)}},
+                                         publish_mode::snapshot));
     auto in = must(node->make_subscriber({out.handle()}, {{"w", must(target.transpose(0, 1))}}));
     auto sync = [&](int64_t version) {
       return out.publish(version).get() && in.stage(version, 20s).get() && in.commit().get();

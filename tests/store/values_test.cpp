@@ -3,6 +3,7 @@
 #include "shardwire/tensor/convert.hpp"
 #include "store/fixture.hpp"
 #include "support/each_transport.hpp"
+#include "support/overflows.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -96,13 +97,26 @@ TEST_P(store_on, connections_and_registrations_are_kept_between_requests) {
 
 TEST(store, a_cast_may_be_larger_than_its_staging) {
   store_setup all;
-  auto wide = random_tensor({5000, 1000}, 1, dtype::f32);
+  auto wide = filled_to_fit(must(view::allocate(dtype::f32, {5000, 1000})), 1, dtype::bf16);
   auto wanted = must(view::allocate(dtype::bf16, {5000, 1000}));
   auto narrow = must(view::allocate(dtype::bf16, {5000, 1000}));
   must(convert(wide, wanted));
   must(all.writer.put("t", wide).get());
   must(all.reader.get_into("t", narrow).get());
   EXPECT_TRUE(bytes_of(narrow) == bytes_of(wanted));
+}
+
+TEST(store, a_cast_that_overflows_fails_the_get) {
+  store_setup all;
+  for (auto [from, to, too_large, largest] : narrowings) {
+    auto make = [](dtype type, double value) {
+      return holding(must(view::allocate(type, {50, 100})), value);
+    };
+    must(all.writer.put("t", make(from, too_large)).get());
+    EXPECT_TRUE(overflows(all.reader.get_into("t", make(to, 1)).get(), "t", too_large, to));
+    must(all.writer.put("t", make(from, largest)).get());
+    must(all.reader.get_into("t", make(to, 1)).get());
+  }
 }
 
 TEST(store, batches_of_keys_spread_over_the_volumes) {

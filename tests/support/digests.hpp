@@ -14,7 +14,7 @@ namespace shardwire::test {
 inline std::vector<digest> terms_of(const digest_part& part) {
   const auto& shape = part.memory.geometry.shape;
   auto cast = must(view::allocate(part.type, shape));
-  must(convert(part.memory, cast));
+  convert_unchecked(part.memory, cast); // Random bits overflow, and have digests all the same.
   auto size = size_of(part.type);
   std::vector<digest> terms;
   for (auto position : element_offsets({dtype::u8, shape, part.steps, part.first})) {

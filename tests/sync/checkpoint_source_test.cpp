@@ -7,6 +7,7 @@
 #include "shardwire/tensor/convert.hpp"
 #include "shardwire/transport/memory/mapped_file.hpp"
 #include "support/each_transport.hpp"
+#include "support/overflows.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"
 #include "sync/start_node.hpp"
@@ -92,7 +93,8 @@ TEST_P(checkpoints, give_shards_of_every_dtype_from_unaligned_data) {
   std::vector wanted{stored[0].memory, stored[1].memory};
   for (const auto& traits : all_dtypes()) {
     std::string name{traits.name};
-    auto whole = random_tensor(traits.type, {9, 301}, stored.size());
+    auto whole =
+        filled_to_fit(must(view::allocate(traits.type, {9, 301})), stored.size(), dtype::f16);
     stored.push_back({name, whole});
     std::vector types{traits.type};
     if (is_castable(traits.type))
@@ -113,6 +115,20 @@ TEST_P(checkpoints, give_shards_of_every_dtype_from_unaligned_data) {
   EXPECT_EQ(must(in.verify().get()), 0);
   *live.front().memory.data() ^= std::byte{1};
   EXPECT_TRUE(fails_with(in.verify().get(), errc::mismatch, "scalar"));
+}
+
+TEST_P(checkpoints, refuse_a_cast_that_overflows) {
+  for (auto [from, to, too_large, largest] : narrowings) {
+    auto make = [](dtype type, double value) {
+      return holding(must(view::allocate(type, {9, 301})), value);
+    };
+    auto source = must(owner->open_checkpoint(
+        save_unaligned(folder, {{"a", make(from, largest)}, {"w", make(from, too_large)}})));
+    auto in =
+        must(reader->make_subscriber({source.handle()}, {{"a", make(to, 1)}, {"w", make(to, 1)}}));
+    EXPECT_TRUE(overflows(in.pull().get(), "w", too_large, to));
+    EXPECT_FALSE(in.version());
+  }
 }
 
 TEST_P(checkpoints, read_and_pin_no_more_than_the_shard) {

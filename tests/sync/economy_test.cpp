@@ -2,6 +2,7 @@
 
 #include "shardwire/tensor/convert.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
+#include "support/overflows.hpp"
 #include "support/tensors.hpp"
 #include "sync/cast.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
@@ -204,7 +205,7 @@ TEST(economy, a_cast_from_mapped_memory_passes_through_no_ring) {
   for (auto [from, to] : {std::pair{f32, bf16}, {f32, f16}, {bf16, f32}, {f64, bf16}}) {
     // The odd byte puts the borders of chunks inside elements.
     auto flag = must(allocate_shareable(u8, {1}));
-    auto source = filled(must(allocate_shareable(from, {2100, 1111})), 1);
+    auto source = filled_to_fit(must(allocate_shareable(from, {2100, 1111})), 1, to);
     auto columns = must(source.block({0, 7}, {2100, 1051}));
     auto wanted = must(view::allocate(to, columns.geometry.shape));
     auto target = must(view::allocate(to, columns.geometry.shape));

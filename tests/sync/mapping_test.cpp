@@ -1,4 +1,5 @@
 #include "shardwire/tensor/convert.hpp"
+#include "support/overflows.hpp"
 #include "support/tensors.hpp"
 #include "sync/cast.hpp"
 
@@ -47,7 +48,7 @@ TEST_P(mapping, random_views_get_their_boxes_and_nothing_else_changes) {
   auto random = seeded_random();
   for (int round = 0; round < 60; ++round) {
     dims shape{pick(random, 2, 60), pick(random, 1, 5), pick(random, 2, 60)};
-    auto whole = make(shape, round);
+    auto whole = filled_to_fit(make(shape), round, dtype::bf16);
     publishers.clear();
     size_t cut = pick(random, 0, 1) * 2;
     auto middle = pick(random, 0, shape[cut]);
@@ -83,7 +84,8 @@ TEST_P(mapping, tied_weights_move_once_under_either_name) {
 }
 
 TEST_P(mapping, a_narrowed_snapshot_spares_integers) {
-  auto [matrix, steps] = std::pair{make({33, 7}, 1), make({3}, 2, dtype::i64)};
+  auto [matrix, steps] =
+      std::pair{filled_to_fit(make({33, 7}), 1, dtype::bf16), make({3}, 2, dtype::i64)};
   offer({{"w", matrix}, {"steps", steps}}, {.type = dtype::bf16});
   weights live{{"w", make({33, 7}, 3, dtype::bf16)}, {"steps", make({3}, 4, dtype::i64)}};
   EXPECT_EQ(must(pull(live)).packed_bytes, 0);

@@ -1,6 +1,7 @@
 // Bytes that a pull does not fetch from the trainer, and `verify`.
 
 #include "shardwire/tensor/convert.hpp"
+#include "support/overflows.hpp"
 #include "support/tensors.hpp"
 #include "sync/cast.hpp"
 
@@ -157,7 +158,7 @@ TEST(verify, holds_for_any_two_shardings_strides_and_casts) {
   auto [host, guest] = std::pair{start_node(), start_node()};
   for (int round = 0; round < 40; ++round) {
     dims shape{pick(random, 2, 40), pick(random, 1, 5), pick(random, 2, 40)};
-    auto whole = filled(must(view::allocate(dtype::f32, shape)), round);
+    auto whole = filled_to_fit(must(view::allocate(dtype::f32, shape)), round, dtype::bf16);
     size_t cut = pick(random, 0, 1) * 2;
     auto middle = pick(random, 1, shape[cut] - 1);
     dims offset(3);

@@ -7,6 +7,7 @@
 #include "shardwire/tensor/aliasing.hpp"
 #include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/rounding.hpp"
+#include "support/overflows.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {
@@ -42,7 +43,7 @@ TEST(cast, vectors_agree_with_single_elements) {
 
 TEST(convert, casts_between_any_strides_whole_or_in_blocks) {
   auto random = seeded_random();
-  auto source = filled(must(view::allocate(dtype::f32, {40, 6, 40})), 1);
+  auto source = filled_to_fit(must(view::allocate(dtype::f32, {40, 6, 40})), 1, dtype::bf16);
   for (int round = 0; round < 100; ++round) {
     dims shape{pick(random, 0, 40), pick(random, 1, 6), pick(random, 1, 40)};
     auto from = source.with(random_slice(random, source.geometry, shape));
@@ -62,6 +63,20 @@ TEST(convert, casts_between_any_strides_whole_or_in_blocks) {
       wanted.append(reinterpret_cast<const char*>(&half), sizeof half);
     }
     ASSERT_TRUE(elements_of(to) == wanted) << "round " << round;
+  }
+}
+
+TEST(convert, refuses_the_first_value_that_overflows_wherever_it_is) {
+  for (auto [from, to, too_large, largest] : narrowings) {
+    auto source = must(view::allocate(from, {35, 35}));
+    auto dense = must(view::allocate(to, {35, 35}));
+    for (const auto& target : {dense, must(dense.transpose(0, 1))})
+      for (int64_t position = 0; position < source.geometry.elements(); position += 3) {
+        auto sign = position % 2 == 0 ? 1 : -1;
+        ASSERT_TRUE(convert(holding(source, sign * largest, position), target));
+        holding(source, sign * too_large, position);
+        ASSERT_TRUE(overflows(convert(source, target), "", sign * too_large, to)) << position;
+      }
   }
 }
 

@@ -27,7 +27,7 @@ digest_part whole_part(const view& tensor, int64_t samples = 0) {
 view laid_out_anew(std::mt19937_64& random, const view& tensor, dtype type) {
   const auto& shape = tensor.geometry.shape;
   auto other = random_tensor(type, {room_for(shape)}).with(random_geometry(random, type, shape));
-  must(convert(tensor, other));
+  convert_unchecked(tensor, other);
   return other;
 }
 
@@ -80,7 +80,7 @@ TEST(digests, of_any_cover_add_up_to_that_of_the_cast_tensor) {
       sum += digest_of(part, round);
     }
     auto cast = must(view::allocate(to, shape));
-    must(convert(tensor, cast));
+    convert_unchecked(tensor, cast);
     ASSERT_EQ(sum, digest_of(whole_part(cast))) << "round " << round;
   }
 }

@@ -33,6 +33,8 @@ struct copy_arguments {
   number_format to = number_format::bits;
   int64_t depth = 0;
   copy_loop loops[most_loops];
+  uint64_t overflow = 0; ///< Where a cast leaves a finite value that it made infinite, as an F64.
+  uint32_t overflow_threshold = 0;
 };
 
 struct atomic_arguments {
@@ -101,9 +103,22 @@ SHARDWIRE_ON_DEVICE inline void store_f32_as(number_format to, uint64_t address,
   }
 }
 
+/// Sets `overflow` to the element, as an F64, if it is finite and its cast is not.
+SHARDWIRE_ON_DEVICE inline void cast_element(const copy_arguments& job, uint64_t source,
+                                             uint64_t target, uint64_t& overflow) {
+  auto bits = load_as_f32(job.from, source);
+  store_f32_as(job.to, target, bits);
+  if ((bits & f32_magnitude) < job.overflow_threshold)
+    return;
+  auto value = job.from == number_format::f64 ? at<uint64_t>(source) : f32_to_f64(bits);
+  if (value << 1 < uint64_t{0x7FF} << 53)
+    overflow = value;
+}
+
 /// The share of one of `threads` threads.
 SHARDWIRE_ON_DEVICE inline void copy_units(const copy_arguments& job, int64_t thread,
                                            int64_t threads) {
+  uint64_t overflow = 0;
   for (auto unit = job.first + thread; unit < job.first + job.count; unit += threads) {
     auto start = locate_run(job.loops, job.depth, unit / job.run);
     uint64_t source = job.source + start.source + unit % job.run * job.source_size;
@@ -114,9 +129,11 @@ SHARDWIRE_ON_DEVICE inline void copy_units(const copy_arguments& job, int64_t th
       case 4: at<uint32_t>(target) = at<uint32_t>(source); break;
       case 8: at<uint64_t>(target) = at<uint64_t>(source); break;
       case 16: at<widest_unit>(target) = at<widest_unit>(source); break;
-      default: store_f32_as(job.to, target, load_as_f32(job.from, source));
+      default: cast_element(job, source, target, overflow);
     }
   }
+  if (overflow != 0) // Threads may race here, and any one's value will do.
+    at<uint64_t>(job.overflow) = overflow;
 }
 
 } // namespace shardwire::cuda

@@ -71,7 +71,10 @@ expected<kernel_set> load_kernels(context home) {
   SHARDWIRE_CHECK(in.status);
   SHARDWIRE_TRY(mailbox, pin_now(home, sizeof(uint64_t)));
   SHARDWIRE_TRY(table, pin_now(home, sizeof(digest_table)));
-  kernel_set made{.mailbox = mailbox, .digest_table = table};
+  SHARDWIRE_TRY(words, pin_now(home, overflow_words::bytes));
+  kernel_set made{.mailbox = mailbox,
+                  .digest_table = table,
+                  .overflows = std::make_shared<overflow_words>(words)};
   CUmodule module = nullptr;
   SHARDWIRE_CHECK(check(api().cuModuleLoadData(&module, kernel_text), "load its kernels"));
   for (auto [kernel, name] : {std::pair{&made.copy, "shardwire_copy"},
@@ -115,6 +118,22 @@ expected<bool> marker::has_passed() const {
   if (state != CUDA_SUCCESS) // It returns at once if the context has died, as is likely.
     api().cuStreamSynchronize(stream_);
   return check(state, "finish its work").map([] { return true; });
+}
+
+overflow_words::overflow_words(pinned_memory memory) : memory_(std::move(memory)) {
+  for (size_t i = 0; i < bytes / sizeof(double); ++i)
+    free_.push_back(memory_.host.data<double>() + i);
+}
+
+std::shared_ptr<double> overflow_words::take() {
+  auto* word = free_.back();
+  free_.pop_back();
+  *word = 0;
+  return {word, [this](double* ended) { free_.push_back(ended); }};
+}
+
+uint64_t overflow_words::on_device(const double* word) const {
+  return to_pointer(memory_.on_device) + (word - memory_.host.data<double>()) * sizeof(double);
 }
 
 expected<workshop*> workshop::of(context home) {

@@ -3,6 +3,7 @@
 // The thread that queues work on GPUs and polls for its end.
 
 #include <array>
+#include <vector>
 
 #include "shardwire/transport/cuda/driver.hpp"
 
@@ -29,12 +30,33 @@ private:
   std::shared_ptr<CUevent_st> event_;
 };
 
+/// Words of pinned memory, in one of which each launch of a cast reports an overflow. It is for the
+/// polling thread.
+class overflow_words {
+public:
+  static constexpr int64_t bytes = 4096;
+
+  explicit overflow_words(pinned_memory memory);
+
+  size_t available() const { return free_.size(); }
+
+  /// A word that holds 0, and is free again when its last pointer goes. One must be available.
+  std::shared_ptr<double> take();
+
+  uint64_t on_device(const double* word) const;
+
+private:
+  pinned_memory memory_;
+  std::vector<double*> free_;
+};
+
 struct kernel_set {
   CUfunction copy = nullptr;
   CUfunction atomic = nullptr;
   CUfunction digest = nullptr;
   pinned_memory mailbox; ///< Where an atomic leaves its result.
   pinned_memory digest_table;
+  std::shared_ptr<overflow_words> overflows;
 };
 
 /// What Shardwire keeps in one context, for as long as that lives.

@@ -5,12 +5,13 @@
 
 namespace shardwire::cuda {
 
-device_copy device_copy::between(context home, const view& source, const view& target) {
+device_copy device_copy::between(context home, const view& source, const view& target,
+                                 const std::string& tensor) {
   auto from = source.geometry;
   auto to = target.geometry;
   if (from.type == to.type)
     return {home, source.data(), target.data(), copy_pattern::between(from, to)};
-  device_copy cast{home, source.data(), target.data(), {}, from.type, to.type};
+  device_copy cast{home, source.data(), target.data(), {}, from.type, to.type, tensor};
   from.type = to.type = dtype::u8;
   cast.pattern = copy_pattern::between(from, to);
   for (auto& loop : cast.pattern.loops) {

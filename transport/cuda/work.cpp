@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 
+#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
 
@@ -60,6 +61,7 @@ public:
     for (const auto& one : copies_)
       if (needs_kernel(one) && !kernels_.contains(one.home))
         kernels_.emplace(one.home, kernels_in(one.home));
+    has_casts_ = std::ranges::any_of(copies_, [](const auto& one) { return one.from != one.to; });
     result.on_cancel([stop = stop_](const error& reason) { stop.set(unexpected{reason}); });
   }
 
@@ -67,8 +69,7 @@ public:
     auto made = retire() ? progress::some : progress::none;
     while (outcome_ && next_ < copies_.size() && in_flight_.size() < batches_in_flight) {
       outcome_ = may_go_on();
-      if (outcome_ && !std::all_of(kernels_.begin(), kernels_.end(),
-                                   [](const auto& entry) { return entry.second.done(); }))
+      if (outcome_ && !can_queue())
         return made;
       outcome_ = outcome_.and_then([this] { return queue_batch(); });
       made = progress::some;
@@ -87,7 +88,17 @@ private:
     marker end;
     int64_t bytes = 0;
     int64_t requests = 0;
+    std::vector<std::pair<const device_copy*, std::shared_ptr<double>>> overflows;
   };
+
+  bool can_queue() const {
+    return std::ranges::all_of(kernels_, [this](const auto& entry) {
+      if (!entry.second.done())
+        return false;
+      auto loaded = entry.second.get();
+      return !has_casts_ || !loaded || loaded->overflows->available() >= batch_requests;
+    });
+  }
 
   expected<void> may_go_on() const {
     if (auto stopped = stop_.get_future(); stopped.done())
@@ -105,6 +116,9 @@ private:
         outcome_ = unexpected{passed.error()};
       else if (watcher_.count)
         watcher_.count(in_flight_.front().bytes, in_flight_.front().requests);
+      for (const auto& [copy, value] : in_flight_.front().overflows)
+        if (outcome_ && *value != 0)
+          outcome_ = unexpected{overflow_error(*value, copy->to, copy->tensor)};
     }
     return has_retired;
   }
@@ -139,6 +153,11 @@ private:
                    "copy");
     auto blocks = std::min((job.count + block_threads - 1) / block_threads, most_blocks);
     SHARDWIRE_TRY(loaded, kernels_.at(copy.home).get());
+    if (copy.from != copy.to) {
+      const auto& word = into.overflows.emplace_back(&copy, loaded.overflows->take()).second;
+      job.overflow = loaded.overflows->on_device(word.get());
+      job.overflow_threshold = overflow_threshold(copy.to);
+    }
     return launch(loaded.copy, stream, blocks, block_threads, &job);
   }
 
@@ -146,6 +165,7 @@ private:
   lane lane_;
   copy_watcher watcher_;
   std::map<context, future<kernel_set>> kernels_;
+  bool has_casts_ = false;
   promise<void> stop_;
   size_t next_ = 0;
   int64_t units_done_ = 0;

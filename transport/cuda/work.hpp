@@ -20,8 +20,10 @@ struct device_copy {
   copy_pattern pattern; ///< For a cast, its run counts elements.
   dtype from = dtype::u8;
   dtype to = dtype::u8;
+  std::string tensor; ///< What the error calls it if a cast overflows.
 
-  static device_copy between(context home, const view& source, const view& target);
+  static device_copy between(context home, const view& source, const view& target,
+                             const std::string& tensor = {});
 };
 
 /// Each has a stream, so that the two directions of the bus overlap.
@@ -33,7 +35,8 @@ struct copy_watcher {
   std::function<void(int64_t bytes, int64_t requests)> count;
 };
 
-/// A cancel ends it after the batches that are queued.
+/// A cancel, or a cast that makes a finite value infinite, ends it after the batches that are
+/// queued.
 future<void> run_copies(std::vector<device_copy> copies, lane where, copy_watcher watcher = {});
 
 /// Adds the digest of each chosen part, which is on a GPU, to its entry of `sums`. Both `parts` and

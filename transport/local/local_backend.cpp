@@ -51,7 +51,7 @@ public:
     }
     auto copier = [work, records](std::span<const piece_range> parts) -> expected<void> {
       for (const auto& one : parts)
-        copy_mapped(*work, one, records[one.piece]->base());
+        SHARDWIRE_CHECK(copy_mapped(*work, one, records[one.piece]->base()));
       return {};
     };
     copy_in_parallel(context_, work, copier, finish);

@@ -258,7 +258,7 @@ private:
         if (where.mapped == nullptr)
           ordinary.push_back({piece, where.address, one.range});
         else
-          copy_mapped(*work, one, where.mapped);
+          SHARDWIRE_CHECK(copy_mapped(*work, one, where.mapped));
       }
       return process->copy(work->way, ordinary);
     };

@@ -98,6 +98,8 @@ uint64_t reach_side(const kernels::copy_arguments& job, bool is_source, const CU
 void run_copy(kernels::copy_arguments job, int64_t threads, const CUctx_st* from) {
   std::tie(job.source, job.target) =
       std::pair{reach_side(job, true, from), reach_side(job, false, from)};
+  if (job.from != job.to)
+    job.overflow = reinterpret_cast<uint64_t>(reach_now(job.overflow, 8, from));
   for (auto thread = threads; thread-- > 0;)
     kernels::copy_units(job, thread, threads);
 }
