@@ -40,15 +40,15 @@ public:
     if (member.sections.empty())
       return {};
     auto dimensions = (block_.is_stacked ? 3 : 2) - (is_bias(tensor.name) ? 1 : 0);
-    bool is_one_for_each_head =
-        count_of(member, block_content::heads) > 0 && tensor.shape.size() == 1;
-    if (std::ssize(tensor.shape) != dimensions && !is_one_for_each_head)
+    bool is_bare_vector =
+        !member.is_required && tensor.shape.size() == 1 && tensor.name.ends_with(member.name);
+    if (std::ssize(tensor.shape) != dimensions && !is_bare_vector)
       return misfit(tensor, fmt::format("does not have {} dimensions", dimensions));
     auto dimension = cut_dimension(block_, member, tensor);
     if (!dimension)
       return {};
     SHARDWIRE_CHECK(add_size(member, tensor, tensor.shape[*dimension]));
-    if (family_.is_known() || is_bias(tensor.name))
+    if (family_.is_known() || is_bias(tensor.name) || is_bare_vector)
       return {};
     return check_hidden_size(tensor, tensor.shape[2 * dimensions - 3 - *dimension]);
   }
@@ -167,15 +167,15 @@ expected<block_sizes> measure_block(const checkpoint& model, const block_match& 
   block_measure measure{*match.block, family, config, heads};
   for (auto [member, tensor] : match.tensors)
     SHARDWIRE_CHECK(measure.add(*member, model.tensors[tensor]));
-  // In a layer, a missing member under another name is refused as a matrix that no rule names. But
-  // a stack's orientation shows only beside the other stack.
+  // A name alone proves little: a lone "gate_proj" may be a router, unless it is an expert's.
   const auto& name = model.tensors[match.tensors.front().second].name;
-  if (family.is_known() || (number_in(name, "") && !match.block->is_stacked))
+  if (family.is_known() || number_in(name, "experts"))
     return measure.sizes();
-  for (const auto& member : match.block->members)
-    if (member.is_required && std::none_of(match.tensors.begin(), match.tensors.end(),
-                                           [&](auto one) { return one.first == &member; }))
-      return fail_tensor(errc::invalid_argument, name, "its module has no {}", member.name);
+  for (auto [role, kind] : {std::pair{member_role::row, "output"}, {member_role::column, "input"}})
+    if (std::none_of(match.tensors.begin(), match.tensors.end(),
+                     [wanted = role](auto one) { return one.first->what == wanted; }))
+      return fail_tensor(errc::invalid_argument, name, "its module has no known {} projection",
+                         kind);
   return measure.sizes();
 }
 
@@ -204,6 +204,13 @@ expected<placements> cut_block(const checkpoint& model, const block_match& match
     result.push_back(dimension ? cut_member(*member, *dimension, sizes, tp) : placement{});
   }
   return result;
+}
+
+placement cut_evenly(const family_block& block, const family_block::member& member,
+                     const tensor_info& tensor) {
+  auto dimension = tensor.shape.empty() ? std::nullopt : cut_dimension(block, member, tensor);
+  return dimension ? placement::strided_shard(*dimension, std::ssize(member.sections))
+                   : placement{};
 }
 
 } // namespace shardwire

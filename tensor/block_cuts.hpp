@@ -21,4 +21,8 @@ expected<block_sizes> measure_block(const checkpoint& model, const block_match& 
 expected<placements> cut_block(const checkpoint& model, const block_match& match,
                                const block_sizes& sizes, int64_t tp);
 
+/// Cuts the dimension that `cut_block` would, with no regard for heads.
+placement cut_evenly(const family_block& block, const family_block::member& member,
+                     const tensor_info& tensor);
+
 } // namespace shardwire

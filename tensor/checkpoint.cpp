@@ -52,7 +52,8 @@ expected<file_list> read_index(const fs::path& index_file) {
   return result;
 }
 
-/// Whoever copies a model's JSON files to its rank files copies its index too.
+/// Whoever copies a model's JSON files to its rank files, or to one whole file, copies its index
+/// too.
 bool is_index_of_absent_files(const fs::path& index) {
   auto list = read_index(index);
   return list && std::none_of(list->files.begin(), list->files.end(), [](const auto& file) {
@@ -81,7 +82,7 @@ expected<file_list> list_folder(const fs::path& folder) {
   bool has_subfolder = weights.empty() && folder.filename() != dcp_subfolder &&
                        fs::is_directory(folder / dcp_subfolder, problem);
   if (has_subfolder || std::any_of(weights.begin(), weights.end(), [](const auto& file) {
-        return matches_any({"rank-*", "shard-*"}, file.filename().string());
+        return matches_any({"rank-*", "shard-*", "model.safetensors"}, file.filename().string());
       }))
     std::erase_if(indexes, is_index_of_absent_files);
   if (auto usual = folder / "model.safetensors.index.json"; indexes.contains(usual))

@@ -152,7 +152,8 @@ public:
 
   unexpected lacks(const dcp_name& name, const std::string& tensor, std::string_view sign) const {
     return fail_tensor(errc::invalid_argument, tensor,
-                       "{} lacks {}, since {}; add the files of all ranks, from every host",
+                       "{} lacks {}, since {}; add the files of all ranks, from every host, or an "
+                       "empty safetensors file for a rank that saved nothing",
                        files_.begin()->second->path().parent_path().string(), name.text(), sign);
   }
 
@@ -211,10 +212,16 @@ expected<void> join_dcp_shards(const opened_files& files, const rank_file_option
     }
     model.tensors.push_back(std::move(tensor));
   }
+  // PyTorch writes no empty file, so with one the user says that no later rank saved anything.
+  if (sorted.rbegin()->second->tensors().empty())
+    return {};
   SHARDWIRE_TRY(config, model.read_config());
   if (auto sign = find_sign_of_missing_ranks(model.tensors, config))
     return inventory.lacks(inventory.first_absent(*sign->tensor->pieces.front().file),
                            sign->tensor->name, sign->cause);
+  if (auto lost = find_lost_tensor(model))
+    return inventory.lacks(inventory.first_absent(*sorted.rbegin()->second), *lost,
+                           "config.json implies it");
   return {};
 }
 

@@ -20,7 +20,7 @@ std::string_view stem_of(std::string_view name) {
 
 expected<void> place_experts(const checkpoint& model, const model_part& part, int64_t ranks,
                              tensor_placements& how) {
-  SHARDWIRE_TRY(stated, part.config.count(part.family->keys_of("experts")));
+  auto stated = part.config.count(part.family->keys_of("experts")).value_or(std::nullopt);
   int64_t numbered = 0;
   std::map<std::string_view, int64_t> stacked; // The experts in each stack of matrices.
   for (auto i : part.tensors) {

@@ -125,15 +125,18 @@ expected<std::vector<std::filesystem::path>> write_hf_folder(const std::filesyst
     SHARDWIRE_CHECK(bytes);
     SHARDWIRE_CHECK(write_small_file(folder / name, *bytes));
   }
-  auto shards = plan_hf_shards(model, where, options.max_shard_bytes);
+  // PEFT reads one file, and no index.
+  bool is_adapter = files.contains("adapter_config.json") && !files.contains("config.json");
+  auto shards = plan_hf_shards(model, where, is_adapter ? INT64_MAX / 2 : options.max_shard_bytes);
   json index{{"weight_map", json::object()}};
   int64_t total = 0;
   std::vector<std::filesystem::path> paths;
   tensor_streamer streamer{options};
   for (const auto& shard : shards) {
-    auto name = shards.size() == 1 ? "model.safetensors"
-                                   : fmt::format("model-{:05}-of-{:05}.safetensors",
-                                                 paths.size() + 1, shards.size());
+    auto name = is_adapter           ? std::string{adapter_weights_name}
+                : shards.size() == 1 ? "model.safetensors"
+                                     : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                                   paths.size() + 1, shards.size());
     tensor_source source = [&](size_t i, const tensor_sink& sink) {
       return streamer.stream(*shard.sources[i], shard.tensors[i].type, sink);
     };
@@ -143,6 +146,8 @@ expected<std::vector<std::filesystem::path>> write_hf_folder(const std::filesyst
       index["weight_map"][tensor.name] = name;
     total += shard.bytes;
   }
+  if (is_adapter)
+    return paths;
   index["metadata"]["total_size"] = total;
   SHARDWIRE_CHECK(
       write_small_file(folder / "model.safetensors.index.json",

@@ -33,7 +33,7 @@ struct layout_request {
   }
 
   expected<layout> apply_rules(const checkpoint& model) const {
-    return file.empty() ? layout_from_shorthand(text, model, heads)
+    return file.empty() ? layout_from_shorthand(text, model, heads, is_storage)
                         : layout_from_file(file, model, heads, sizes);
   }
 
@@ -98,7 +98,7 @@ expected<layout> resolve_request(layout_request request, const checkpoint& model
   if (found.empty())
     return checked(request, model, request.apply_rules(model));
   auto result = checked(request, model, apply_to_quantised(request, model, found));
-  if (!result && request.is_storage && !request.file.empty())
+  if (!result && request.is_storage)
     if (auto as_stated = checked(request, model, request.apply_rules(model)))
       return as_stated;
   return result;

@@ -11,9 +11,9 @@ expected<layout> layout_from_file(const std::filesystem::path& file, const check
                                   const std::optional<head_counts>& heads,
                                   const mesh_shape& sizes = {});
 
-/// Applies every dimension but `fsdp`.
+/// Applies every dimension but `fsdp`. `is_storage` says that the ranks compute nothing.
 expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model,
-                                       const std::optional<head_counts>& heads);
+                                       const std::optional<head_counts>& heads, bool is_storage);
 
 /// Applies a shorthand's `fsdp`, which divides what the other dimensions leave to a rank.
 void add_fsdp(const checkpoint& model, layout& where);

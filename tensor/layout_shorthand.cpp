@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/layout_rules.hpp"
@@ -8,12 +9,8 @@
 namespace shardwire {
 
 expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model,
-                                       const std::optional<head_counts>& heads) {
-  static const std::map<std::string, decltype(&place_for_tp)> dimensions{{"dp", nullptr},
-                                                                         {"fsdp", nullptr},
-                                                                         {"tp", place_for_tp},
-                                                                         {"ep", place_for_ep},
-                                                                         {"pp", place_for_pp}};
+                                       const std::optional<head_counts>& heads, bool is_storage) {
+  static const std::set<std::string> dimensions{"dp", "fsdp", "tp", "ep", "pp"};
   SHARDWIRE_TRY(mesh, mesh_shape::parse(to_lower(shorthand)));
   for (const auto& name : mesh.names)
     if (!dimensions.contains(name))
@@ -23,14 +20,17 @@ expected<layout> layout_from_shorthand(const std::string& shorthand, const check
   layout result{mesh, {model.tensors.size(), placements(mesh.sizes.size())}};
   std::vector<model_part> parts;
   for (size_t level = 0; level < mesh.sizes.size(); ++level) {
-    auto* place = dimensions.at(mesh.names[level]);
-    if (place == nullptr || mesh.sizes[level] == 1)
+    const auto& name = mesh.names[level];
+    auto size = mesh.sizes[level];
+    if (name == "dp" || name == "fsdp" || size == 1)
       continue;
     if (parts.empty()) {
       SHARDWIRE_TRY(config, model_config::of(model, heads));
       parts = split_into_parts(model, config);
     }
-    SHARDWIRE_TRY(how, place(model, parts, mesh.sizes[level]));
+    SHARDWIRE_TRY(how, name == "tp"   ? place_for_tp(model, parts, size, is_storage)
+                       : name == "ep" ? place_for_ep(model, parts, size)
+                                      : place_for_pp(model, parts, size));
     for (size_t i = 0; i < how.size(); ++i)
       result.tensors[i][level] = std::move(how[i]);
   }

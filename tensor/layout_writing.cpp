@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "shardwire/tensor/parallelism.hpp"
+#include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
 namespace {
@@ -46,6 +47,10 @@ std::string as_layout_file(const checkpoint& model, const mesh_shape& mesh,
   std::stable_sort(groups.begin(), groups.end(), [](const auto& left, const auto& right) {
     return left.first.size() > right.first.size();
   });
+  std::vector<std::string> cutting;
+  for (const auto& [glob, tensors] : groups)
+    if (how[tensors.back()] != placement::replicate())
+      cutting.push_back(glob);
   std::vector<std::string> rules;
   auto add = [&](const std::string& glob, const placement& one) {
     rules.push_back(dump({{"match", glob}, {"placements", json::array({placement_as_json(one)})}}));
@@ -55,7 +60,8 @@ std::string as_layout_file(const checkpoint& model, const mesh_shape& mesh,
     for (auto i : tensors)
       if (how[i] != usual)
         add(escaped_for_glob(model.tensors[i].name), how[i]);
-    if (usual != placement::replicate() || glob == glob_of(named))
+    if (usual != placement::replicate() || glob == glob_of(named) ||
+        matches_any(cutting, model.tensors[tensors.back()].name))
       add(glob, usual);
   }
   add("*", {});

@@ -1,12 +1,15 @@
 #include "shardwire/tensor/missing_ranks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
 #include <fmt/core.h>
 
 #include "shardwire/tensor/cast.hpp"
+#include "shardwire/tensor/layout_report.hpp"
+#include "shardwire/tensor/model_parts.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {
@@ -131,6 +134,69 @@ std::optional<missing_rank_sign> find_short_tensor(std::span<const checkpoint_te
   return std::nullopt;
 }
 
+std::optional<missing_rank_sign> find_shorter_of(const checkpoint_tensor& one,
+                                                 const checkpoint_tensor& other,
+                                                 int64_t dimension) {
+  if (dimension < 0 || one.shape.size() != 2 || other.shape.size() != 2 ||
+      one.shape[0] == other.shape[dimension])
+    return std::nullopt;
+  bool is_first = one.shape[0] < other.shape[dimension];
+  const auto& shorter = is_first ? one : other;
+  const auto& longer = is_first ? other : one;
+  if (!is_start_of_chunks(shorter, is_first ? 0 : dimension,
+                          std::max(one.shape[0], other.shape[dimension])))
+    return std::nullopt;
+  return missing_rank_sign{
+      &shorter, fmt::format("its shape {} is short beside {} of '{}'", to_string(shorter.shape),
+                            to_string(longer.shape), longer.name)};
+}
+
+/// A replicated tensor or shard is in just one rank's file. Its loss shows beside the tensors that
+/// go with it, with no need of a configuration.
+std::optional<missing_rank_sign> find_unequal_partners(std::span<const checkpoint_tensor> tensors) {
+  struct partners {
+    std::string_view one;
+    std::string_view other;
+    int64_t equal_dimension = -1; ///< The other's dimension that is as long as the first's first.
+  };
+  static constexpr std::array<partners, 11> pairs{{
+      {"mlp.gate_proj.weight", "mlp.up_proj.weight", 0},
+      {"mlp.gate_proj.weight", "mlp.down_proj.weight", 1},
+      {"mlp.up_proj.weight", "mlp.gate_proj.weight"},
+      {"mlp.down_proj.weight", "mlp.up_proj.weight"},
+      {"self_attn.q_proj.weight", "self_attn.o_proj.weight"},
+      {"self_attn.o_proj.weight", "self_attn.q_proj.weight"},
+      {"self_attn.v_proj.weight", "self_attn.k_proj.weight"},
+      {"self_attn.k_proj.weight", "self_attn.q_proj.weight"},
+      {"self_attn.o_proj.weight", "input_layernorm.weight"},
+      {"input_layernorm.weight", "post_attention_layernorm.weight"},
+      {"embed_tokens.weight", "lm_head.weight", 0},
+  }};
+  std::map<int64_t, std::map<std::string_view, const checkpoint_tensor*>> layers;
+  for (const auto& tensor : tensors)
+    if (auto name = name_in_language_model(tensor.name);
+        !tensor.pieces.empty() && is_castable(tensor.type)) {
+      auto layer = take_layer_number(name);
+      layers[layer].emplace(name, &tensor);
+    }
+  for (const auto& [one, other, dimension] : pairs) {
+    const checkpoint_tensor* alone = nullptr;
+    bool go_together = false;
+    for (auto& [layer, own] : layers) {
+      if (!own.contains(one) || !own.contains(other)) {
+        alone = own.contains(one) ? own[one] : alone;
+        continue;
+      }
+      go_together = true;
+      if (auto sign = find_shorter_of(*own[one], *own[other], dimension))
+        return sign;
+    }
+    if (go_together && alone != nullptr)
+      return missing_rank_sign{alone, fmt::format("its layer has no {}, as others do", other)};
+  }
+  return std::nullopt;
+}
+
 /// The highest number of a layer or an expert that has been seen.
 struct highest_number {
   void see(int64_t number, const checkpoint_tensor& holder) {
@@ -160,6 +226,8 @@ std::optional<missing_rank_sign> find_sign_of_missing_ranks(
       stated.hidden = tensor.shape[1];
   if (auto sign = find_short_tensor(tensors, stated))
     return sign;
+  if (auto sign = find_unequal_partners(tensors))
+    return sign;
   highest_number layers;
   highest_number experts;
   for (const auto& tensor : tensors) {
@@ -171,6 +239,21 @@ std::optional<missing_rank_sign> find_sign_of_missing_ranks(
   }
   auto sign = layers.sign(stated.layers, "layers");
   return sign ? sign : experts.sign(stated.experts, "experts");
+}
+
+std::optional<std::string> find_lost_tensor(const checkpoint& model) {
+  std::set<std::string> kinds;
+  for (const auto& tensor : model.tensors)
+    kinds.insert(with_numbers_as(tensor.name, "#"));
+  for (const auto& name : missing_tensors(model).value_or(name_list{})) {
+    auto kind = with_numbers_as(name, "#");
+    bool is_module = kind.ends_with('*');
+    auto start = kind.substr(0, kind.size() - (is_module ? 1 : 0));
+    auto alike = kinds.lower_bound(start);
+    if (number_in(name, "") ? alike != kinds.end() && alike->starts_with(start) : !is_module)
+      return name;
+  }
+  return std::nullopt;
 }
 
 } // namespace shardwire

@@ -16,4 +16,8 @@ struct missing_rank_sign {
 std::optional<missing_rank_sign> find_sign_of_missing_ranks(
     std::span<const checkpoint_tensor> tensors, const json& config);
 
+/// A tensor that the configuration implies and the model lacks. A whole tower, and a tensor that
+/// no layer has, do not count, since those are left out on purpose.
+std::optional<std::string> find_lost_tensor(const checkpoint& model);
+
 } // namespace shardwire

@@ -20,11 +20,11 @@ class missing_search {
 public:
   explicit missing_search(const checkpoint& model) : model_(model) {}
 
-  expected<void> add(const model_part& part) {
+  void add(const model_part& part) {
     if (part.tensors.empty()) {
       if (part.is_tower && is_declared(part))
         found_.insert(part.declared->match.front());
-      return {};
+      return;
     }
     std::set<std::string_view> layer_lists;
     std::set<std::string_view> expert_lists;
@@ -35,22 +35,26 @@ public:
         expert_lists.insert(expert->list);
     }
     if (layer_lists.size() == 1)
-      SHARDWIRE_CHECK(add_layers(part, *layer_lists.begin()));
-    SHARDWIRE_TRY(experts, part.config.count(part.family->keys_of("experts")));
+      add_layers(part, *layer_lists.begin());
+    auto experts = stated_count(part, "experts");
     for (auto list : expert_lists)
-      for (int64_t number = 0; number < experts.value_or(0) && has_room(); ++number)
+      for (int64_t number = 0; number < experts && has_room(); ++number)
         need(fmt::format("{}.{}.*", list, number));
     if (part.family->is_known())
       add_blocks(part);
     if (!part.is_tower)
       add_head(part);
-    return {};
   }
 
   std::vector<std::string> names() const { return {found_.begin(), found_.end()}; }
 
 private:
   bool has_room() const { return found_.size() < most_missing_names; }
+
+  /// 0 unless it is a whole number from 1 up. Some dense models state 0 experts.
+  static int64_t stated_count(const model_part& part, const std::string& what) {
+    return part.config.count(part.family->keys_of(what)).value_or(0).value_or(0);
+  }
 
   static bool is_declared(const model_part& tower) {
     const auto& condition = tower.declared->condition;
@@ -90,13 +94,13 @@ private:
       need(dotted(module, name));
   }
 
-  expected<void> add_layers(const model_part& part, std::string_view list) {
+  void add_layers(const model_part& part, std::string_view list) {
     const auto& family = *part.family;
     auto root = list.substr(0, list.rfind('.') == std::string_view::npos ? 0 : list.rfind('.'));
     if (!part.is_tower)
       need_all(root, family.required_in_model);
-    SHARDWIRE_TRY(layers, part.config.count(family.keys_of("layers")));
-    for (int64_t number = 0; number < layers.value_or(0) && has_room(); ++number) {
+    auto layers = stated_count(part, "layers");
+    for (int64_t number = 0; number < layers && has_room(); ++number) {
       auto layer = fmt::format("{}.{}", list, number);
       if (!need(layer + ".*"))
         continue;
@@ -107,7 +111,6 @@ private:
       if (family.is_known())
         add_router(family, layer);
     }
-    return {};
   }
 
   /// A layer that has experts needs a router.
@@ -188,7 +191,7 @@ expected<std::vector<std::string>> missing_tensors(const checkpoint& model) {
   missing_search search{model};
   for (const auto& part : split_into_parts(model, config))
     if (part.family != nullptr)
-      SHARDWIRE_CHECK(search.add(part));
+      search.add(part);
   return search.names();
 }
 

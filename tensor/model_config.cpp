@@ -7,11 +7,12 @@ namespace shardwire {
 namespace {
 
 const json& at_path(const json& object, const std::string& path) {
-  if (path.empty() || object.contains(path))
-    return path.empty() ? object : member(object, path);
   const auto* found = &object;
-  for (auto key : split(path, '.'))
-    found = &member(*found, std::string{key});
+  if (object.contains(path))
+    found = &member(object, path);
+  else if (!path.empty())
+    for (auto key : split(path, '.'))
+      found = &member(*found, std::string{key});
   return *found;
 }
 

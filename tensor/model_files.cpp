@@ -68,6 +68,12 @@ void add_model_files(const std::filesystem::path& folder, const std::string& wit
   }
 }
 
+bool is_read_from(const checkpoint& model, std::string_view file_name) {
+  return std::any_of(model.tensors.begin(), model.tensors.end(), [&](const auto& tensor) {
+    return !tensor.pieces.empty() && tensor.pieces.front().file->path().filename() == file_name;
+  });
+}
+
 std::string to_base64(std::string_view bytes) {
   std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
   text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
@@ -103,6 +109,11 @@ model_files read_model_files(const checkpoint& model) {
   for (const auto& [name, size] : model.embedded_files)
     if (!files.contains(name))
       files.emplace(name, read_embedded_file(model, name));
+  // Beside a model, from_pretrained loads an adapter too. By itself, the adapter is the model.
+  if (files.contains("config.json") && !is_read_from(model, adapter_weights_name))
+    for (const auto& folder : model.folders)
+      add_model_files(
+          folder, "", [](const auto& name) { return name == adapter_weights_name; }, files);
   bool has_remote_code = std::any_of(files.begin(), files.end(), [](const auto& file) {
     return file.first.ends_with("config.json") && file.second &&
            file.second->find(R"("auto_map")") != std::string::npos;
@@ -140,7 +151,8 @@ bool is_safe_file_name(std::string_view name) {
     }
   constexpr size_t longest_name = 255;
   return !name.empty() && name.size() <= longest_name && !name.starts_with('.') &&
-         !name.ends_with(".safetensors") && !name.ends_with(".index.json") &&
+         (name == adapter_weights_name || !name.ends_with(".safetensors")) &&
+         !name.ends_with(".index.json") &&
          std::none_of(name.begin(), name.end(),
                       [](unsigned char letter) { return letter == '/' || letter < ' '; });
 }

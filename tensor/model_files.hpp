@@ -7,6 +7,9 @@
 
 namespace shardwire {
 
+/// Where PEFT looks for an adapter's tensors.
+inline constexpr std::string_view adapter_weights_name = "adapter_model.safetensors";
+
 /// Each file's bytes, or why they cannot be had, by its path within the model's folder.
 using model_files = std::map<std::string, expected<std::string>>;
 

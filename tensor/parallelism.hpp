@@ -10,8 +10,9 @@ namespace shardwire {
 
 using tensor_placements = std::vector<placement>;
 
+/// Ranks that only store the model need no head counts, and keep whole what is in doubt.
 expected<tensor_placements> place_for_tp(const checkpoint& model, std::span<const model_part> parts,
-                                         int64_t ranks);
+                                         int64_t ranks, bool is_storage);
 
 expected<tensor_placements> place_for_ep(const checkpoint& model, std::span<const model_part> parts,
                                          int64_t ranks);

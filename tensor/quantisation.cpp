@@ -84,7 +84,7 @@ public:
     for (size_t i = 0; i < tensors_.size(); ++i)
       if (auto suffix = suffix_of(tensors_[i].name);
           !taken_[i] && role_of_suffix(suffix) != quantised_role::unknown &&
-          !suffix.starts_with("scale"))
+          (!suffix.starts_with("scale") || tensors_[i].name.ends_with(".act.scales")))
         result_.other_scales.push_back(i);
     return std::move(result_);
   }

@@ -272,13 +272,13 @@ private:
     // The dimensions of the scale that run along the weight's last two.
     auto [rows, columns] = std::pair{rank() - 2, rank() - 1};
     bool has_both = std::ssize(shape) == rank() && rank() >= 2;
-    if (is_named("qweight")) {
+    // Llama 4's down_proj is [expert, in, out], and its scale [expert, out, 1].
+    bool is_turned = config_.method == "fbgemm_fp8" && has_both && rank() == 3 && shape[2] == 1;
+    if (is_named("qweight") || is_turned) {
       std::swap(rows, columns);
     } else if (rank() == 2 && shape.size() == 4 && shape[1] == 1 && shape[3] == 1) {
       columns = 2; // ModelOpt's FP8 blocks.
       has_both = true;
-    } else if (config_.method == "fbgemm_fp8" && has_both && rank() == 3 && shape[2] == 1) {
-      std::swap(rows, columns); // Llama 4's down_proj is [expert, in, out], its scale [.., out, 1].
     }
     for (int64_t i = 0; has_both && i < rank() - 2; ++i) {
       if (shape[i] != weight_.shape[i] && shape[i] != 1)

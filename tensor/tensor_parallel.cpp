@@ -12,8 +12,12 @@ namespace {
 /// with a layout file for the rest.
 class tensor_parallel_rules {
 public:
-  tensor_parallel_rules(const checkpoint& model, int64_t tp)
-      : model_(model), tp_(tp), how_(model.tensors.size()), is_named_(model.tensors.size()) {}
+  tensor_parallel_rules(const checkpoint& model, int64_t tp, bool is_storage)
+      : model_(model),
+        tp_(tp),
+        is_storage_(is_storage),
+        how_(model.tensors.size()),
+        is_named_(model.tensors.size()) {}
 
   expected<void> add(const model_part& part) {
     modules_.clear();
@@ -32,12 +36,13 @@ public:
 
   expected<tensor_placements> finish(const model_part& language_model) {
     auto is_cut = [](const placement& one) { return one != placement::replicate(); };
-    if (std::none_of(how_.begin(), how_.end(), is_cut) && !how_.empty())
+    bool cuts_any = how_.empty() || std::any_of(how_.begin(), how_.end(), is_cut);
+    if (!cuts_any)
       note(std::max_element(model_.tensors.begin(), model_.tensors.end(),
                             [](auto& left, auto& right) { return left.bytes() < right.bytes(); })
                ->name,
            "no rule names it or any other tensor");
-    if (!doubt_)
+    if (!doubt_ || (is_storage_ && cuts_any))
       return std::move(how_);
     const auto& type = language_model.config.nested({""}).value("model_type");
     auto first = std::find_if(model_.tensors.begin(), model_.tensors.end(),
@@ -76,6 +81,11 @@ private:
       SHARDWIRE_TRY(count, config.count(part.family->keys_of("query_heads")));
       if (!count && part.is_tower)
         return {};
+      if (!count && is_storage_) {
+        for (auto [member, tensor] : fullest.tensors)
+          how_[tensor] = cut_evenly(*fullest.block, *member, model_.tensors[tensor]);
+        return {};
+      }
       if (!count)
         return fail_tensor(errc::invalid_argument, name,
                            "tp must keep attention heads whole, and no config.json gives their "
@@ -95,6 +105,8 @@ private:
         set_named(fullest, false);
         return add_block(part, module, match, *sizes);
       }
+      if (sizes.error().tensor.empty()) // The configuration is at fault.
+        return fail_tensor(errc::invalid_argument, name, "{}", sizes.error().cause);
       misfits.push_back(sizes.error());
     }
     note(misfits.front().tensor, misfits.front().cause);
@@ -139,6 +151,7 @@ private:
 
   const checkpoint& model_;
   int64_t tp_;
+  bool is_storage_;
   tensor_placements how_;
   std::vector<bool> is_named_;
   std::map<std::string_view, std::vector<size_t>> modules_; ///< Those that are cut, in this part.
@@ -149,8 +162,8 @@ private:
 } // namespace
 
 expected<tensor_placements> place_for_tp(const checkpoint& model, std::span<const model_part> parts,
-                                         int64_t ranks) {
-  tensor_parallel_rules rules{model, ranks};
+                                         int64_t ranks, bool is_storage) {
+  tensor_parallel_rules rules{model, ranks, is_storage};
   for (const auto& part : parts)
     if (part.family != nullptr)
       SHARDWIRE_CHECK(rules.add(part));

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/model_config.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -13,15 +14,15 @@ constexpr std::array<std::string_view, 4> embedding_names{
     "model.language_model.embed_tokens.weight", "model.embed_tokens.weight",
     "transformer.wte.weight", "transformer.word_embeddings.weight"};
 
-bool ties_word_embeddings(const json& config) {
-  const auto& outer = member(config, "tie_word_embeddings");
-  const auto& inner = member(member(config, "text_config"), "tie_word_embeddings");
-  if (outer == false || inner == false)
+bool ties_word_embeddings(const model_config& config) {
+  auto file = config.nested({""});
+  const auto& outer = file.value("tie_word_embeddings");
+  const auto& inner = config.value("tie_word_embeddings");
+  if (outer == false || inner == false || file.value("thinker_config.tie_word_embeddings") == false)
     return false;
   // Before version 5, transformers left the key out of a config exactly when it was true.
-  const auto& writer = member(config, "transformers_version");
-  return outer == true || inner == true ||
-         (writer.is_string() && writer.get<std::string>().starts_with("4."));
+  const auto& writer = file.value("transformers_version");
+  return inner == true || (writer.is_string() && writer.get<std::string>().starts_with("4."));
 }
 
 /// The path of the module that holds this embedding and its head, if it is one.
@@ -56,7 +57,7 @@ expected<bool> have_equal_sampled_rows(const checkpoint_tensor& one,
 } // namespace
 
 expected<std::optional<tied_head>> find_tied_head(const checkpoint& model) {
-  SHARDWIRE_TRY(config, model.read_config());
+  SHARDWIRE_TRY(config, model_config::of(model));
   if (!ties_word_embeddings(config))
     return std::nullopt;
   std::vector<std::pair<std::string, const checkpoint_tensor*>> embeddings;

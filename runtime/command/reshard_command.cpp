@@ -54,8 +54,13 @@ expected<void> run_hf_export(const reshard_arguments& arguments, const settings&
       format_bytes(summary["useful_bytes"].get<int64_t>()), summary["seconds"][0].get<double>());
   std::cout << "The Hugging Face folder is " << printable(arguments.out) << '\n';
   const auto& files = summary["files"];
-  if (std::find(files.begin(), files.end(), "config.json") == files.end())
-    std::cout << "MODEL has no config.json; from_pretrained needs one in that folder\n";
+  auto is_config = [](const json& name) {
+    return name == "config.json" || name == "adapter_config.json";
+  };
+  if (std::none_of(files.begin(), files.end(), is_config))
+    std::cout
+        << "MODEL has no config.json, which from_pretrained needs and which shows whether the "
+           "model is whole; put it in MODEL's folder, and run this again\n";
   print_model_report(summary);
   return {};
 }

@@ -37,9 +37,11 @@ even = {name: tensor for name, tensor in whole.items() if not name.startswith("o
 parts = {name: number % 2 + 1 for number, name in enumerate(even)}
 save("fsdp", line, lambda name: [Shard(0)])
 save("even", line, lambda name: [Shard(0)], even)
-up = "model.layers.1.mlp.up_proj.weight"
-save("narrow", line, lambda name: [Shard(0)], even | {up: even[up][:48]})
+narrow = {name: tensor[:48, :48] for name, tensor in even.items() if ".1.mlp." in name}
+save("narrow", line, lambda name: [Shard(0)], even | narrow)
 save("tp", line, lambda name: [tensor_parallel(name)], even)
+save("replicated", line, lambda name: [Replicate()], even)
+save("dp_tp", square, lambda name: [Replicate(), tensor_parallel(name)], even)
 save("hybrid", square, lambda name: [Replicate(), Shard(0)])
 save("both", square, lambda name: [Shard(0), Shard(whole[name].dim() - 1)])
 save("parts", line, lambda name: [Shard(0)], even, fqn_to_index_mapping=parts)

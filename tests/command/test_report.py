@@ -48,6 +48,13 @@ def test_tensors_that_the_config_implies_are_listed(command, tmp_path):
     assert "  lm_head.weight\n  model.layers.2.*, and 1 more like it\n" in text
 
 
+def test_sources_compute_nothing_and_so_need_no_proof(tmp_path):
+    tensors = llama_tensors() | {"model.layers.0.mlp.other.weight": torch.zeros(4, 4)}
+    report = run_json("reshard", save_model(tmp_path, tensors), "--from", "tp=2", "--to", "fsdp=2")
+    whole = sum(one.nbytes for one in tensors.values())
+    assert report["verified"] and report["ranks"][0]["shard_bytes"] < 0.7 * whole
+
+
 def test_the_flag_gives_the_heads_that_no_config_does(tmp_path):
     tensors = llama_tensors()
     model = save_model(tmp_path / "model", tensors)

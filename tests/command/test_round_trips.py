@@ -356,7 +356,9 @@ def shard(number, part=1, parts=1):
 
 
 @pytest.mark.parametrize(
-    "saved", ["fsdp", "hybrid", "both", "tp", "parts", "consolidated", "consolidated/sharded"]
+    "saved",
+    ["fsdp", "hybrid", "both", "tp", "replicated", "dp_tp", "parts"]
+    + ["consolidated", "consolidated/sharded"],
 )
 def test_what_pytorch_saves_comes_back(dcp, tmp_path, saved):
     tensors = load_model(dcp / "model")
@@ -386,6 +388,8 @@ def test_pytorchs_subfolder_and_the_files_beside_it(dcp, tmp_path):
         ("even", [shard(2), shard(3), shard(4)], None),
         ("tp", [shard(4)], {"vocab_size": 100}),
         ("tp", [shard(4)], {"text_config": {"num_attention_heads": 6, "head_dim": 8}}),
+        ("replicated", [shard(4)], None),
+        ("dp_tp", [shard(4)], None),
         ("parts", [shard(2, 2, 2)], None),
         ("parts", [shard(4, 1, 2)], None),
         ("parts", [shard(number, 2, 2) for number in range(1, 5)], None),
@@ -399,6 +403,35 @@ def test_a_missing_file_of_pytorchs_is_named(dcp, tmp_path, saved, missing, conf
     if config:
         (folder / "config.json").write_text(json.dumps(config))
     assert f"lacks {(missing or [shard(5)])[0]}" in refusal(folder, tmp_path)
+
+
+def test_a_tensor_that_the_config_implies_is_a_sign_until_an_empty_last_file(dcp, tmp_path):
+    folder = shutil.copytree(dcp / "replicated", tmp_path / "saved")
+    # No layer has Llama's second norm, which no lost file explains.
+    (folder / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 2}')
+    assert len(run_json("plan", folder, "--to", "dp=1")["missing_tensors"]) == 2
+    (folder / "config.json").write_text('{"tie_word_embeddings": false}')
+    message = refusal(folder, tmp_path)
+    assert f"lacks {shard(5)}" in message and "lm_head.weight" in message
+    save_file({}, folder / shard(5))
+    assert run_json("plan", folder, "--to", "dp=1")["missing_tensors"] == ["lm_head.weight"]
+
+
+def test_an_adapter_keeps_its_file(model, tmp_path):
+    adapter = {"layer.lora_A.weight": torch.randn(2, 4)}
+    (alone := tmp_path / "adapter").mkdir()
+    for number, folder in enumerate([model, alone]):
+        save_file(adapter, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text("{}")
+        hf = to_hf(cut(folder, "fsdp=2", tmp_path / f"ranks{number}"), tmp_path / f"hf{number}")
+        torch.testing.assert_close(load(hf / "adapter_model.safetensors"), adapter, rtol=0, atol=0)
+        assert (hf / "model.safetensors").exists() == (folder == model)
+
+
+def test_a_stale_index_beside_a_whole_model_is_passed_over(model, tmp_path):
+    stale = {"weight_map": {"w": "model-00001-of-00002.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert_holds(to_hf(model, tmp_path / "hf"), llama_tensors())
 
 
 def test_a_narrower_layer_is_no_sign_of_a_missing_file(dcp, tmp_path):

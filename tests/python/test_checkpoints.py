@@ -76,6 +76,11 @@ def test_a_model_of_transformers_loads_from_its_folder(tmp_path, tied):
         ({}, False),
         ({"transformers_version": "4.42.0"}, True),
         ({"transformers_version": "4.42.0", "text_config": {"tie_word_embeddings": False}}, False),
+        ({"transformers_version": "4.42.0", "llm_config": {"tie_word_embeddings": False}}, False),
+        (
+            {"transformers_version": "4.42.0", "thinker_config": {"tie_word_embeddings": False}},
+            False,
+        ),
         ({"text_config": {"tie_word_embeddings": True}}, True),
     ],
 )

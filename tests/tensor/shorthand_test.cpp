@@ -155,6 +155,58 @@ TEST_F(layouts, an_unknown_type_needs_its_configuration_to_agree) {
   EXPECT_TRUE(refused("pp=2", "'tower.layers'"));
 }
 
+TEST_F(layouts, a_count_that_is_no_number_is_refused_only_where_it_is_needed) {
+  use_model(llama, R"({"num_attention_heads": 8, "num_key_value_heads": [2, 2]})");
+  EXPECT_TRUE(refused("tp=2", "'model.layers.0.self_attn.o_proj.weight'"));
+  use_model(llama, R"({"num_local_experts": 0, "tie_word_embeddings": false})");
+  EXPECT_EQ(must(missing_tensors(model)), std::vector<std::string>{"lm_head.weight"});
+}
+
+TEST_F(layouts, a_layer_with_no_partner_is_not_cut_by_its_name) {
+  for (const auto* name :
+       {"model.layers.1.mlp.gate_proj.weight", "model.layers.1.x.down_proj.weight"}) {
+    auto shapes = llama;
+    shapes[name] = {16, 16};
+    use_model(shapes, eight_heads);
+    EXPECT_TRUE(refused("tp=2", name));
+  }
+}
+
+TEST_F(layouts, the_layout_that_a_refusal_offers_keeps_whole_what_a_shorter_glob_would_cut) {
+  auto shapes = llama;
+  shapes["model.layers.0.side.mlp.up_proj.weight"] = {24, 16};
+  shapes["model.layers.0.side.mlp.down_proj.weight"] = {16, 24};
+  shapes["model.layers.0.side.mlp.sub_norm.weight"] = {24};
+  use_model(shapes, eight_heads);
+  auto cause = layout::resolve("tp=2", model).error().cause;
+  auto offered = folder.write("offered.json", cause.substr(cause.find(R"({"mesh")")));
+  EXPECT_EQ(held(offered, "side.mlp.up_proj", 1), "[0:24, 0:16]");
+  EXPECT_EQ(held(offered, "0.mlp.up_proj", 1), "[12:24, 0:16]");
+}
+
+TEST_F(layouts, awq_scales_of_an_activation_follow_the_units) {
+  use_model({{"h.0.mlp.c_fc.weight", {8, 4}},
+             {"h.0.mlp.c_proj.weight", {4, 8}},
+             {"h.0.mlp.act.scales", {8}}},
+            R"({"model_type": "gpt_bigcode"})");
+  EXPECT_EQ(held("tp=2", "act.scales", 1), "[4:8]");
+  auto narrowed = must(layout::resolve("tp=2", model));
+  must(narrowed.narrow(model, dtype::f16));
+  EXPECT_EQ(narrowed.mapping_of(0).type, dtype::bf16);
+}
+
+TEST_F(layouts, pp_takes_no_other_norm_for_the_last_and_no_layer_that_others_share) {
+  std::map<std::string, dims> shapes{{"model.embeddings.norm.weight", {2}},
+                                     {"model.layers.0.mixer.w", {2, 2}},
+                                     {"model.layers.1.mixer.w", {2, 2}}};
+  const std::string config = R"({"layers_block_type": ["hybrid", "hybrid"]})";
+  use_model(shapes, config);
+  EXPECT_EQ(held("pp=2", "norm", 0), "[0:2]");
+  shapes["model.layers.0.common.w"] = {2, 2};
+  use_model(shapes, config);
+  EXPECT_TRUE(refused("pp=2", "'model.layers.0.common.w'"));
+}
+
 TEST_F(layouts, tp_does_not_separate_the_alternating_columns_of_gpt_oss) {
   use_model({{"layers.0.mlp.experts.gate_up_proj", {2, 4, 12}},
              {"layers.0.mlp.experts.down_proj", {2, 6, 4}}},
