@@ -220,9 +220,10 @@ bool narrow_doubles(const std::byte* source, std::byte* target, int64_t count) {
   return is_finite;
 }
 
-bool from_f32(const std::byte* source, dtype to, std::byte* target, int64_t count) {
+bool from_f32(const std::byte* source, dtype to, std::byte* target, int64_t count,
+              const std::byte* upcoming) {
   if (to != dtype::f64)
-    return narrow(source, to, target, count, source);
+    return narrow(source, to, target, count, upcoming);
   each_element<float>(source, target, count, [](float value) { return double{value}; });
   return true;
 }
@@ -248,7 +249,9 @@ bool through_f32(dtype from, const std::byte* source, dtype to, std::byte* targe
   for (int64_t done = 0; done < count; done += batch) {
     auto now = std::min(batch, count - done);
     to_f32(from, source + done * size_of(from), between.data(), now);
-    is_finite &= from_f32(between.data(), to, target + done * size_of(to), now);
+    // A prefetch beyond `between` could leave the stack, and one of an unmapped page is slow.
+    is_finite &= from_f32(between.data(), to, target + done * size_of(to), now,
+                          source + (done + now) * size_of(from));
   }
   return is_finite;
 }
@@ -330,7 +333,7 @@ cast_overflow cast_row(dtype from, const std::byte* source, dtype to, std::byte*
     std::memcpy(target, source, count * size_of(from));
     return {};
   }
-  bool is_finite = from == dtype::f32 ? from_f32(source, to, target, count)
+  bool is_finite = from == dtype::f32 ? from_f32(source, to, target, count, source)
                    : to == dtype::f32 ? to_f32(from, source, target, count)
                                       : through_f32(from, source, to, target, count);
   return is_finite ? cast_overflow{} : find_overflow(from, source, to, count);
