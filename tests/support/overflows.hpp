@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "shardwire/tensor/convert.hpp"
 #include "support/tensors.hpp"
@@ -31,7 +32,9 @@ inline constexpr std::array narrowings{
 /// which counts from the end if it is negative.
 inline view holding(view tensor, double value, int64_t position = -2) {
   std::vector<double> values(tensor.geometry.elements(), 1);
-  std::ranges::copy(std::array<double, 3>{INFINITY, -INFINITY, NAN}, values.begin());
+  using limits = std::numeric_limits<double>;
+  std::ranges::copy(std::array{limits::infinity(), -limits::infinity(), limits::quiet_NaN()},
+                    values.begin());
   values[position < 0 ? std::ssize(values) + position : position] = value;
   const auto& shape = tensor.geometry.shape;
   auto on_host = is_on_gpu(tensor) ? must(view::allocate(tensor.geometry.type, shape)) : tensor;
