@@ -130,11 +130,8 @@ def read_clocks() -> dict[str, float]:
     return {"wall": time.perf_counter(), "CPU": times.children_user + times.children_system}
 
 
-def run_step(command: list[str | Path], pause: float) -> Step:
+def run_step(command: list[str | Path]) -> Step:
     os.sync()  # So that the step does not wait for the disk to take its input.
-    # A virtual machine may give idle memory back to its host, and is then many times slower to use
-    # it again. With no pause only the small model would fit in what the last step has just freed.
-    time.sleep(pause)
     started = read_clocks()
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     seconds = {clock: now - started[clock] for clock, now in read_clocks().items()}
@@ -149,15 +146,16 @@ def run_step(command: list[str | Path], pause: float) -> Step:
     return Step(seconds, [Process("launcher", 0, result["launcher_peak_memory_bytes"]), *ranks])
 
 
-def round_trip(model: Llama, options: argparse.Namespace, pause: float) -> list[Step]:
+def round_trip(model: Llama, options: argparse.Namespace) -> list[Step]:
     steps = []
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         write_model(model, source := Path(scratch, "model"))
         for number, flags in enumerate(STEPS.values()):
             out = Path(scratch, str(number))
             common = ["--json", "--set", f"staging_budget={options.budget} MiB"]
-            command = [options.program, "reshard", source, *flags, "--out", out, *common]
-            steps.append(run_step(command, pause))
+            steps.append(
+                run_step([options.program, "reshard", source, *flags, "--out", out, *common])
+            )
             shutil.rmtree(source)
             source = out
         check_model(model, source)
@@ -199,15 +197,14 @@ def main() -> None:
     parser.add_argument("--folder", default=ROOT / "build", help="where there is room for 12 GB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=int, default=256, help="staging_budget, in MiB")
-    parser.add_argument("--pause", type=float, default=12, help="seconds before each step")
     options = parser.parse_args()
 
     small, large = Llama(2, 16_000), Llama(20, 160_000)
-    empty = round_trip(Llama(1, 8, head_size=2), options, pause=0)
+    empty = round_trip(Llama(1, 8, head_size=2), options)
     runs: list[list[list[Step]]] = [[], []]
     for _ in range(options.rounds):
         for model, own in zip((small, large), runs, strict=True):
-            own.append(round_trip(model, options, options.pause))
+            own.append(round_trip(model, options))
     is_within = True
     for model, own in zip((small, large), runs, strict=True):
         print(f"\n{model.bytes() / 1e9:.2f} GB, with a staging budget of {options.budget} MiB")

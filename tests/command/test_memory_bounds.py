@@ -67,7 +67,7 @@ def test_tensors_far_larger_than_the_budget(tmp_path, transport):
 
 @pytest.mark.real_model
 def test_a_model_of_6_gb(tmp_path):
-    flags = ["--program", PROGRAM, "--folder", tmp_path, "--pause", "0", "--rounds", "1"]
+    flags = ["--program", PROGRAM, "--folder", tmp_path, "--rounds", "1"]
     command = [sys.executable, ROOT / "bench/round_trip.py", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "5.99 GB" in result.stdout, result.stdout + result.stderr
