@@ -61,10 +61,11 @@ model_family::part parse_part(const json& entry) {
 }
 
 model_family parse_family(const json& file) {
-  require_keys(file, {"name", "extends", "model_types", "parts", "counts", "layer_list", "blocks",
-                      "embeddings", "output_heads", "first_stage", "last_stage", "routers", "whole",
-                      "required"});
-  model_family family{file.at("name"), names_at(file, "model_types")};
+  require_keys(file, {"name", "extends", "model_types", "tied_by_default", "parts", "counts",
+                      "layer_list", "blocks", "embeddings", "output_heads", "first_stage",
+                      "last_stage", "routers", "whole", "required"});
+  model_family family{file.at("name"), names_at(file, "model_types"),
+                      names_at(file, "tied_by_default")};
   for (const auto& entry : member(file, "parts"))
     family.parts.push_back(parse_part(entry));
   family.counts = name_lists_at(file, "counts");

@@ -61,6 +61,8 @@ struct model_family {
 
   std::string name;
   name_list model_types;
+  name_list
+      tied_by_default; ///< The types whose head is the embedding, unless a flag says otherwise.
   std::vector<part> parts;
   std::map<std::string, name_list> counts; ///< The keys of `config.json` that give each number.
   std::string layer_list;                  ///< The name before a layer's number. Empty: any.

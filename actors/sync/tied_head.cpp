@@ -1,10 +1,12 @@
 #include "shardwire/actors/sync/tied_head.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/model_config.hpp"
+#include "shardwire/tensor/model_family.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -20,9 +22,14 @@ bool ties_word_embeddings(const model_config& config) {
   const auto& inner = config.value("tie_word_embeddings");
   if (outer == false || inner == false || file.value("thinker_config.tie_word_embeddings") == false)
     return false;
+  if (inner == true)
+    return true;
+  const auto& type = file.value("model_type");
+  if (const auto& family = model_family::of_type(type); family.is_known())
+    return std::ranges::count(family.tied_by_default, type.get<std::string>()) > 0;
   // Before version 5, transformers left the key out of a config exactly when it was true.
   const auto& writer = file.value("transformers_version");
-  return inner == true || (writer.is_string() && writer.get<std::string>().starts_with("4."));
+  return writer.is_string() && writer.get<std::string>().starts_with("4.");
 }
 
 /// The path of the module that holds this embedding and its head, if it is one.

@@ -125,6 +125,13 @@ def test_the_defaults_of_nested_configurations_are_those_of_transformers():
     assert checked
 
 
+def test_the_types_that_tie_by_default_are_those_of_transformers():
+    for file in FILES:
+        configs = map(transformers.AutoConfig.for_model, file.get("model_types", []))
+        tied = [one.model_type for one in configs if getattr(one, "tie_word_embeddings", False)]
+        assert file.get("tied_by_default", []) == tied
+
+
 REFUSED = {
     "olmo2": ({}, "q_norm"),  # It normalises over all heads.
     "cohere": ({"use_qk_norm": True}, "q_norm"),

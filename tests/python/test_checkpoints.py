@@ -75,6 +75,8 @@ def test_a_model_of_transformers_loads_from_its_folder(tmp_path, tied):
         ({"tie_word_embeddings": False}, False),
         ({}, False),
         ({"transformers_version": "4.42.0"}, True),
+        ({"transformers_version": "4.42.0", "model_type": "llama"}, False),
+        ({"model_type": "gemma"}, True),
         ({"transformers_version": "4.42.0", "text_config": {"tie_word_embeddings": False}}, False),
         ({"transformers_version": "4.42.0", "llm_config": {"tie_word_embeddings": False}}, False),
         (
