@@ -24,6 +24,12 @@ function(shardwire_stage_python_package module folder)
   foreach(file IN LISTS files)
     file(CREATE_LINK ${sources}/${file} ${package}/${file} SYMBOLIC)
   endforeach()
+  file(CREATE_LINK ${sources}/integrations ${package}/integrations SYMBOLIC)
+  # Other packages find the adapters through the entry points in this metadata.
+  set(project ${PROJECT_SOURCE_DIR}/pyproject.toml)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${project})
+  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/scripts/write-metadata
+                          ${project} ${PROJECT_VERSION} ${folder} COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 shardwire_stage_python_package(shardwire_python ${CMAKE_CURRENT_BINARY_DIR})
 

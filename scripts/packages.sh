@@ -58,7 +58,7 @@ need_python() {
   local wanted=$ROOT/scripts/requirements-$1.txt home=$CACHE/python-$1
   if ! cmp -s "$wanted" "$home/installed.txt"; then
     need_packages python3-venv ca-certificates
-    say "installing $(xargs <"$wanted") into $home"
+    say "installing scripts/requirements-$1.txt into $home"
     "$(command -v /usr/bin/python3 || command -v python3)" -m venv "$home"
     "$home/bin/pip" install --quiet --no-cache-dir -r "$wanted" >&2
     # Those that would bring a GPU's build of something that the list has for the CPU.

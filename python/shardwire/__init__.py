@@ -27,6 +27,7 @@ from ._groups import Group
 from ._launch import attach, spawn_procs
 from ._meshes import ActorMesh, ProcMesh
 from ._metrics import metrics
+from ._offered import OfferedTensor, list_offered
 from ._runtime import init
 from ._scanner import Segment, release_idle_registrations, set_scanner, torch_segments
 from ._shardings import Sharding, Table, plan_from_torchrec
@@ -60,6 +61,7 @@ __all__ = [
     "LocalShard",
     "MismatchError",
     "NotFoundError",
+    "OfferedTensor",
     "PeerLostError",
     "PlanError",
     "ProcMesh",
@@ -80,6 +82,7 @@ __all__ = [
     "empty",
     "endpoint",
     "init",
+    "list_offered",
     "metrics",
     "open_checkpoint",
     "plan_from_torchrec",

@@ -63,7 +63,7 @@ class PublisherHandle:
         return f"<shardwire.PublisherHandle at {_core.describe_publisher(self._bytes)}>"
 
 
-def _sources(handles: Iterable[PublisherHandle]) -> list[bytes]:
+def as_sources(handles: Iterable[PublisherHandle]) -> list[bytes]:
     given = list(handles) if isinstance(handles, Iterable) else [handles]
     for one in given:
         if not isinstance(one, PublisherHandle):
@@ -240,7 +240,7 @@ class Subscriber:
         group: Any = None,
     ) -> None:
         runtime = _runtime.current()
-        handles = _sources(sources)
+        handles = as_sources(sources)
         if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
             raise TypeError("a hook runs on a thread of its own; pass a function that is not async")
         ignore, group = as_globs(ignore), as_group(group)
@@ -337,7 +337,7 @@ class Subscriber:
 
     def set_sources(self, sources: Iterable[PublisherHandle]) -> None:
         """Replaces the sources, also for a pull that is under way."""
-        self._native.set_sources(_sources(sources))
+        self._native.set_sources(as_sources(sources))
 
     def invalidate(self) -> None:
         """Gives up the held version and the weights' registrations, so they can be freed."""

@@ -1,0 +1,1 @@
+"""Adapters for engines and trainers. Importing this package imports none of their frameworks."""
