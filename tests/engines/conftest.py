@@ -5,10 +5,13 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
 from harness import BIN
 
 HERE = Path(__file__).parent
-FOLDERS = [str(one) for one in (BIN.parent / "python", HERE, HERE / "vllm_cpu")]
+FOLDERS = [
+    str(one) for one in (BIN.parent / "python", HERE, HERE / "vllm_cpu", HERE.parent / "command")
+]
 
 # vLLM reads these when it is imported, and its workers inherit them.
 sys.path[:0] = FOLDERS
@@ -26,3 +29,13 @@ os.environ.update(
     TORCHDYNAMO_DISABLE="1",
     OMP_NUM_THREADS="1",
 )
+
+
+@pytest.fixture(scope="session")
+def trainer():
+    from trainer import Rank, Trainer
+
+    import shardwire as sw
+
+    with sw.spawn_procs({"dp": 2}, torch_env=True) as procs:
+        yield Trainer(procs.spawn("trainer", Rank))

@@ -3,12 +3,49 @@
 The code that loads weights stays vLLM's own.
 """
 
+import os
+
 import torch
 import torch.nn.functional as F
 
 
 def platform():
     return "vllm_torch_cpu_platform.TorchCpuPlatform"
+
+
+def repacks():
+    """Whether experts take FlashInfer's format, which has up before gate in the same shape."""
+    return "TEST_BED_REPACKS" in os.environ
+
+
+def _choose_expert_format():
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+    convert = method.convert_to_unquantized_kernel_format
+
+    def convert_as_chosen(backend, **weights):
+        return convert(type(backend).FLASHINFER_CUTLASS if repacks() else backend, **weights)
+
+    method.convert_to_unquantized_kernel_format = convert_as_chosen
+
+
+def _register_fp8_kernel():
+    from vllm.model_executor.kernels.linear import register_linear_kernel
+    from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
+    from vllm.platforms import PlatformEnum
+
+    class DequantizingKernel(Fp8BlockLinearKernel):
+        apply_input_quant = False
+
+        @classmethod
+        def is_supported(cls, *_, **__):
+            return True, None
+
+        def apply_block_scaled_mm(self, A, B, As, Bs):
+            scales = Bs.repeat_interleave(128, 0).repeat_interleave(128, 1)
+            return A.float() @ (B.float() * scales[: B.shape[0], : B.shape[1]]).T
+
+    register_linear_kernel(DequantizingKernel, PlatformEnum.CPU, "fp8_block")
 
 
 def _rows(idx, start):
@@ -54,7 +91,7 @@ def prepare_mrope_positions_cpu(pos, prefill_pos, delta, idx, start, prefill, do
 
 
 def combine_sampled_and_draft_tokens_cpu(ids, idx, last, start, lens, prefill, *_):
-    for b, r, s, e in _rows(idx, start):
+    for b, r, _s, e in _rows(idx, start):
         if lens[b] > prefill[r]:
             ids[e - 1] = last[r].item()
     return start[1 : len(idx) + 1].long() - 1
@@ -146,7 +183,8 @@ def cpu_fused_moe(out, x, w13, w2, b13, b2, weights, ids, act, _, skip_weighted=
             gate, up = h[:, ::2].clamp(max=7), h[:, 1::2].clamp(-7, 7)
             h = (up + 1) * gate * (1.702 * gate).sigmoid()
         else:
-            h = F.silu(h.chunk(2, 1)[0]) * h.chunk(2, 1)[1]
+            gate, up = h.chunk(2, 1)[:: -1 if repacks() else 1]
+            h = F.silu(gate) * up
         h = F.linear(h, w2[e], None if b2 is None else b2[e]).float()
         total.index_add_(0, rows, h if skip_weighted else h * weights[rows, k, None])
     out.copy_(total)
@@ -158,6 +196,9 @@ def install():
     for name, one in globals().items():
         if name.startswith("cpu_") or name.endswith("_cpu"):
             setattr(_cpu_ops, name, one)
+    _choose_expert_format()
+    if "TEST_BED_FP8" in os.environ:  # Importing the kernels takes seconds.
+        _register_fp8_kernel()
     torch.ops._C.init_cpu_memory_env = lambda _: None
     if not hasattr(torch.accelerator, "_real_synchronize"):
         torch.accelerator._real_synchronize = torch.accelerator.synchronize

@@ -1,0 +1,123 @@
+"""The two ways in which a worker's shard arrives: in its parameters, or for `load_weights`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import LocalShard, PublisherHandle, Subscriber
+from ..._errors import plan_error
+from ..._overflow import check_cast
+from .._checkpoint_tensors import CheckpointTensor
+from ._load_plan import LoadPlan
+from ._twin import Region, own_tensor
+
+Fetched = tuple[str, list[torch.Tensor]]
+"""A tensor's name, and the values of its boxes."""
+
+
+class InPlace:
+    """Pulls the plan's copies straight into the model's memory."""
+
+    def __init__(
+        self,
+        model: Any,
+        plan: LoadPlan,
+        tensors: Mapping[str, CheckpointTensor],
+        sources: Sequence[PublisherHandle],
+    ) -> None:
+        self._model, self._plan = model, plan
+        copies = [one for some in plan.copies.values() for one in some]
+        regions = [*(one.region for one in copies), *(region for region, _ in plan.constants)]
+        self._names = list(dict.fromkeys(one.name for one in regions))
+        self._live = {name: self._checked(name) for name in self._names}
+        self._addresses = [one.data_ptr() for one in self._live.values()]
+        shards: dict[str, list[LocalShard]] = defaultdict(list)
+        for name, some in plan.copies.items():
+            for (offset, _), region in some:
+                for source, shard in tensors[name].shards(offset, self._view(region)):
+                    shards[source].append(shard)
+        self.subscriber = Subscriber(sources, dict(shards), ignore="*")
+
+    def has_moved(self) -> bool:
+        return self._addresses != [own_tensor(self._model, one).data_ptr() for one in self._names]
+
+    def check_layouts(self) -> None:
+        """For once vLLM has put the parameters back into their checkpoint layout."""
+        for name in self._names:
+            live, form = own_tensor(self._model, name), self._plan.forms[name]
+            if (live.shape, live.stride(), live.dtype) != (form.shape, form.stride(), form.dtype):
+                raise _not_in_place(name)
+
+    def write_constants(self) -> None:
+        """Sleep may have discarded them."""
+        for region, value in self._plan.constants:
+            self._view(region)[...] = value
+
+    def _checked(self, name: str) -> torch.Tensor:
+        live = own_tensor(self._model, name)
+        if live is None:
+            raise _not_in_place(name)
+        start = live.storage_offset() * live.element_size()
+        if live.untyped_storage().nbytes() < start + self._plan.forms[name].nbytes:
+            raise _not_in_place(name)
+        return live.detach()
+
+    def _view(self, region: Region) -> torch.Tensor:
+        live = self._live[region.name]
+        start = live.storage_offset() * live.element_size() // region.dtype.itemsize
+        view = torch.empty(0, dtype=region.dtype, device=live.device)
+        return view.set_(live.untyped_storage(), start + region.offset, region.shape, region.stride)
+
+
+def _not_in_place(name: str) -> Exception:
+    return plan_error(
+        name,
+        "vLLM cannot give this parameter its checkpoint layout again; start the engine with "
+        "VLLM_RELOAD_MODE=layerwise",
+    )
+
+
+class Streamed:
+    """Fetches the needed boxes of some tensors, one layer after another."""
+
+    def __init__(
+        self, plan: LoadPlan, tensors: Mapping[str, CheckpointTensor], names: Iterable[str]
+    ) -> None:
+        self._plan, self._tensors = plan, tensors
+        # A layer's names have one prefix, and vLLM keeps its tensors until it has them all.
+        self.names = sorted(names)
+        self._parts = [
+            part
+            for name in self.names
+            for box in plan.boxes[name]
+            for part in tensors[name].parts(*box)
+        ]
+
+    def open(
+        self, sources: Sequence[PublisherHandle], version: int, device: Any, timeout: float | None
+    ) -> Any:
+        from ... import stream
+
+        return stream(sources, version, parts=self._parts, device=device, timeout=timeout)
+
+    def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:
+        values = (tensor for _, tensor in parts)
+        for name in self.names:
+            boxes = [self._tensors[name].assemble(*box, values) for box in self._plan.boxes[name]]
+            for one in boxes if name in self._plan.dtypes else ():
+                check_cast(name, one, torch.empty(0, dtype=self._plan.dtypes[name]))
+            yield name, boxes
+
+    def for_loader(self, fetched: Iterable[Fetched]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors, of which only the boxes that the loader is proved to read have values."""
+        for name, boxes in fetched:
+            if boxes[0].shape == (shape := self._tensors[name].shape):
+                yield name, boxes[0]
+                continue
+            whole = boxes[0].new_empty(shape)
+            for (offset, size), values in zip(self._plan.boxes[name], boxes, strict=True):
+                ends = zip(offset, size, strict=True)
+                whole[tuple(slice(start, start + count) for start, count in ends)] = values
+            yield name, whole

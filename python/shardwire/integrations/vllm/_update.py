@@ -1,0 +1,231 @@
+"""Brings a version from publishers into one worker's model."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ... import LocalShard, OfferedTensor, PublisherHandle, Subscriber, list_offered
+from ..._destinations import fits
+from ..._errors import plan_error
+from .._checkpoint_tensors import CheckpointTensor, checkpoint_tensors
+from ._coverage import check_sources_are_taken
+from ._fetching import Fetched, InPlace, Streamed
+from ._load_plan import LoadPlan
+from ._release import vllm_interface
+from ._workers import together
+
+with vllm_interface():
+    from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+
+_COMPARED_ROWS = 8
+_DEFAULT_WAIT = 300.0
+
+
+@dataclass
+class Delivery:
+    """A version that is ready to be written. Until then the weights are as they were."""
+
+    version: int
+    timeout: float | None
+    is_staged: bool
+    fetched: Iterable[Fetched] = ()
+    stream: Any = None
+
+    def close(self) -> None:
+        if self.stream is not None:
+            self.stream.close()
+
+
+class Update:
+    """Every worker of an engine has one, and calls `agree`, `plan` and `load` with the others."""
+
+    def __init__(
+        self,
+        model: Any,
+        model_config: Any,
+        device: Any,
+        sources: Sequence[PublisherHandle],
+        ignore: Sequence[str] = (),
+        keep: Sequence[str] = (),
+    ) -> None:
+        self._model, self._config, self._device = model, model_config, device
+        self._sources, self._ignore = sources, ignore
+        self._keep = [*keep, *(getattr(model_config, "sleep_preserve_parameter_names", ()) or ())]
+        self._is_direct = reloads_directly(model)
+        self._offered: list[OfferedTensor] | None = None
+        self._tensors: dict[str, CheckpointTensor] = {}
+        self._in_place: InPlace | None = None
+        self.report: dict[str, int] = {}
+        """The bytes of the last version that was written."""
+
+    @property
+    def is_planned(self) -> bool:
+        return self._offered is not None
+
+    def load(self, version: int | None = None, timeout: float | None = None) -> int:
+        """Fills a model that vLLM has made, and has not yet processed."""
+        self._is_direct = not any(one.is_meta for one in self._model.parameters())
+        with contextlib.closing(self):
+            version = self.agree(version, timeout)
+            together(lambda: self._write(self.prepare(version, timeout)))
+        return version
+
+    def agree(self, version: int | None, timeout: float | None) -> int:
+        """Waits for the version, or chooses the newest, and plans for the tensors that it has."""
+        found = together(lambda: (self._wait_for(version, timeout), self.is_outdated(timeout)))
+        if any(is_outdated for _, is_outdated in found):
+            self.plan(timeout)
+        return max(number for number, _ in found)
+
+    def is_outdated(self, timeout: float | None) -> bool:
+        return self._offered != list_offered(self._sources, timeout)
+
+    def plan(self, timeout: float | None) -> None:
+        self.close()
+        self._offered, offered = None, []
+
+        def plan_own() -> Any:
+            offered.extend(list_offered(self._sources, timeout))
+            kept = [one for one in offered if not fits(one.name, self._ignore)]
+            self._tensors = checkpoint_tensors(self._config.hf_config, kept)
+            self._plan = LoadPlan(self._model, self._tensors, self._keep)
+            return self._plan.boxes
+
+        shapes_taken = together(plan_own)
+        check_sources_are_taken(
+            {name: one.shape for name, one in self._tensors.items()}, shapes_taken
+        )
+        in_place = self._plan.copies if self._is_direct else {}
+        self._streamed = Streamed(self._plan, self._tensors, self._plan.boxes.keys() - in_place)
+        self._offered = offered
+
+    def connect(self) -> None:
+        """Finds the parameters' memory, which only the thread that runs the model may do."""
+        if self._in_place and self._in_place.has_moved():
+            self.close()
+        if self._is_direct and not self._in_place:
+            self._in_place = InPlace(self._model, self._plan, self._tensors, self._sources)
+
+    def prepare(self, version: int, timeout: float | None) -> Delivery:
+        """Meets every error that can be met before the first byte is written."""
+        self.connect()
+        self._check_ties(version, timeout)
+        if self._in_place:
+            self._in_place.subscriber.available(version - 1, timeout or _DEFAULT_WAIT).get()
+        delivery = Delivery(version, timeout, is_staged=False)
+        if self._streamed.names:
+            delivery.stream = self._streamed.open(self._sources, version, self._device, timeout)
+            delivery.fetched = self._streamed.boxes_from(delivery.stream)
+        return delivery
+
+    def stage(self, version: int, timeout: float | None) -> Delivery | None:
+        """Fetches into a second copy, on any thread. It gives None if the plan is outdated."""
+        in_place, streamed = self._in_place, self._streamed
+        self._wait_for(version, timeout)
+        if self.is_outdated(timeout):
+            return None
+        self._check_ties(version, timeout)
+        delivery = Delivery(version, timeout, is_staged=True)
+        with contextlib.closing(delivery):
+            if streamed.names:
+                delivery.stream = streamed.open(self._sources, version, self._device, timeout)
+            if in_place:
+                if any(hasattr(one, "fill_on_reload") for one in self._plan.forms.values()):
+                    # A stage skips what the weights hold already, and vLLM is going to zero that.
+                    in_place.subscriber.invalidate()
+                in_place.subscriber.stage(version, timeout).get()
+            if streamed.names:
+                delivery.fetched = list(streamed.boxes_from(delivery.stream))
+        return delivery
+
+    def reload(self, delivery: Delivery) -> None:
+        """Writes a version within vLLM's own reload. After a failure the weights are a mixture."""
+        with self._reloading():
+            self._write(delivery)
+
+    def close(self) -> None:
+        """Ends the registrations of the model's memory, and frees the second copy."""
+        if self._in_place:
+            self._in_place.subscriber.close()
+        self._in_place = None
+
+    def _wait_for(self, version: int | None, timeout: float | None) -> int:
+        with Subscriber(self._sources, {}, ignore="*", relay=False) as subscriber:
+            return subscriber.pull(version, timeout).get()
+
+    def _check_ties(self, version: int, timeout: float | None) -> None:
+        """vLLM skips the head of a model that it has tied, even if the trainer's is its own."""
+        for alias, loaded in self._plan.aliases.items():
+            rows = [self._sample(name, version, timeout) for name in (alias, loaded)]
+            if rows[0] is None or rows[1] is None or not torch.equal(rows[0], rows[1]):
+                raise plan_error(
+                    alias,
+                    f"vLLM has tied it to '{loaded}', and the sources give them different values; "
+                    "tie them in the trainer, or start the engine with tie_word_embeddings false",
+                )
+
+    def _sample(self, name: str, version: int, timeout: float | None) -> torch.Tensor | None:
+        """The bytes of a few rows. A step of the optimizer changes every row of a head."""
+        if not (tensor := self._tensors[name]).is_copy:
+            return None
+        count, *rest = tensor.shape
+        places = range(0, count, -(-count // _COMPARED_ROWS))
+        rows = torch.empty(len(places), 1, *rest, dtype=tensor.dtype, device="cpu")
+        shards: dict[str, list[LocalShard]] = defaultdict(list)
+        for place, row in zip(places, rows, strict=True):
+            for source, shard in tensor.shards([place] + [0] * len(rest), row):
+                shards[source].append(shard)
+        with Subscriber(self._sources, dict(shards), ignore="*", relay=False) as subscriber:
+            subscriber.pull(version, timeout).get()
+        return rows.view(torch.uint8)
+
+    @contextlib.contextmanager
+    def _reloading(self) -> Iterator[None]:
+        start_reload(self._model)
+        try:
+            yield
+        except BaseException:
+            if not self._is_direct:
+                # A layer would count what it has buffered towards the next update, and end early.
+                for layer in self._model.modules():
+                    info = get_layerwise_info(layer)
+                    info.loaded_weights, info.load_numel = [], 0
+                finish_reload(self._model, self._config, self._device)
+            raise
+        finish_reload(self._model, self._config, self._device)
+
+    def _write(self, delivery: Delivery) -> None:
+        report = dict.fromkeys(["bytes_in_place", "bytes_through_loader"], 0)
+        with contextlib.closing(delivery), torch.no_grad():
+            if self._is_direct:
+                report["bytes_in_place"] = self._write_in_place(delivery)
+
+            def counted() -> Iterator[Fetched]:
+                for name, boxes in delivery.fetched:
+                    report["bytes_through_loader"] += sum(one.nbytes for one in boxes)
+                    yield name, boxes
+
+            if self._streamed.names:
+                self._model.load_weights(self._streamed.for_loader(counted()))
+        for name in self._plan.reported:
+            mark_loaded(self._model, name)
+        self.report = report
+
+    def _write_in_place(self, delivery: Delivery) -> int:
+        staged_with = self._in_place
+        self.connect()
+        assert self._in_place
+        self._in_place.check_layouts()
+        self._in_place.write_constants()
+        subscriber = self._in_place.subscriber
+        if delivery.is_staged and self._in_place is staged_with:
+            subscriber.commit()
+        else:
+            subscriber.pull(delivery.version, delivery.timeout).get()
+        return int(subscriber.last_pull["useful_bytes"])
