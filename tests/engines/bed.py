@@ -44,7 +44,8 @@ MODELS = {
     "deepseek_v3": ROUTED
     | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
     | {"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 512, "head_dim": 64}
-    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32},
+    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 ENGINE = {
     "enforce_eager": True,

@@ -104,7 +104,7 @@ def check_model_is_filled(
 def check_sources_are_taken(
     shapes: Mapping[str, Sequence[int]], by_worker: Sequence[Mapping[str, Sequence[Box]]]
 ) -> None:
-    """vLLM takes a part of a tensor that is too large, and skips a bias that it has no place for."""
+    """vLLM takes a part of a tensor that is too large, and skips a bias that its model lacks."""
     taken: dict[str, set[Box]] = {}
     for boxes in by_worker:
         for name, some in boxes.items():
