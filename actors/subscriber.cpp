@@ -16,20 +16,6 @@ sync::subscribing& as_subscriber(resident& self) {
   return static_cast<sync::subscribing&>(self);
 }
 
-expected<void> check_sources(const std::vector<publisher_handle>& sources) {
-  if (sources.empty())
-    return fail(errc::invalid_argument, "there is no source; pass the publishers' handles");
-  for (auto one = sources.begin(); one != sources.end(); ++one) {
-    if (one->owner.endpoints.empty() || (one->id == 0 && one->name.empty()))
-      return fail(errc::invalid_argument, "source {} is an empty handle; take one from a publisher",
-                  one - sources.begin());
-    if (auto same = std::find(sources.begin(), one, *one); same != one)
-      return fail(errc::invalid_argument, "sources {} and {} are the same; list each rank once",
-                  same - sources.begin(), one - sources.begin());
-  }
-  return {};
-}
-
 } // namespace
 
 struct subscriber::state {
@@ -54,9 +40,8 @@ struct subscriber::state {
 
   future<int64_t> fetch(bool is_staging, std::optional<int64_t> version,
                         std::optional<duration> timeout, gpu_stream stream) {
-    if (version && *version < 0)
-      return future<int64_t>::of(fail(
-          errc::invalid_argument, "version {} is negative; name none for the newest", *version));
+    if (auto checked = sync::check_version(version); !checked)
+      return future<int64_t>::of(unexpected{checked.error()});
     auto until = limit(timeout);
     return add({.limit = until,
                 .start =
@@ -76,7 +61,7 @@ struct subscriber::state {
 expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_handle> sources,
                                       const weights& live, subscriber_options options) {
   const auto& configured = host.transfers().core().options;
-  SHARDWIRE_CHECK(check_sources(sources));
+  SHARDWIRE_CHECK(sync::check_sources(sources));
   if (const auto& group = options.group; group && (group->rank < 0 || group->rank >= group->size))
     return fail(errc::invalid_argument, "rank {} is outside a group of {}; count ranks from 0",
                 group->rank, group->size);
@@ -161,7 +146,7 @@ pull_report subscriber::last_pull() const {
 }
 
 expected<void> subscriber::set_sources(std::vector<publisher_handle> sources) const {
-  SHARDWIRE_CHECK(check_sources(sources));
+  SHARDWIRE_CHECK(sync::check_sources(sources));
   state_->actor->post(
       [sources = std::move(sources)](resident& self) { as_subscriber(self).set_sources(sources); });
   return {};

@@ -24,6 +24,12 @@ struct subscriber_group {
   int64_t size = 1;
 };
 
+/// Takes the names of the sources' tensors, and gives for each the name by which a reader knows it,
+/// or nothing to leave it unread. It runs on a thread of its own, whenever the sources have
+/// changed, and cannot wait for a future.
+using renamer = std::function<expected<std::vector<std::optional<std::string>>>(
+    const std::vector<std::string>& names)>;
+
 struct subscriber_options {
   /// Globs of tensors that the sources offer and this subscriber does not read.
   std::vector<std::string> ignore;
@@ -39,6 +45,8 @@ struct subscriber_options {
   bool stages_on_host = false;
   /// With a group, every rank calls `pull`, or `stage`, and all get one version or all fail.
   std::optional<subscriber_group> group;
+  /// It comes first, so `ignore` has the new names.
+  renamer rename;
 };
 
 /// What one pull or stage did.

@@ -206,6 +206,14 @@ future<std::vector<offered_tensor>> runtime_ref::list_offered(
                 : future<std::vector<offered_tensor>>::of(unexpected{reader.error()});
 }
 
+future<weight_stream> runtime_ref::stream(std::vector<publisher_handle> sources,
+                                          stream_options options) const {
+  auto opening = state_->while_running([&] {
+    return weight_stream::open(*state_->residents, std::move(sources), std::move(options));
+  });
+  return opening ? *opening : future<weight_stream>::of(unexpected{opening.error()});
+}
+
 expected<table_set> runtime_ref::make_tables(std::vector<embedding_table> all,
                                              const table_plan& plan, table_options options) const {
   SHARDWIRE_TRY(host, meshes());

@@ -10,6 +10,7 @@
 #include "shardwire/actors/store.hpp"
 #include "shardwire/actors/subscriber.hpp"
 #include "shardwire/actors/table_set.hpp"
+#include "shardwire/actors/weight_stream.hpp"
 #include "shardwire/runtime/metrics.hpp"
 #include "shardwire/transport/engine.hpp"
 
@@ -77,6 +78,11 @@ public:
   /// The tensors of some publishers, which need not have published yet. Empty ones are left out.
   future<std::vector<offered_tensor>> list_offered(std::vector<publisher_handle> sources,
                                                    std::optional<duration> timeout = {}) const;
+
+  /// Whole tensors of one version, for an engine's own loader. It is done once that version is
+  /// leased.
+  future<weight_stream> stream(std::vector<publisher_handle> sources,
+                               stream_options options = {}) const;
 
   /// This rank's shards of a first plan, filled with zeros. It blocks until they are.
   expected<table_set> make_tables(std::vector<embedding_table> all, const table_plan& plan,

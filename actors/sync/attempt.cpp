@@ -1,7 +1,6 @@
 #include "shardwire/actors/sync/attempt.hpp"
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -218,9 +217,7 @@ void attempt::start_relaying() {
 
 /// Waiting for a laggard, a ring or a relay counts as progress. A transfer that is stuck does not.
 void attempt::note_progress() {
-  int64_t bytes = 0;
-  for (const auto& moved : own_.box.transfers().core().bytes_by_backend)
-    bytes += moved;
+  auto bytes = bytes_moved_by(own_.box.transfers());
   bool is_transferring =
       (relays_ && relays_->is_transferring()) || (reading_ && reading_->is_transferring());
   bool has_moved = std::exchange(bytes_seen_, bytes) != bytes;
@@ -247,10 +244,7 @@ void attempt::abort(const error& reason) {
 
 error attempt::delay() const {
   if (const auto* slowest = reading_ ? reading_->slowest() : nullptr)
-    return slowest->blame(
-        make_failure(errc::deadline,
-                     "version {} is still being read; check that it is running, or allow more time",
-                     leases_.version()));
+    return still_being_read(*slowest, leases_.version());
   return proof_ ? proof_->delay() : replicas_ ? replicas_->delay() : leases_.delay();
 }
 

@@ -17,7 +17,7 @@ holdings::holdings(mailbox& own, setup given)
       homes(std::move(given.homes)),
       live(wanted.buffers),
       landing(own, given.sizes),
-      sources(own, wanted.contents, options.ignore, given.sizes.slot_bytes),
+      sources(own, wanted.contents, options.ignore, given.sizes.slot_bytes, options.rename),
       relay(own, lender::role::relay, given.id, now(), own.transfers().core().options.max_hold,
             given.sizes) {
   relay.set_catalog(wanted.contents, is_all_shareable(wanted.buffers));

@@ -154,11 +154,24 @@ void lender::answer_digests(open_offer& open) {
       send(lease->second.line, std::get<digests>(one));
 }
 
+future<void> lender::start_check(open_offer& open) {
+  auto& writes = open.made.writes;
+  if (!writes)
+    return future<void>::of({});
+  std::vector<uint32_t> buffers;
+  for (const auto& one : open.being_checked) {
+    if (!one.buffers)
+      return writes->check();
+    buffers.insert(buffers.end(), one.buffers->begin(), one.buffers->end());
+  }
+  return writes->check_some(std::move(buffers));
+}
+
 void lender::confirm_checked(open_offer& open) {
   while (open.checking ? open.checking->done() : !open.to_check.empty()) {
     if (!open.checking) {
       open.being_checked = std::exchange(open.to_check, {});
-      open.checking = open.made.writes ? open.made.writes->check() : future<void>::of({});
+      open.checking = start_check(open);
       if (!open.checking->done())
         box_.watch(*open.checking);
       continue;
@@ -167,13 +180,17 @@ void lender::confirm_checked(open_offer& open) {
     if (!same && same.error().code == errc::mismatch)
       spoil(open, same.error());
     check_files(open);
-    for (auto ticket : open.being_checked)
+    for (const auto& [ticket, buffers] : open.being_checked) {
+      auto lease = leases_.all().find(ticket);
       if (!same) {
         revoke(ticket, same.error());
-      } else if (auto lease = leases_.all().find(ticket); lease != leases_.all().end()) {
+      } else if (lease != leases_.all().end() && buffers) {
+        send(lease->second.line, part_confirmed{ticket});
+      } else if (lease != leases_.all().end()) {
         send(lease->second.line, confirmed{ticket});
         end(ticket);
       }
+    }
   }
 }
 
@@ -256,7 +273,18 @@ void lender::on(line_id, const release& asked) {
 
 void lender::on(line_id, const confirm& asked) {
   if (auto* open = offer_leased_by(asked.ticket)) // Otherwise the reader has been told why not.
-    open->to_check.push_back(asked.ticket);
+    open->to_check.push_back({asked.ticket});
+}
+
+void lender::on(line_id, confirm_part& asked) {
+  auto* open = offer_leased_by(asked.ticket);
+  if (open == nullptr)
+    return;
+  if (std::ranges::any_of(asked.buffers,
+                          [&](auto one) { return one >= open->made.memory->views.size(); }))
+    return revoke(asked.ticket, unreadable_message());
+  packer_.end(asked.ticket);
+  open->to_check.push_back({asked.ticket, std::move(asked.buffers)});
 }
 
 void lender::on(line_id line, const ask_handles& asked) {

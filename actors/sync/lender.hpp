@@ -66,14 +66,19 @@ public:
   void lose(line_id line, const error& reason) override;
 
 private:
+  struct confirmation {
+    uint64_t ticket = 0;
+    std::optional<std::vector<uint32_t>> buffers; ///< Empty for all of them, which ends the lease.
+  };
+
   struct open_offer {
     offer made;
     digest_server digests;
     moment published = now();
     std::optional<moment> retracted;
     /// Leases to confirm. A check speaks only for the bytes that were read before it began.
-    std::vector<uint64_t> to_check;
-    std::vector<uint64_t> being_checked;
+    std::vector<confirmation> to_check;
+    std::vector<confirmation> being_checked;
     std::optional<future<void>> checking;
     std::optional<error> spoiled; ///< Why every reader is refused, once a check has failed.
 
@@ -85,6 +90,7 @@ private:
   void on(line_id line, const renew& asked);
   void on(line_id line, const release& asked);
   void on(line_id line, const confirm& asked);
+  void on(line_id line, confirm_part& asked);
   void on(line_id line, const ask_handles& asked);
   void on(line_id line, pack& asked);
   void on(line_id line, const join& asked);
@@ -97,6 +103,7 @@ private:
   open_offer* choose(const want& asked);
   open_offer* offer_leased_by(uint64_t ticket);
   void answer_digests(open_offer& open);
+  static future<void> start_check(open_offer& open);
   void confirm_checked(open_offer& open);
   void check_files(open_offer& open);
   void spoil(open_offer& open, const error& reason);

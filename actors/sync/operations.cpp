@@ -1,7 +1,5 @@
 #include "shardwire/actors/sync/operations.hpp"
 
-#include <unordered_set>
-
 #include "shardwire/actors/sync/agreement.hpp"
 #include "shardwire/actors/sync/hook_run.hpp"
 #include "shardwire/tensor/fail.hpp"
@@ -166,14 +164,7 @@ public:
 
 private:
   int64_t list(const sync_plan& plan) {
-    std::unordered_set<std::string_view> seen;
-    for (const auto& one : plan.listed) {
-      const auto& contents = *one->about().contents;
-      for (const auto& entry : contents.entries)
-        if (const auto& form = contents.forms[entry.form];
-            seen.insert(contents.name_of(entry)).second)
-          found_->push_back({contents.name_of(entry), form.memory.type, form.global_shape});
-    }
+    *found_ = tensors_in(catalogs_of(plan.listed));
     return std::ssize(*found_);
   }
 
@@ -225,6 +216,27 @@ std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result
 
 std::unique_ptr<operation> make_invalidation(holdings& own, promise<int64_t> result) {
   return std::make_unique<invalidation>(own, std::move(result));
+}
+
+expected<void> check_sources(const std::vector<publisher_handle>& sources) {
+  if (sources.empty())
+    return fail(errc::invalid_argument, "there is no source; pass the publishers' handles");
+  for (auto one = sources.begin(); one != sources.end(); ++one) {
+    if (one->owner.endpoints.empty() || (one->id == 0 && one->name.empty()))
+      return fail(errc::invalid_argument, "source {} is an empty handle; take one from a publisher",
+                  one - sources.begin());
+    if (auto same = std::find(sources.begin(), one, *one); same != one)
+      return fail(errc::invalid_argument, "sources {} and {} are the same; list each rank once",
+                  same - sources.begin(), one - sources.begin());
+  }
+  return {};
+}
+
+expected<void> check_version(std::optional<int64_t> version) {
+  if (version && *version < 0)
+    return fail(errc::invalid_argument, "version {} is negative; name none for the newest",
+                *version);
+  return {};
 }
 
 error too_late(error delay, duration timeout) {

@@ -31,6 +31,10 @@ std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result
 
 std::unique_ptr<operation> make_invalidation(holdings& own, promise<int64_t> result);
 
+/// For a caller's arguments.
+expected<void> check_sources(const std::vector<publisher_handle>& sources);
+expected<void> check_version(std::optional<int64_t> version);
+
 /// Turns what an operation was waiting for into its error.
 error too_late(error delay, duration timeout);
 

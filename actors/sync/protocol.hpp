@@ -54,6 +54,14 @@ using release = about_ticket<struct release_tag>;
 /// Ends a lease, and asks whether it has held until now.
 using confirm = about_ticket<struct confirm_tag>;
 
+/// Asks whether a lease has held until now for these buffers. It goes on, and gives up its ring.
+struct confirm_part {
+  uint64_t ticket = 0;
+  std::vector<uint32_t> buffers;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.buffers); }
+};
+
 struct ask_handles {
   uint64_t ticket = 0;
   std::vector<uint32_t> buffers;
@@ -143,7 +151,7 @@ struct group_progress {
 };
 
 using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
-                             ask_digests, group_progress>;
+                             ask_digests, group_progress, confirm_part>;
 
 // From the lender.
 
@@ -214,6 +222,7 @@ struct ended {
 
 using renewed = about_ticket<struct renewed_tag>;
 using confirmed = about_ticket<struct confirmed_tag>;
+using part_confirmed = about_ticket<struct part_confirmed_tag>;
 
 struct handles {
   uint64_t ticket = 0;
@@ -261,7 +270,7 @@ struct group_state {
 };
 
 using reply = std::variant<description, parked, grant, ended, renewed, confirmed, handles, packed,
-                           joined, digests, group_state>;
+                           joined, digests, group_state, part_confirmed>;
 
 std::string to_bytes(const request& message);
 std::string to_bytes(const reply& message);

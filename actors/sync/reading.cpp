@@ -1,11 +1,14 @@
 #include "shardwire/actors/sync/reading.hpp"
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire::sync {
 
-void reading::add(share& part, ticket& lease) {
-  legs_.push_back({part, lease});
+void reading::add(share& part, ticket& lease, lease_use use) {
+  lease.encoded_handles.reset();
+  lease.is_part_confirmed = false;
+  legs_.push_back({part, lease, use});
 }
 
 expected<bool> reading::advance() {
@@ -28,7 +31,7 @@ expected<bool> reading::advance(leg& one) {
   if (one.lease.failure)
     return unexpected{*one.lease.failure};
   if (one.is_confirming)
-    return one.lease.is_confirmed;
+    return one.lease.is_confirmed || one.lease.is_part_confirmed;
   if (!one.program)
     if (auto started = start(one); !started || !*started)
       return started;
@@ -43,7 +46,10 @@ expected<bool> reading::advance(leg& one) {
   }
   SHARDWIRE_TRY(is_unpacked, one.ring->advance());
   if (is_unpacked && !one.direct) {
-    one.lease.send(confirm{});
+    if (one.use == lease_use::last)
+      one.lease.send(confirm{});
+    else
+      one.lease.send(confirm_part{0, one.part.source_buffers()});
     one.is_confirming = true;
   }
   return false;
@@ -90,6 +96,19 @@ bool reading::is_transferring() const {
 
 const source* reading::slowest() const {
   return legs_.empty() ? nullptr : &legs_.front().lease.to();
+}
+
+error still_being_read(const source& slowest, int64_t version) {
+  return slowest.blame(make_failure(
+      errc::deadline,
+      "version {} is still being read; check that it is running, or allow more time", version));
+}
+
+int64_t bytes_moved_by(engine& transfers) {
+  int64_t bytes = 0;
+  for (const auto& moved : transfers.core().bytes_by_backend)
+    bytes += moved;
+  return bytes;
 }
 
 } // namespace shardwire::sync

@@ -11,8 +11,10 @@ public:
   reading(const read_context& context, buffer_mask needed)
       : context_(context), needed_(std::move(needed)) {}
 
+  enum class lease_use : uint8_t { last, goes_on };
+
   /// The lease must be granted, and outlive this.
-  void add(share& part, ticket& lease);
+  void add(share& part, ticket& lease, lease_use use = lease_use::last);
 
   /// False until it has succeeded, or has failed and memory is quiet.
   expected<bool> advance();
@@ -29,6 +31,7 @@ private:
   struct leg {
     share& part;
     ticket& lease;
+    lease_use use;
     bool has_asked = false;
     std::shared_ptr<const read_program> program;
     std::optional<future<transfer_report>> direct;
@@ -44,5 +47,11 @@ private:
   std::list<leg> legs_;
   std::optional<error> failure_;
 };
+
+/// What a reading that is late is waiting for.
+error still_being_read(const source& slowest, int64_t version);
+
+/// It rises while any transfer makes progress.
+int64_t bytes_moved_by(engine& transfers);
 
 } // namespace shardwire::sync

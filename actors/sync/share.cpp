@@ -17,6 +17,14 @@ share::share(std::shared_ptr<source> from, const catalog& wanted,
       packs_any_(!std::all_of(reads().begin(), reads().end(),
                               [this](const auto& read) { return is_direct(read); })) {}
 
+share share::restricted_to(const catalog& wanted, std::vector<planned_read> some) const {
+  auto made = *this;
+  made.wanted_ = &wanted;
+  made.restriction_ = std::move(some);
+  made.forget_programs();
+  return made;
+}
+
 bool share::is_current() const {
   const auto& said = from_->about();
   return from_->is_ready() && said.id == about_.id && said.catalog_id == about_.catalog_id &&
@@ -67,6 +75,14 @@ std::shared_ptr<const read_program> share::find(uint64_t source_memory, const st
     return nullptr;
   programs_.splice(programs_.begin(), programs_, found);
   return programs_.front();
+}
+
+std::vector<uint32_t> share::source_buffers() const {
+  std::vector<uint32_t> buffers;
+  buffers.reserve(reads().size());
+  for (const auto& read : reads())
+    buffers.push_back(source_buffer(read));
+  return buffers;
 }
 
 std::vector<uint32_t> share::direct_buffers(const buffer_mask& needed) const {

@@ -31,6 +31,9 @@ public:
   share(std::shared_ptr<source> from, const catalog& wanted, std::shared_ptr<const read_plan> plan,
         size_t index, int64_t own_slot_bytes);
 
+  /// The same share with only some of its reads. `wanted` may number its buffers in another way.
+  share restricted_to(const catalog& wanted, std::vector<planned_read> some) const;
+
   const std::shared_ptr<source>& from() const { return from_; }
   uint64_t catalog_id() const { return about_.catalog_id; }
 
@@ -55,6 +58,9 @@ public:
   std::shared_ptr<const read_program> find(uint64_t source_memory, const stock& target,
                                            const buffer_mask& needed);
 
+  /// The source's buffers that it reads, directly or not.
+  std::vector<uint32_t> source_buffers() const;
+
   /// The source's buffers whose handles `build` takes, in this order.
   std::vector<uint32_t> direct_buffers(const buffer_mask& needed) const;
 
@@ -63,7 +69,9 @@ public:
                                                       const std::vector<std::string>& handles);
 
 private:
-  const std::vector<planned_read>& reads() const { return plan_->by_source[index_]; }
+  const std::vector<planned_read>& reads() const {
+    return restriction_ ? *restriction_ : plan_->by_source[index_];
+  }
   uint32_t source_buffer(const planned_read& read) const;
   uint32_t target_buffer(const planned_read& read) const;
   bool is_direct(const planned_read& read) const;
@@ -74,6 +82,7 @@ private:
   const catalog* wanted_;
   std::shared_ptr<const read_plan> plan_;
   size_t index_;
+  std::optional<std::vector<planned_read>> restriction_;
   int64_t slot_bytes_;
   bool packs_any_;
   std::list<std::shared_ptr<const read_program>> programs_; ///< The last used comes first.

@@ -35,6 +35,10 @@ void file(ticket& into, const confirmed&) {
   into.is_confirmed = true;
 }
 
+void file(ticket& into, const part_confirmed&) {
+  into.is_part_confirmed = true;
+}
+
 void file(ticket& into, handles& news) {
   into.encoded_handles = std::move(news.encoded);
 }

@@ -42,6 +42,7 @@ public:
   std::optional<digests> digested;
   std::optional<group_state> group_news;
   bool is_confirmed = false;
+  bool is_part_confirmed = false;
   std::optional<error> failure;
   moment last_heard = now();
 

@@ -25,13 +25,26 @@ std::string signature_of(const catalog& wanted) {
   return fingerprint(writer.bytes);
 }
 
+catalog_list catalogs_of(const std::vector<std::shared_ptr<source>>& sources) {
+  catalog_list all;
+  all.reserve(sources.size());
+  for (const auto& one : sources)
+    all.push_back(one->about().contents);
+  return all;
+}
+
 source_set::source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
-                       int64_t slot_bytes)
+                       int64_t slot_bytes, const renamer& rename)
     : box_(box),
       wanted_(wanted),
       ignore_(std::move(ignore)),
       slot_bytes_(slot_bytes),
-      signature_(signature_of(wanted)) {}
+      signature_(signature_of(wanted)) {
+  if (rename) {
+    renaming_.emplace(box, rename);
+    ignore_.emplace_back(renaming::dropped_glob);
+  }
+}
 
 void source_set::assign(const std::vector<publisher_handle>& handles) {
   std::vector<std::shared_ptr<source>> next;
@@ -133,8 +146,16 @@ void source_set::do_without_silent_ones() {
 
 expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
     const std::vector<std::shared_ptr<source>>& live) {
-  SHARDWIRE_TRY(planned, plan_for(live, ignore_));
-  auto made = std::make_shared<sync_plan>(std::move(planned));
+  SHARDWIRE_TRY(has_names, renaming_ ? renaming_->advance(catalogs_of(sources_)) : true);
+  if (!has_names)
+    return nullptr;
+  auto prepared =
+      before_planning ? before_planning(renamed(catalogs_of(sources_))) : expected<void>{};
+  auto planned =
+      prepared.and_then([&] { return plan_for(live, renamed(catalogs_of(live)), ignore_); });
+  if (!planned)
+    return unexpected{renaming_ ? renaming_->explain(planned.error()) : planned.error()};
+  auto made = std::make_shared<sync_plan>(std::move(*planned));
   made->listed = sources_;
   std::erase_if(plans_, [](const auto& one) { return one.expired(); });
   plans_.push_back(made);
@@ -144,8 +165,9 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
     ids.push_back(one->about().id);
   std::sort(ids.begin(), ids.end());
   // Of tied names, `ignore` decides which is read.
-  made->lineage = fingerprint(
-      encode(signature_, ids, wanted_.ties.empty() ? std::vector<std::string>{} : ignore_));
+  made->lineage = fingerprint(encode(signature_, ids,
+                                     wanted_.ties.empty() ? std::vector<std::string>{} : ignore_,
+                                     renaming_ ? renaming_->signature() : ""));
   auto weight = [&](const auto& one) {
     return fingerprint(encode(made->lineage, one->about().id));
   };
@@ -157,18 +179,26 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
   return plan_ = std::move(made);
 }
 
+catalog_list source_set::renamed(catalog_list offers) const {
+  for (size_t i = 0; renaming_ && i < offers.size(); ++i)
+    offers[i] = renaming_->renamed(*offers[i]);
+  return offers;
+}
+
 expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+                                         catalog_list named,
                                          std::optional<std::vector<std::string>> ignore) {
   sync_plan made{.live = lenders};
   auto& [catalogs, options, reads] = made.planned;
   options = {.reader = static_cast<uint32_t>(random_id()),
              .ignore = std::move(ignore),
              .compares_replicas = true};
+  catalogs = std::move(named);
   std::vector<const catalog*> offers;
   for (const auto& one : lenders) {
     const auto& about = one->about();
     made.live_ids.push_back(about.id);
-    offers.push_back(catalogs.emplace_back(about.contents).get());
+    offers.push_back(catalogs[offers.size()].get());
     options.shortest_direct_runs.push_back(
         shortest_direct_run(about.where.transport, about.mappable));
   }
@@ -205,6 +235,8 @@ error source_set::delay() const {
   for (const auto& one : sources_)
     if (!one->is_ready())
       return one->blame({errc::deadline, "it has not answered; check that it is running"});
+  if (renaming_ && renaming_->is_running())
+    return {errc::deadline, "rename has not returned; make it faster, or allow more time"};
   return {errc::deadline, "the weights are still being registered; allow more time"};
 }
 
@@ -218,7 +250,7 @@ expected<std::shared_ptr<share>> source_set::relay(const publisher_handle& targe
   if (!is_ready)
     return nullptr;
   if (!part) {
-    SHARDWIRE_TRY(planned, plan_for({line}, std::nullopt));
+    SHARDWIRE_TRY(planned, plan_for({line}, {line->about().contents}, std::nullopt));
     part = std::make_shared<share>(std::move(planned.shares.front()));
   }
   return part;

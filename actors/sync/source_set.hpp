@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/actors/sync/renaming.hpp"
 #include "shardwire/actors/sync/share.hpp"
 
 namespace shardwire::sync {
@@ -9,9 +10,12 @@ struct replica_plan;
 /// Which bytes a reader wants, whatever their place in its memory.
 std::string signature_of(const catalog& wanted);
 
+/// What each last said that it has.
+catalog_list catalogs_of(const std::vector<std::shared_ptr<source>>& sources);
+
 /// A planner's inputs and its result.
 struct planned_reads {
-  std::vector<std::shared_ptr<const catalog>> offers;
+  catalog_list offers; ///< With the reader's names.
   plan_options options;
   std::shared_ptr<const read_plan> reads;
 };
@@ -36,7 +40,11 @@ struct sync_plan {
 class source_set {
 public:
   source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
-             int64_t slot_bytes);
+             int64_t slot_bytes, const renamer& rename = {});
+
+  /// For a reader that wants whatever there is, and so fills in `wanted` here. It gets the catalogs
+  /// of lost sources too, so that their tensors are missed.
+  std::function<expected<void>(const catalog_list& offers)> before_planning;
 
   void assign(const std::vector<publisher_handle>& handles);
 
@@ -73,15 +81,18 @@ private:
 
   expected<bool> reach(source& one);
   expected<std::shared_ptr<sync_plan>> replan();
+  /// Empty while names are being renamed.
   expected<std::shared_ptr<sync_plan>> adopt_plan(const std::vector<std::shared_ptr<source>>& live);
+  catalog_list renamed(catalog_list offers) const;
   expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& lenders,
-                               std::optional<std::vector<std::string>> ignore);
+                               catalog_list named, std::optional<std::vector<std::string>> ignore);
 
   mailbox& box_;
   const catalog& wanted_;
   std::vector<std::string> ignore_;
   int64_t slot_bytes_;
   std::string signature_;
+  std::optional<renaming> renaming_;
   name_lists names_;
   std::vector<std::shared_ptr<source>> sources_;
   std::shared_ptr<sync_plan> plan_;

@@ -6,19 +6,25 @@
 namespace shardwire::sync {
 namespace {
 
+/// `buffers` says which buffer each value is of. Empty, it stands for all of them.
 template <class T>
 expected<void> check_unwritten(const std::vector<T>& before, const std::vector<T>& after,
-                               const catalog& contents, int64_t version) {
+                               const weight_catalog& tensors, int64_t version,
+                               const std::vector<uint32_t>& buffers = {}) {
   if (before == after)
     return {};
-  buffer_mask written(before.size());
-  for (size_t i = 0; i < written.size(); ++i)
-    written[i] = before[i] != after[i];
+  buffer_mask written(tensors.buffers.size());
+  for (size_t i = 0; i < before.size(); ++i)
+    written[buffers.empty() ? i : buffers[i]] = before[i] != after[i];
   return unexpected{mismatch_of(
-      names_of_buffers(contents, written),
+      names_of_buffers(tensors.contents, written),
       fmt::format("the trainer wrote to it while version {} was published; call retract before "
                   "changing the tensors, or publish snapshots",
                   version))};
+}
+
+int64_t count_of(const std::shared_ptr<const uint32_t>& counter) {
+  return counter ? int64_t{__atomic_load_n(counter.get(), __ATOMIC_ACQUIRE)} : -1;
 }
 
 } // namespace
@@ -27,7 +33,7 @@ std::vector<int64_t> read_write_counts(const weight_catalog& tensors) {
   std::vector<int64_t> counts;
   counts.reserve(tensors.write_counters.size());
   for (const auto& counter : tensors.write_counters)
-    counts.push_back(counter ? int64_t{__atomic_load_n(counter.get(), __ATOMIC_ACQUIRE)} : -1);
+    counts.push_back(count_of(counter));
   return counts;
 }
 
@@ -63,13 +69,39 @@ digest_future write_check::take_sample() const {
 
 future<void> write_check::check() const {
   // The counters come first, since a write may also have freed the memory.
-  if (auto same =
-          check_unwritten(counts_, read_write_counts(*tensors_), tensors_->contents, version_);
+  if (auto same = check_unwritten(counts_, read_write_counts(*tensors_), *tensors_, version_);
       !same)
     return future<void>::of(same);
   return take_sample().then(
       [before = recorded_, tensors = tensors_, version = version_](const auto& after) {
-        return check_unwritten(*before.get(), after, tensors->contents, version);
+        return check_unwritten(*before.get(), after, *tensors, version);
+      });
+}
+
+future<void> write_check::check_some(std::vector<uint32_t> buffers) {
+  // An optimizer step that one tensor's small sample misses will still show in some of these.
+  constexpr size_t others = 32;
+  for (size_t i = 0; i < counts_.size(); i += counts_.size() / others + 1)
+    buffers.push_back(i);
+  std::ranges::sort(buffers);
+  buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());
+  if (!recorded_values_)
+    recorded_values_ = *recorded_.get();
+  std::vector<int64_t> counts_before;
+  std::vector<int64_t> counts_now;
+  std::vector<digest> before;
+  auto parts = std::make_shared<std::vector<digest_part>>();
+  for (auto one : buffers) {
+    counts_before.push_back(counts_[one]);
+    counts_now.push_back(count_of(tensors_->write_counters[one]));
+    before.push_back((*recorded_values_)[one]);
+    parts->push_back((*samples_)[one]);
+  }
+  if (auto same = check_unwritten(counts_before, counts_now, *tensors_, version_, buffers); !same)
+    return future<void>::of(same);
+  return digest_in_background(box_->transfers(), parts, version_)
+      .then([before, buffers, tensors = tensors_, version = version_](const auto& after) {
+        return check_unwritten(before, after, *tensors, version, buffers);
       });
 }
 

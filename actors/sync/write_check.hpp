@@ -26,6 +26,9 @@ public:
   /// Fails as `errc::mismatch` if the tensors have been written since they were recorded.
   future<void> check() const;
 
+  /// The same for these buffers and a few others, in a time that does not grow with the model.
+  future<void> check_some(std::vector<uint32_t> buffers);
+
 private:
   digest_future take_sample() const;
 
@@ -35,6 +38,8 @@ private:
   int64_t version_;
   std::vector<int64_t> counts_;
   digest_future recorded_;
+  std::optional<std::vector<digest>>
+      recorded_values_; ///< A future's result is copied at each look.
 };
 
 } // namespace shardwire::sync

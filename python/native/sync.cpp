@@ -1,8 +1,9 @@
-// Publishers and subscribers.
+// Publishers, subscribers and streams.
 
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
+#include "shardwire/actors/sync/listing.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/limits.hpp"
@@ -17,6 +18,7 @@ using weight_list = own<weights>;
 using publisher_object = own<publisher>;
 using checkpoint_object = own<checkpoint_source>;
 using subscriber_object = own<subscriber>;
+using stream_object = own<weight_stream>;
 
 /// A publisher reads its weights on the thread that calls it, where Python has just listed them.
 thread_local const weights* listed = nullptr;
@@ -168,11 +170,27 @@ expected<void> outcome_of_hook(const json& answer) {
   return fail_tensor(kind, answer.at(0).get<std::string>(), "{}", answer.at(1).get<std::string>());
 }
 
+/// Python answers with a list that has a name, or None, for each name.
+renamer renamer_of(const mailbox_object* rename) {
+  if (rename == nullptr)
+    return {};
+  return [box = closing_with_last_copy(**rename)](const std::vector<std::string>& names) {
+    return box->ask_and_wait(names).map([](const json& answer) {
+      std::vector<std::optional<std::string>> given;
+      for (const auto& one : answer)
+        given.push_back(one.is_null() ? std::nullopt : std::optional{one.get<std::string>()});
+      return given;
+    });
+  };
+}
+
 subscriber_object make_subscriber(
     const runtime_object& runtime, const std::vector<nb::bytes>& sources, const weight_list& live,
     globs ignore, const mailbox_object& hook, globs hook_changes, bool relay,
-    const std::optional<std::tuple<std::string, int64_t, int64_t>>& group) {
+    const std::optional<std::tuple<std::string, int64_t, int64_t>>& group,
+    const mailbox_object* rename) {
   subscriber_options options{std::move(ignore), {}, std::move(hook_changes), relay};
+  options.rename = renamer_of(rename);
   if (group)
     options.group = std::make_from_tuple<subscriber_group>(*group);
   options.hook = [box = closing_with_last_copy(*hook)](int64_t version) {
@@ -191,8 +209,7 @@ future_object keeping(const subscriber& open, const future<int64_t>& pending) {
   return wrap(pending);
 }
 
-nb::object last_pull(const subscriber_object& self) {
-  auto report = self->last_pull();
+nb::object as_dict(const pull_report& report) {
   json all = report.moved;
   all.update({{"packed_bytes", report.packed_bytes},
               {"relayed_bytes", report.relayed_bytes},
@@ -208,7 +225,7 @@ void bind_subscriber(nb::module_& core) {
   using seconds = std::optional<double>;
   nb::class_<subscriber_object>(core, "Subscriber")
       .def_static("make", make_subscriber, "runtime"_a, "sources"_a, "live"_a, "ignore"_a, "hook"_a,
-                  "hook_changes"_a, "relay"_a, "group"_a.none())
+                  "hook_changes"_a, "relay"_a, "group"_a.none(), "rename"_a = nb::none())
       .def(
           "pull",
           [](self_type self, number version, seconds timeout, intptr_t stream) {
@@ -238,7 +255,7 @@ void bind_subscriber(nb::module_& core) {
              return keeping(*self, self->commit(stream_at(stream)));
            })
       .def_prop_ro("version", [](self_type self) { return self->version(); })
-      .def("last_pull", last_pull)
+      .def("last_pull", [](self_type self) { return as_dict(self->last_pull()); })
       .def("set_sources",
            [](self_type self, const std::vector<nb::bytes>& sources) {
              or_raise(self->set_sources(handles_of(sources)));
@@ -248,14 +265,53 @@ void bind_subscriber(nb::module_& core) {
 }
 
 future_object list_offered(const runtime_object& runtime, const std::vector<nb::bytes>& sources,
-                           std::optional<double> timeout) {
+                           std::optional<double> timeout, bool by_layer) {
   auto pending = runtime->wire.list_offered(handles_of(sources), to_duration(timeout));
-  return wrap(pending, [](const auto& all) {
+  return wrap(pending, [by_layer](std::vector<offered_tensor> all) {
+    if (by_layer)
+      sync::sort_by_layer(all);
     nb::list rows;
     for (const auto& [name, type, shape] : all)
       rows.append(nb::make_tuple(to_text(name), to_text(traits_of(type).torch_name), shape));
     return rows;
   });
+}
+
+/// On the host, for a `gpu` of -1.
+future_object open_stream(
+    const runtime_object& runtime, const std::vector<nb::bytes>& sources,
+    std::optional<int64_t> version, globs ignore, const mailbox_object* rename,
+    const std::optional<std::vector<std::tuple<std::string, dims, dims>>>& parts, int gpu,
+    std::optional<double> timeout) {
+  stream_options options{version, std::move(ignore), renamer_of(rename)};
+  if (parts) {
+    options.parts.emplace();
+    for (const auto& [name, offset, shape] : *parts)
+      options.parts->push_back({name, {offset, shape}});
+  }
+  options.device = gpu < 0 ? device{} : device{device_kind::cuda, gpu};
+  options.timeout = to_duration(timeout);
+  auto handles = handles_of(sources);
+  const auto& wire = runtime->wire;
+  return wrap(without_gil([&] { return wire.stream(handles, std::move(options)); }),
+              [](const weight_stream& made) { return nb::cast(stream_object{made}); });
+}
+
+nb::object as_pair(const std::optional<streamed_tensor>& next) {
+  if (!next)
+    return nb::none();
+  return nb::make_tuple(to_text(next->name), tensor_object{{next->memory}});
+}
+
+void bind_stream(nb::module_& core) {
+  using self_type = const stream_object&;
+  nb::class_<stream_object>(core, "WeightStream")
+      .def_static("open", open_stream, "runtime"_a, "sources"_a, "version"_a.none(), "ignore"_a,
+                  "rename"_a.none(), "parts"_a.none(), "gpu"_a, "timeout"_a.none())
+      .def_prop_ro("version", [](self_type self) { return self->version(); })
+      .def("next", [](self_type self) { return wrap(self->next(), as_pair); })
+      .def("report", [](self_type self) { return as_dict(self->report()); })
+      .def("close", [](self_type self) { return wrap(self->close()); });
 }
 
 } // namespace
@@ -265,7 +321,9 @@ void bind_sync(nb::module_& core) {
   bind_publisher(core);
   bind_checkpoint_source(core);
   bind_subscriber(core);
-  core.def("list_offered", list_offered, "runtime"_a, "sources"_a, "timeout"_a = nb::none());
+  bind_stream(core);
+  core.def("list_offered", list_offered, "runtime"_a, "sources"_a, "timeout"_a = nb::none(),
+           "by_layer"_a = false);
   core.def("tell", [](const mailbox_object& box, int64_t token) { (*box)->tell(token); });
 }
 

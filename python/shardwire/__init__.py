@@ -35,6 +35,7 @@ from ._store import Store
 from ._sync import Publisher, PublisherHandle, Subscriber
 from ._tables import Tables, TableShard
 from ._tensors import empty
+from ._weight_stream import WeightStream, stream
 from ._weights import LocalShard
 
 __version__ = _core.version
@@ -76,6 +77,7 @@ __all__ = [
     "TableShard",
     "Tables",
     "VersionGoneError",
+    "WeightStream",
     "attach",
     "context",
     "current_rank",
@@ -89,5 +91,6 @@ __all__ = [
     "release_idle_registrations",
     "set_scanner",
     "spawn_procs",
+    "stream",
     "torch_segments",
 ]

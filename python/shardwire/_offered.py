@@ -1,11 +1,19 @@
 """Lists the tensors that publishers offer."""
 
+import fnmatch
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from . import _core, _runtime
 from ._futures import Future
 from ._sync import PublisherHandle, as_sources
+from ._weights import EXTRA_STATE
+from ._wrappers import SPARE
+
+NOT_WEIGHTS = [f"*{SPARE}*", EXTRA_STATE, f"*.{EXTRA_STATE}"]
+"""Globs of what a publisher offers only so that a module like its own can load it."""
+_NOT_WEIGHT = re.compile("|".join(map(fnmatch.translate, NOT_WEIGHTS)))
 
 
 class OfferedTensor(NamedTuple):
@@ -17,10 +25,24 @@ class OfferedTensor(NamedTuple):
     shape: tuple[int, ...]
 
 
+def is_weight(name: str) -> bool:
+    return not _NOT_WEIGHT.match(name)
+
+
+def list_everything(
+    sources: Iterable[PublisherHandle], timeout: float | None = None
+) -> list[OfferedTensor]:
+    """As `list_offered`, with the names that fit `NOT_WEIGHTS` too."""
+    pending = _core.list_offered(_runtime.current().native, as_sources(sources), timeout, True)
+    rows = Future[Any](pending, cancels=True).get()
+    return [OfferedTensor(name, dtype, tuple(shape)) for name, dtype, shape in rows]
+
+
 def list_offered(
     sources: Iterable[PublisherHandle], timeout: float | None = None
 ) -> list[OfferedTensor]:
-    """Waits for every source to answer. It needs no published version, and moves no tensor data."""
-    pending = _core.list_offered(_runtime.current().native, as_sources(sources), timeout)
-    rows = Future[Any](pending, cancels=True).get()
-    return [OfferedTensor(name, dtype, tuple(shape)) for name, dtype, shape in rows]
+    """The tensors that `stream` would yield, in its order.
+
+    It waits for every source to answer. It needs no published version, and moves no tensor data.
+    """
+    return [one for one in list_everything(sources, timeout) if is_weight(one.name)]

@@ -13,6 +13,7 @@ from typing import Any
 from . import _core
 from ._destinations import Destination, Layout, Offered
 from ._errors import ArgumentError, CancelledError, DeadlineError, Error, MismatchError, PlanError
+from ._renaming import Renaming
 
 _SLICE = 0.02
 # How long ranks may disagree on a shape, since they publish one after another.
@@ -108,7 +109,9 @@ class ReplanningSubscriber:
         destination: Destination,
         make: Callable[[list[bytes], Layout], _core.Subscriber],
         is_in_group: bool,
+        renaming: Renaming | None,
     ) -> None:
+        self._renaming = renaming
         self._is_in_group = is_in_group
         self._runtime = runtime
         self._sources = sources
@@ -294,7 +297,7 @@ class ReplanningSubscriber:
             if is_wanted():
                 raise
             return None
-        return offered
+        return self._renaming.of_offered(offered) if self._renaming else offered
 
     def _sources_disagree(self, operation: _Operation, tensor: str | None) -> bool:
         forms = {

@@ -17,6 +17,7 @@ from ._errors import ArgumentError, Error, MismatchError, PlanError
 from ._futures import Future
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
+from ._renaming import Rename, Renaming
 from ._replanning import ReplanningSubscriber
 from ._storage import StorageHold, YieldingHold
 from ._tensors import current_stream, dtype_name
@@ -165,7 +166,12 @@ class Publisher:
 
 
 def _destination_of(
-    weights: Any, handles: list[bytes], ignore: list[str], loader: Loader | None, keep: list[str]
+    weights: Any,
+    handles: list[bytes],
+    ignore: list[str],
+    loader: Loader | None,
+    keep: list[str],
+    renaming: Renaming | None,
 ) -> Destination:
     if isinstance(weights, Iterator):
         weights = _weights.as_mapping(weights)
@@ -174,7 +180,8 @@ def _destination_of(
 
         def list_offered() -> Any:
             pending = _core.list_offered(_runtime.current().native, handles, None)
-            return Future[Any](pending, cancels=True).get()
+            offered = Future[Any](pending, cancels=True).get()
+            return renaming.of_offered(offered) if renaming else offered
 
         return TracedDestination(weights, loader, list_offered, ignore, keep)
     if is_module(weights):
@@ -218,6 +225,9 @@ class Subscriber:
     that are not read. `hook(version)` runs when all bytes are in place, before the version counts
     as held, and may write to the weights that fit `hook_changes`.
 
+    `rename(name)` gives the name by which the weights or the loader know a source's tensor, or None
+    to leave it unread. It comes first, so `ignore` has the new names.
+
     `loader` is an engine's `load_weights(iterable of (name, tensor))`. It runs on
     placeholders: first to learn what goes where, and then at each version for its other effects. It
     must fill every parameter but those that fit `keep`.
@@ -232,6 +242,7 @@ class Subscriber:
         weights: Weights,
         *,
         ignore: Iterable[str] = (),
+        rename: Rename | None = None,
         loader: Loader | None = None,
         keep: Iterable[str] = (),
         hook: Callable[[int], object] | None = None,
@@ -244,8 +255,9 @@ class Subscriber:
         if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
             raise TypeError("a hook runs on a thread of its own; pass a function that is not async")
         ignore, group = as_globs(ignore), as_group(group)
+        self._renaming = renaming = None if rename is None else Renaming(rename)
         self._destination = destination = _destination_of(
-            weights, handles, ignore, loader, as_globs(keep)
+            weights, handles, ignore, loader, as_globs(keep), renaming
         )
         self._hook = hook
         self._hook_thread = threading.local()
@@ -260,6 +272,7 @@ class Subscriber:
             landing = destination.prepare(layout)
             written[:] = landing.listing.tensors
             box = runtime.serve("hook", functools.partial(_finish_version, weak, landing.staged))
+            names = renaming.serve() if renaming else None
             try:
                 return _core.Subscriber.make(
                     runtime.native,
@@ -270,13 +283,18 @@ class Subscriber:
                     changes,
                     relay,
                     group,
+                    names,
                 )
             except BaseException:
                 box.close()
+                if names:
+                    names.close()
                 raise
 
         self._native = (
-            ReplanningSubscriber(runtime.native, handles, destination, make, group is not None)
+            ReplanningSubscriber(
+                runtime.native, handles, destination, make, group is not None, renaming
+            )
             if destination.depends_on_sources
             else make(handles, {})
         )
@@ -301,7 +319,7 @@ class Subscriber:
     def stage(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """As `pull`, into a second copy. The weights stay as they are until `commit`."""
         self._refuse_in_hook()
-        return _future(self._native.stage(_number(version), timeout))
+        return self._keeping_names(self._native.stage(_number(version), timeout))
 
     def commit(self) -> int:
         """Applies the staged version, and gives its number."""
@@ -333,7 +351,7 @@ class Subscriber:
         With no timeout it waits for as long as the sources live. After the trainer has been
         replaced, it also gives a lower number than the one last pulled.
         """
-        return _future(self._native.available(_number(newer_than), timeout))
+        return self._keeping_names(self._native.available(_number(newer_than), timeout))
 
     def set_sources(self, sources: Iterable[PublisherHandle]) -> None:
         """Replaces the sources, also for a pull that is under way."""
@@ -360,6 +378,12 @@ class Subscriber:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Subscriber stays in its process; make one there from the handles")
+
+    def _keeping_names(self, pending: _core.Future) -> Future[int]:
+        """The operation may need `rename` after the caller has dropped this subscriber."""
+        if renaming := self._renaming:
+            _runtime.current().when_done(pending, lambda: renaming)
+        return _future(pending)
 
     def _refuse_in_hook(self) -> None:
         if getattr(self._hook_thread, "is_this_one", False):

@@ -1,0 +1,151 @@
+"""The tensors of one version, one after another, for an engine's own `load_weights`."""
+
+import operator
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from . import _core, _runtime
+from ._errors import ActorError, ArgumentError
+from ._futures import Future
+from ._offered import NOT_WEIGHTS, is_weight
+from ._renaming import Rename, Renaming
+from ._sync import PublisherHandle, as_globs, as_sources
+from ._tensors import to_array, to_torch
+
+Part = tuple[str, Sequence[int], Sequence[int]]
+
+_HOST = -1
+
+
+def _gpu_of(device: Any) -> int:
+    if device is None:
+        return _HOST
+    text = f"cuda:{device}" if type(device) is int else str(device)
+    if not (found := re.fullmatch(r"(cpu|cuda)(?::(\d{1,6}))?", text)):
+        raise ArgumentError(f"the device is {device!r}; name 'cpu', 'cuda' or 'cuda:N'")
+    if found[1] == "cpu":
+        return _HOST
+    if found[2]:
+        return int(found[2])
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_available() else 0
+
+
+def _as_part(given: Any) -> Part:
+    try:
+        name, offset, shape = given
+        if isinstance(name, str):
+            return name, list(map(operator.index, offset)), list(map(operator.index, shape))
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(
+        f"a part is {given!r:.100}; give (name, offset, shape), with a whole number for each "
+        "dimension"
+    )
+
+
+class WeightStream:
+    """What `stream` gives: an iterator of `(name, tensor)`, and a context manager that closes it.
+
+    Once it has failed, or was closed before its end, every `next` raises. So a loop over it ends
+    normally only after the last tensor.
+    """
+
+    def __init__(self, native: _core.WeightStream, unpickles: bool) -> None:
+        self._native = native
+        self._has_torch = "torch" in sys.modules
+        self._unpickles = unpickles
+
+    @property
+    def version(self) -> int:
+        return self._native.version
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What has been fetched so far, with the keys of `Subscriber.last_pull`."""
+        return self._native.report()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        if (found := Future[Any](self._native.next(), cancels=True).get()) is None:
+            self.close()
+            raise StopIteration
+        name, memory = found
+        try:
+            return name, self._value_of(memory)
+        except BaseException:  # Going on would skip this tensor.
+            self.close()
+            raise
+
+    def _value_of(self, memory: _core.Tensor) -> Any:
+        if not self._has_torch:
+            return to_array(memory)
+        tensor = to_torch(memory)
+        if self._unpickles and memory.dtype == "uint8":
+            from ._state_values import decode, is_encoded
+
+            # A module's sparse or quantized tensor, or a value that is no tensor.
+            if is_encoded(tensor):
+                return decode(tensor)
+        return tensor
+
+    def close(self) -> None:
+        """Ends the leases, and frees what was fetched ahead. Dropping the stream does so too."""
+        Future[None](self._native.close()).get()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a stream stays in its process; open one there from the handles")
+
+
+def stream(
+    sources: Iterable[PublisherHandle],
+    version: int | None = None,
+    *,
+    ignore: Iterable[str] = (),
+    rename: Rename | None = None,
+    parts: Iterable[Part] | None = None,
+    device: Any = None,
+    timeout: float | None = None,
+) -> WeightStream:
+    """Yields `(name, whole tensor)` of one version; by default the newest that all sources offer.
+
+    It returns once that version is leased, and then fetches ahead within `staging_budget`. The
+    tensors are the caller's to keep or change. They are PyTorch's if that is imported, and are on
+    `device`, by default the CPU. They come in the order of their names, with numbers as numbers.
+
+    `rename(name)` gives a source's tensor another name, or None to drop it. Tensors whose new names
+    fit a glob of `ignore` are left out. With `parts`, which are `(name, offset, shape)`, exactly
+    those boxes come, in that order. `timeout` is for this call, and then for each batch of bytes.
+    """
+    arguments: dict[str, Any] = {
+        "runtime": _runtime.current().native,
+        "sources": as_sources(sources),
+        "version": None if version is None else operator.index(version),
+        "ignore": [*as_globs(ignore), *NOT_WEIGHTS],
+        "parts": None if parts is None else [_as_part(one) for one in parts],
+        "gpu": _gpu_of(device),
+        "timeout": timeout,
+    }
+    # A table of the names from `list_offered` must be enough for `rename`.
+    renaming = None if rename is None else Renaming(rename, is_weight if parts is None else None)
+    box = renaming.serve() if renaming else None
+    try:
+        pending = _core.WeightStream.open(rename=box, **arguments)
+        return WeightStream(Future[Any](pending, cancels=True).get(), unpickles=parts is None)
+    except ActorError:
+        if renaming and renaming.failure:
+            raise renaming.failure from None
+        raise
+    finally:
+        if box:
+            box.close()
