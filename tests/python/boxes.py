@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 
 import shardwire as sw
+from shardwire._offered import list_everything
 from shardwire.integrations._checkpoint_tensors import checkpoint_tensors
 
 
@@ -36,7 +37,7 @@ def strided_target(shape, dtype):
 
 
 def assert_gives(handles, config, expected, tensors=None, **tolerances):
-    offered = sw.list_offered(handles)
+    offered = list_everything(handles)
     forms = {one.name: one for one in offered}
     tensors = tensors or checkpoint_tensors(config, offered)
     assert {name: (one.dtype, one.shape) for name, one in tensors.items()} == {

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ... import LocalShard, OfferedTensor, PublisherHandle, Subscriber, list_offered
+from ... import LocalShard, OfferedTensor, PublisherHandle, Subscriber
 from ..._destinations import fits
 from ..._errors import plan_error
+from ..._offered import list_everything
 from .._checkpoint_tensors import CheckpointTensor, checkpoint_tensors
 from ._coverage import check_sources_are_taken
 from ._fetching import Fetched, InPlace, Streamed
@@ -84,14 +85,14 @@ class Update:
         return max(number for number, _ in found)
 
     def is_outdated(self, timeout: float | None) -> bool:
-        return self._offered != list_offered(self._sources, timeout)
+        return self._offered != list_everything(self._sources, timeout)
 
     def plan(self, timeout: float | None) -> None:
         self.close()
         self._offered, offered = None, []
 
         def plan_own() -> Any:
-            offered.extend(list_offered(self._sources, timeout))
+            offered.extend(list_everything(self._sources, timeout))
             kept = [one for one in offered if not fits(one.name, self._ignore)]
             self._tensors = checkpoint_tensors(self._config.hf_config, kept)
             self._plan = LoadPlan(self._model, self._tensors, self._keep)
