@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _streams
 from ._errors import ArgumentError, PlanError
+from ._lora_notes import BY_EXPERT, MARK, LoraNotes
 from ._tensors import is_torch
 from ._weights import (
     EXTRA_STATE,
@@ -27,7 +28,7 @@ from ._weights import (
 )
 from ._wrappers import SPARE, is_module, is_within, merged_adapters
 
-ALWAYS_REPLICATED = [EXTRA_STATE, f"*.{EXTRA_STATE}", f"*.{SPARE}"]
+ALWAYS_REPLICATED = [EXTRA_STATE, f"*.{EXTRA_STATE}", f"*.{SPARE}", f"*{MARK}*", f"*{BY_EXPERT}"]
 """These cannot be sharded, so all ranks that offer one must agree on it."""
 
 
@@ -53,6 +54,7 @@ class Offer:
         is_of_module: bool,
         counts_writes: bool,
         last_pickles: Mapping[str, bytearray],
+        notes: Mapping[str, bytearray],
     ) -> None:
         self.listing = Listing({}, are_written=False)
         self.has_copies = False
@@ -73,6 +75,8 @@ class Offer:
             else:
                 for part in parts_of(value):
                     self._add(name, part, local_tensor(part))
+        for name, data in notes.items():
+            self._add_bytes(name, data)
         self.counters = None
         if self._counted:
             from ._write_counters import WriteCounters
@@ -132,6 +136,9 @@ class Offer:
             raise TypeError(
                 f"tensor '{name}': it cannot be pickled ({failure}); leave it out of the state dict"
             ) from failure
+        self._add_bytes(name, data)
+
+    def _add_bytes(self, name: str, data: bytearray) -> None:
         # New memory would make a zero-copy publisher register everything again.
         if self._last_pickles.get(name) == data:
             data = self._last_pickles[name]
@@ -168,6 +175,7 @@ class WeightSource:
         if self._captured:
             return self._captured[0]
         is_of_module, counts_writes = is_module(self._weights), True
+        notes: Mapping[str, bytearray] = {}
         if is_of_module:
             weights: Mapping[str, Any] = state_of(self._weights)
             # They are part of the base weights now, and a generator would apply them again.
@@ -175,12 +183,15 @@ class WeightSource:
                 weights = {
                     name: one for name, one in weights.items() if not is_within(f"{name}.", merged)
                 }
+            if "peft" in sys.modules:
+                lora = LoraNotes(self._weights, weights)
+                weights, notes = {**weights, **lora.views}, lora.notes
         else:
             given = self._weights() if callable(self._weights) else self._weights
             if isinstance(given, Iterator) and not _streams.only_lists(given):
                 weights, counts_writes = _streams.copied(given), False
             else:
                 weights = as_mapping(lambda: given)
-        offer = Offer(weights, is_of_module, counts_writes, self._pickles)
+        offer = Offer(weights, is_of_module, counts_writes, self._pickles, notes)
         self._pickles = offer.pickles
         return offer

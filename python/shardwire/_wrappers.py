@@ -67,6 +67,12 @@ def _is_tuner(module: Any) -> bool:
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTuner")
 
 
+def _is_tuner_layer(module: Any) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer") and (
+        "base_layer" in module._modules
+    )
+
+
 def _holds_only_an_adapted_model(module: Any) -> bool:
     return _members(module) == {"model"} and any(
         "base_layer" in part._modules for part in module.modules()
@@ -111,6 +117,13 @@ class Names:
         child, wrapped = _children(module)[last], self._wrapped_child(module)
         if last == wrapped:
             return Prefix(text, child, is_adapter)
+        if last == "base_layer" and not self._keeps_peft and _is_tuner_layer(child):
+            # PEFT adapts several parameters of one module by nesting a layer for each. Their
+            # adapters need `base_layer` to keep their names apart, but the module does not.
+            inner, base = path, child
+            while _is_tuner_layer(base):
+                inner, base = f"{inner}.base_layer", base.base_layer
+            self._prefixes.setdefault(inner, Prefix(text, base, is_adapter))
         if "modules_to_save" in _children(module) and not self._keeps_peft:
             # PEFT trains a copy of such a module, and computes with that.
             active = next(iter(getattr(module, "active_adapters", ())), None)
@@ -120,7 +133,8 @@ class Names:
             if child is not None and active in child._modules:
                 self._prefixes[f"{path}.{active}"] = Prefix(text, copies[active], is_adapter)
             return Prefix(f"{text}{last}.", child, True)
-        return Prefix(f"{text}{last}.", child, is_adapter or wrapped is not None)
+        is_beside = wrapped is not None or (last != "base_layer" and _is_tuner_layer(module))
+        return Prefix(f"{text}{last}.", child, is_adapter or is_beside)
 
     def _wrapped_child(self, module: Any) -> str | None:
         if _MAYBE_WRAPPED.isdisjoint(_children(module)):
