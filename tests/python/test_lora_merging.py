@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardwire as sw
 from shardwire import _lora_notes
+from shardwire._offered import list_everything
 from shardwire.integrations import _lora_merging
 from shardwire.integrations._checkpoint_tensors import checkpoint_tensors
 
@@ -45,7 +46,7 @@ def assert_merges(model, folder, **tolerances):
 
 def assert_computes_alike(publisher, model, tensors=None):
     """For a Llama, whose checkpoint has the names that it has in memory."""
-    offered = {one.name: one for one in sw.list_offered([publisher.handle])}
+    offered = {one.name: one for one in list_everything([publisher.handle])}
     tensors = tensors or checkpoint_tensors(model.config, list(offered.values()))
     whole = {
         name: torch.empty(one.shape, dtype=getattr(torch, one.dtype))
@@ -253,7 +254,7 @@ REFUSED = {
 
 def plan(weights, config):
     with sw.Publisher(weights, snapshot=False) as publisher:
-        return checkpoint_tensors(config, sw.list_offered([publisher.handle]))
+        return checkpoint_tensors(config, list_everything([publisher.handle]))
 
 
 @pytest.mark.filterwarnings("ignore")
