@@ -183,11 +183,12 @@ def test_a_narrowed_snapshot_keeps_the_scaling_exact(tmp_path):
         assert_gives([publisher.handle], model.config, expected)
 
 
-def test_other_subscribers_leave_the_notes_unread():
+@pytest.mark.parametrize("weights_of", [lambda model: model, lambda model: model.state_dict()])
+def test_a_generator_with_adapters_of_its_own_needs_no_notes(weights_of):
     trainer, generator = (adapted("mixtral", lora(target_parameters=EXPERTS)) for _ in range(2))
     for one in generator.parameters():
         one.data.zero_()
-    with sw.Publisher(trainer, snapshot=False) as publisher:
+    with sw.Publisher(weights_of(trainer), snapshot=False) as publisher:
         publisher.publish(1)
         sw.Subscriber([publisher.handle], generator).pull().get()
     torch.testing.assert_close(generator.state_dict(), trainer.state_dict(), rtol=0, atol=0)
