@@ -52,6 +52,20 @@ need_packages() {
   apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
+# Prints the path of a Python of that version. Debian has only one, so others come from conda-forge.
+find_python() {
+  local home=$CACHE/cpython-$1
+  if [[ ! -x $home/bin/python3 ]]; then
+    command -v micromamba >/dev/null ||
+      die "this needs Python $1, which micromamba would fetch; install micromamba, or link an installation of Python $1 with its headers as $home"
+    say "installing Python $1 into $home"
+    micromamba create --quiet -y -p "$home" -c conda-forge "python=$1" >&2 ||
+      die "micromamba could not install Python $1; see its message above"
+  fi
+  echo "$home/bin/python3"
+}
+
+# need_python NAME [VERSION OF PYTHON]
 # Makes the environment $CACHE/python-NAME from scripts/requirements-NAME.txt, and links it as
 # build/python-NAME. It lives outside the checkout because PyTorch takes gigabytes.
 need_python() {
@@ -59,7 +73,10 @@ need_python() {
   if ! cmp -s "$wanted" "$home/installed.txt"; then
     need_packages python3-venv ca-certificates
     say "installing scripts/requirements-$1.txt into $home"
-    "$(command -v /usr/bin/python3 || command -v python3)" -m venv "$home"
+    local python
+    python=$(command -v /usr/bin/python3 || command -v python3)
+    [[ -z ${2:-} ]] || python=$(find_python "$2")
+    "$python" -m venv "$home"
     "$home/bin/pip" install --quiet --no-cache-dir -r "$wanted" >&2
     # Those that would bring a GPU's build of something that the list has for the CPU.
     sed -n 's/^# no-deps: //p' "$wanted" |
