@@ -11,10 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _core
 from ._tensors import borrow, to_torch, why_not_plain
-from ._weights import LocalShard, is_wrapper_subclass, lacks_memory, local_tensor, parts_of
+from ._weights import (
+    PICKLE_MAGIC,
+    LocalShard,
+    is_wrapper_subclass,
+    lacks_memory,
+    local_tensor,
+    parts_of,
+)
 
-# Begins a tensor of bytes that stands for an object.
-_MAGIC = b"\x93shardwire pickle"
 _SMALLEST_PICKLE = 1024
 
 
@@ -128,7 +133,7 @@ def _pickled(value: Any) -> bytes:
 
 def encode(value: Any) -> bytearray:
     """Padded, since a change of size makes every subscriber plan again."""
-    data = bytearray(_MAGIC + _pickled(value))
+    data = bytearray(PICKLE_MAGIC + _pickled(value))
     step = max(_SMALLEST_PICKLE, 1 << max(len(data).bit_length() - 3, 0))
     return data + bytes(-len(data) % step)
 
@@ -136,11 +141,11 @@ def encode(value: Any) -> bytearray:
 def is_encoded(tensor: Any) -> bool:
     if type(tensor) is not torch.Tensor or tensor.dtype != torch.uint8 or tensor.ndim != 1:
         return False
-    return bytes(tensor[: len(_MAGIC)].tolist()) == _MAGIC
+    return bytes(tensor[: len(PICKLE_MAGIC)].tolist()) == PICKLE_MAGIC
 
 
 def decode(tensor: torch.Tensor) -> Any:
-    return pickle.loads(_bytes_of(tensor[len(_MAGIC) :]))
+    return pickle.loads(_bytes_of(tensor[len(PICKLE_MAGIC) :]))
 
 
 def fingerprint(value: Any) -> bytes:

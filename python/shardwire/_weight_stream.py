@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from . import _core, _runtime
-from ._errors import ActorError, ArgumentError
+from ._errors import ActorError, ArgumentError, plan_error
 from ._futures import Future
 from ._offered import NOT_WEIGHTS, is_weight
 from ._renaming import Rename, Renaming
 from ._sync import PublisherHandle, as_globs, as_sources
-from ._tensors import to_array, to_torch
+from ._tensors import is_torch, to_array, to_torch
+from ._weights import PICKLE_MAGIC
 
 Part = tuple[str, Sequence[int], Sequence[int]]
 
@@ -46,6 +47,14 @@ def _as_part(given: Any) -> Part:
     )
 
 
+def _is_pickle(memory: _core.Tensor, tensor: Any) -> bool:
+    """A module's sparse or quantized tensor travels as one, as does a value that is no tensor."""
+    if memory.dtype != "uint8" or len(memory.shape) != 1:
+        return False
+    values = tensor if hasattr(tensor, "tolist") else memoryview(memory.lend_bytes())
+    return bytes(values[: len(PICKLE_MAGIC)].tolist()) == PICKLE_MAGIC
+
+
 class WeightStream:
     """What `stream` gives: an iterator of `(name, tensor)`, and a context manager that closes it.
 
@@ -76,22 +85,21 @@ class WeightStream:
             raise StopIteration
         name, memory = found
         try:
-            return name, self._value_of(memory)
+            return name, self._value_of(name, memory)
         except BaseException:  # Going on would skip this tensor.
             self.close()
             raise
 
-    def _value_of(self, memory: _core.Tensor) -> Any:
+    def _value_of(self, name: str, memory: _core.Tensor) -> Any:
+        tensor = to_torch(memory) if self._has_torch else to_array(memory)
+        if not (self._unpickles and _is_pickle(memory, tensor)):
+            return tensor
         if not self._has_torch:
-            return to_array(memory)
-        tensor = to_torch(memory)
-        if self._unpickles and memory.dtype == "uint8":
-            from ._state_values import decode, is_encoded
+            raise plan_error(name, "it is an object of PyTorch's; import torch first, or ignore it")
+        from ._state_values import decode
 
-            # A module's sparse or quantized tensor, or a value that is no tensor.
-            if is_encoded(tensor):
-                return decode(tensor)
-        return tensor
+        value = decode(tensor)
+        return value.to(tensor.device) if is_torch(value) else value
 
     def close(self) -> None:
         """Ends the leases, and frees what was fetched ahead. Dropping the stream does so too."""

@@ -14,6 +14,8 @@ from ._wrappers import Names, is_instance, is_module, may_have_wrappers, unwrapp
 Weights = Mapping[str, Any] | Callable[..., Any]
 
 EXTRA_STATE = "_extra_state"
+PICKLE_MAGIC = b"\x93shardwire pickle"
+"""Begins a tensor of bytes that stands for an object."""
 
 # Most values are of these types, which a name tells sooner than `isinstance` does.
 _PLAIN_NAMES = {"Tensor", "Parameter"}

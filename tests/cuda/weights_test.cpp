@@ -100,6 +100,28 @@ TEST_P(gpu_sync, versions_arrive_cast_transposed_and_across_kinds_of_memory) {
   }
 }
 
+TEST_P(gpu_sync, a_stream_lands_on_the_device_that_it_names) {
+  weights offered;
+  for (int i = 0; i < 6; ++i)
+    offered.push_back(
+        {std::to_string(i), make({side, side / 4}, i, dtype::f32,
+                                 i % 2 == 0 ? memory_kind::gpu : memory_kind::ordinary)});
+  auto out = must(trainer->make_publisher(offered, publish_mode::zero_copy));
+  must(out.publish(1).get());
+  for (auto where : {device{device_kind::cuda, 0}, device{}}) {
+    auto stream = must(generator->stream({out.handle()}, {.device = where}).get(60s));
+    for (const auto& one : offered) {
+      auto got = must(stream.next().get(60s)).value().memory;
+      EXPECT_TRUE(got.device == where);
+      EXPECT_TRUE(bytes_of(got) == bytes_of(one.memory)) << one.name;
+    }
+  }
+  stream_options nothing{.parts = std::vector<tensor_part>{{"0", {{0, 0}, {0, 3}}}},
+                         .device = {device_kind::cuda, 0}};
+  auto empty = must(must(generator->stream({out.handle()}, nothing).get(60s)).next().get(60s));
+  EXPECT_EQ(empty.value().memory.geometry.shape, (dims{0, 3}));
+}
+
 TEST_P(gpu_sync, a_snapshot_is_narrowed_on_the_gpu) {
   auto source = filled_to_fit(make({side, side}, 1, dtype::f32), 1, dtype::bf16);
   auto out = must(trainer->make_publisher(weights{{"w", source}}, publish_mode::snapshot,

@@ -59,6 +59,18 @@ TEST(manual, weights_are_published_and_pulled) {
   EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(shards[0].memory));
 }
 
+TEST(manual, weights_are_streamed) {
+  const weights offered{{"w", random_tensor(1)}, {"critic.w", random_tensor(2)}};
+  std::map<std::string, std::string> loaded;
+  auto load = [&](const std::string& name, const view& one) { loaded[name] = elements_of(one); };
+#include "cpp-1.inc"
+  auto publisher = must(runtime.make_publisher(offered, publish_mode::snapshot));
+  must(publisher.publish(1).get());
+  const std::vector handles{publisher.handle()};
+#include "sync-2.inc"
+  EXPECT_EQ(loaded, (decltype(loaded){{"w", elements_of(offered[0].memory)}}));
+}
+
 TEST(manual, a_checkpoint_is_pulled) {
   temp_folder folder;
   auto path = folder.path() / "model.safetensors";
@@ -66,7 +78,7 @@ TEST(manual, a_checkpoint_is_pulled) {
   must(write_safetensors(path, stored));
   const weights live_weights{{"w", random_tensor(2)}};
 #include "cpp-1.inc"
-#include "sync-2.inc"
+#include "sync-3.inc"
   EXPECT_EQ(must(version), 0);
   EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(stored[0].tensor));
 }

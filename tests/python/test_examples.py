@@ -20,7 +20,9 @@ def test_the_quick_start(tmp_path):
     assert subprocess.check_output([sys.executable, tmp_path / "start.py"], text=True) == "True\n"
 
 
-@pytest.mark.parametrize("page, count", [("python", 4), ("tables", 1), ("store", 1)])
+@pytest.mark.parametrize(
+    "page, count", [("python", 4), ("other-engines", 1), ("tables", 1), ("store", 1)]
+)
 def test_the_manual(page, count):
     examples = blocks(f"docs/{page}.md", "python")
     assert len(examples) == count

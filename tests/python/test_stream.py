@@ -196,6 +196,20 @@ def test_only_weights_are_listed_and_streamed():
             assert_same(got, {name: model.state_dict()[name] for name in names})
 
 
+def test_a_pickled_tensor_never_passes_for_bytes():
+    with published(Odd()) as publisher:
+        run_script(
+            f"""
+            handle = sw.PublisherHandle.from_bytes({publisher.handle.to_bytes()!r})
+            try:
+                list(sw.stream([handle]))
+            except sw.PlanError as failure:
+                sys.exit(failure.tensor != "sparse")
+            sys.exit("it yielded the pickle")
+            """
+        )
+
+
 def test_of_pefts_two_copies_only_the_trained_one_is_streamed():
     from test_peft import llama  # Slow to import, and the ranks import this file.
 
