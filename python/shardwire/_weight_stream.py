@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from . import _core, _runtime
-from ._errors import ActorError, ArgumentError, plan_error
+from ._errors import ActorError, ArgumentError, CancelledError, Error, plan_error
 from ._futures import Future
 from ._offered import NOT_WEIGHTS, is_weight
 from ._renaming import Rename, Renaming
@@ -66,6 +66,7 @@ class WeightStream:
         self._native = native
         self._has_torch = "torch" in sys.modules
         self._unpickles = unpickles
+        self._has_lost_one = False
 
     @property
     def version(self) -> int:
@@ -80,15 +81,19 @@ class WeightStream:
         return self
 
     def __next__(self) -> tuple[str, Any]:
-        if (found := Future[Any](self._native.next(), cancels=True).get()) is None:
-            self.close()
-            raise StopIteration
-        name, memory = found
+        if self._has_lost_one:
+            raise CancelledError("the stream was interrupted, and has lost a tensor; open another")
+        found = None
         try:
-            return name, self._value_of(name, memory)
-        except BaseException:  # Going on would skip this tensor.
+            if (found := Future[Any](self._native.next(), cancels=True).get()) is not None:
+                return found[0], self._value_of(*found)
+        except BaseException as failure:
+            # The core repeats its own errors. It cannot see Ctrl-C or a failed conversion.
+            self._has_lost_one = found is not None or not isinstance(failure, Error)
             self.close()
             raise
+        self.close()
+        raise StopIteration
 
     def _value_of(self, name: str, memory: _core.Tensor) -> Any:
         tensor = to_torch(memory) if self._has_torch else to_array(memory)

@@ -247,6 +247,23 @@ def test_a_stream_that_was_closed_early_never_ends_quietly():
             next(stream)
 
 
+@pytest.mark.parametrize("names", ["a", "ab"])
+@pytest.mark.parametrize("moment", ["_futures.Future._result", "_weight_stream.to_torch"])
+def test_ctrl_c_never_skips_a_tensor_in_silence(monkeypatch, names, moment):
+    def interrupt(_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    publisher = published({name: torch.ones(2) for name in names})
+    stream = sw.stream([publisher.handle])
+    wait_until(lambda: stream.report["useful_bytes"])
+    monkeypatch.setattr(f"shardwire.{moment}", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        next(stream)
+    with pytest.raises(sw.CancelledError):
+        list(stream)
+
+
 def ones():
     return {f"w.{i}": torch.ones(1024) for i in range(60)}
 

@@ -84,6 +84,7 @@ protected:
 
   std::vector<publisher_handle> handles() const {
     std::vector<publisher_handle> all;
+    all.reserve(ranks.size());
     for (const auto& one : ranks)
       all.push_back(one.handle());
     return all;
