@@ -95,8 +95,10 @@ def offline(folder, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def post(url, body=None):
+def post(url, body=None, data_parallel_rank=None):
     headers = {"Content-Type": "application/json"}
+    if data_parallel_rank is not None:
+        headers["X-data-parallel-rank"] = str(data_parallel_rank)
     request = urllib.request.Request(url, json.dumps(body or {}).encode(), headers)
     with urllib.request.urlopen(request, timeout=600) as response:
         return json.load(response)
@@ -133,27 +135,30 @@ def served(folder, env=None, **options):
         server.wait()
 
 
-def generate(engine, count=6):
+def generate(engine, count=6, adapter=None, data_parallel_rank=None):
     """The tokens after the prompt, and their logprobs. It may use the prefix cache."""
     asked = {"temperature": 0, "max_tokens": count, "logprobs": 0, "ignore_eos": True}
     if isinstance(engine, str):
-        asked |= {"model": "tiny", "prompt": PROMPT, "return_token_ids": True}
+        asked |= {"model": adapter or "tiny", "prompt": PROMPT, "return_token_ids": True}
         asked |= {"return_tokens_as_token_ids": True}
-        (choice,) = post(f"{engine}/v1/completions", asked)["choices"]
+        (choice,) = post(f"{engine}/v1/completions", asked, data_parallel_rank)["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
     import vllm
 
     (result,) = engine.generate(
-        [{"prompt_token_ids": PROMPT}], vllm.SamplingParams(**asked), use_tqdm=False
+        [{"prompt_token_ids": PROMPT}],
+        vllm.SamplingParams(**asked),
+        use_tqdm=False,
+        lora_request=adapter,
     )
     (output,) = result.outputs
     pairs = zip(output.token_ids, output.logprobs, strict=True)
     return list(output.token_ids), [table[token].logprob for token, table in pairs]
 
 
-def logprob_error(engine, reference):
+def logprob_error(engine, reference, adapter=None, **options):
     """`reference(tokens)` gives the logprobs that the engine should have."""
-    tokens, got = generate(engine)
+    tokens, got = generate(engine, adapter=adapter, **options)
     wanted = reference(PROMPT + tokens)[len(PROMPT) - 1 :]
     assert len(got) == len(wanted) == 6
     return float((torch.tensor(got) - torch.tensor(wanted)).abs().max())

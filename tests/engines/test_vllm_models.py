@@ -1,11 +1,19 @@
 """After each version from an FSDP2 trainer, vLLM's logprobs are the trainer's."""
 
+import functools
+
 import bed
 import pytest
+import torch
+from safetensors.torch import save_file
+
+import shardwire as sw
+from shardwire.integrations.vllm import WeightSync
 
 TP = {"tensor_parallel_size": 2}
 REPACKS = {"TEST_BED_REPACKS": "1"}
 LAYERWISE = {"VLLM_RELOAD_MODE": "layerwise"}
+BLOCKS = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 
 # Each has the model, the engine's options and variables, and the most of the model's bytes that one
 # worker may fetch.
@@ -28,6 +36,8 @@ def test_logprobs_follow_the_trainer(case, trainer, tmp_path, monkeypatch):
     model = bed.tiny_model(kind)
     size = sum(one.nbytes for one in (*model.parameters(), *model.buffers()))
     with bed.offline(bed.saved(tmp_path, kind), **options) as llm:
+        loaded = functools.partial(bed.logprobs_of, bed.tiny_model(kind, seed=99))
+        assert bed.logprob_error(llm, loaded) < 1e-4, "the test bed computes this case wrongly"
         bed.connect(llm, handles)
         for version in (1, 2, 3):
             trainer.publish_step(version)
@@ -52,14 +62,48 @@ def test_online_quantisation_follows_the_trainer(trainer, tmp_path, monkeypatch)
     """The reference is the same engine, once it has loaded a checkpoint of those weights."""
     monkeypatch.setenv("TEST_BED_FP8", "1")
     options = {"quantization": "fp8_per_block", "dtype": "float16"} | TP
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
-    with bed.offline(bed.saved(tmp_path / "old", "llama", **sizes), **options) as llm:
+    with bed.offline(bed.saved(tmp_path / "old", "llama", **BLOCKS), **options) as llm:
         old = bed.generate(llm)
-        bed.connect(llm, trainer.start("llama", **sizes))
+        bed.connect(llm, trainer.start("llama", **BLOCKS))
         trainer.ranks.call_on.call("publisher", "publish", 1).get()
         bed.update(llm, 1)
         updated = bed.generate(llm)
-        bed.tiny_model("llama", **sizes).save_pretrained(tmp_path / "new")
+        bed.tiny_model("llama", **BLOCKS).save_pretrained(tmp_path / "new")
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "new")})
         assert bed.statuses(llm)[0]["version"] is None
         assert bed.generate(llm) == updated != old
+
+
+def save_in_fp8_blocks(model, folder):
+    """Gives the model the values that the checkpoint's codes and scales stand for."""
+    tensors = model.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        blocks = tensors[name].unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        blocks.copy_(codes.float() * scales)
+        tensors |= {name: codes.view(tensors[name].shape), f"{name}_scale_inv": scales[:, 0, :, 0]}
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_a_quantised_engine_takes_its_own_format_and_no_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_BED_FP8", "1")
+    old, new = (bed.tiny_model("llama", seed, **BLOCKS) for seed in (1, 2))
+    reference = functools.partial(bed.logprobs_of, new)
+    with bed.offline(save_in_fp8_blocks(old, tmp_path / "old"), dtype="float16", **TP) as llm:
+        with sw.open_checkpoint(save_in_fp8_blocks(new, tmp_path / "new")) as source:
+            assert bed.logprob_error(llm, reference) > 0.5
+            bed.connect(llm, [source.handle])
+            bed.update(llm, 0)
+        assert bed.logprob_error(llm, reference) < 0.03  # The engine computes in float16.
+        with WeightSync(old, llm) as sync, pytest.raises(Exception, match="weight_scale_inv"):
+            sync.update()
+        assert bed.logprob_error(llm, reference) < 0.03

@@ -97,3 +97,21 @@ def test_a_wrong_engine_is_named():
         WeightSync(model, "localhost:8000")
     with pytest.raises(TypeError, match="vllm.LLM"):
         WeightSync(model, 8000)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_every_data_parallel_engine_follows(trainer, kind, tmp_path):
+    """The engines of a dense model are independent, and those with experts step together."""
+
+    def errors():
+        return [bed.logprob_error(url, trainer.logprobs, data_parallel_rank=one) for one in (0, 1)]
+
+    trainer.ranks.build.call(kind).get()
+    with bed.served(bed.saved(tmp_path, kind), data_parallel_size=2) as url:
+        trainer.ranks.make_sync.call(url).get()
+        for calls in (["update"], ["stage", "commit"]):
+            trainer.step()
+            assert min(errors()) > 0.01
+            for one in calls:
+                trainer.sync(one)
+            assert max(errors()) < 1e-4

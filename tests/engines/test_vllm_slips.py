@@ -69,6 +69,7 @@ def test_a_missing_source_leaves_the_old_weights(llm, held, lacking, parameter):
     with offer(llm, weights), pytest.raises(sw.PlanError, match=f"{LAYER}.*{parameter}'"):
         bed.update(llm, 1)
     assert serves(llm, held)
+    assert llm.collective_rpc("has_incomplete_weight_update") == [False]
 
 
 @pytest.mark.parametrize(
@@ -121,6 +122,13 @@ def test_a_dead_trainer_leaves_the_old_weights(llm, held):
     with pytest.raises(sw.StaleHandleError):
         bed.update(llm, 1)
     assert serves(llm, held)
+
+
+def test_a_trainer_that_has_ended_after_its_start_blocks_no_other(llm):
+    llm.start_weight_update()
+    with WeightSync(model := new_model(), llm) as sync:
+        sync.update()
+    assert serves(llm, model)
 
 
 @pytest.mark.parametrize("sources", ["00", [], ["zz"], [7], ["00ff"]])
@@ -178,6 +186,16 @@ def test_a_checkpoint_is_a_source(llm, tmp_path):
         bed.connect(llm, [source.handle])
         bed.update(llm, None)
     assert serves(llm, model) and bed.statuses(llm)[0]["version"] == 0
+
+
+def test_a_tied_embedding_may_have_an_adapter_that_is_not_active(llm):
+    import peft
+
+    model = peft.get_peft_model(new_model(), peft.LoraConfig(target_modules=["q_proj"]))
+    model.add_adapter("idle", peft.LoraConfig(target_modules=["embed_tokens"]))
+    with WeightSync(model, llm) as sync:
+        sync.update()
+    assert serves(llm, model)
 
 
 def test_it_follows_a_trainer_that_gains_lora(llm):

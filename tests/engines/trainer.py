@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardwire as sw
-from shardwire.integrations.vllm import WeightSync
+from shardwire.integrations.vllm import AdapterSync, WeightSync
 
 
 class Rank(sw.Actor):
@@ -38,6 +38,10 @@ class Rank(sw.Actor):
     @sw.endpoint
     def make_sync(self, engines, **options):
         self.sync = WeightSync(self.model, engines, **options)
+
+    @sw.endpoint
+    def make_adapter_sync(self, engines, name):
+        self.sync = AdapterSync(self.model, engines, name)
 
     @sw.endpoint
     def step(self):

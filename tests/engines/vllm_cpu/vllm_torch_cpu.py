@@ -29,6 +29,19 @@ def _choose_expert_format():
     method.convert_to_unquantized_kernel_format = convert_as_chosen
 
 
+def _map_experts_to_local_ones():
+    """vLLM's CPU experts accept expert parallelism, and then give their kernel the global ids."""
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    apply = CPUUnquantizedExperts.apply
+
+    def apply_locally(self, *, topk_ids, expert_map, **others):
+        local = topk_ids if expert_map is None else expert_map[topk_ids]
+        return apply(self, topk_ids=local, expert_map=expert_map, **others)
+
+    CPUUnquantizedExperts.apply = apply_locally
+
+
 def _register_fp8_kernel():
     from vllm.model_executor.kernels.linear import register_linear_kernel
     from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
@@ -197,6 +210,7 @@ def install():
         if name.startswith("cpu_") or name.endswith("_cpu"):
             setattr(_cpu_ops, name, one)
     _choose_expert_format()
+    _map_experts_to_local_ones()
     if "TEST_BED_FP8" in os.environ:  # Importing the kernels takes seconds.
         _register_fp8_kernel()
     torch.ops._C.init_cpu_memory_env = lambda _: None

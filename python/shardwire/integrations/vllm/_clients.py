@@ -33,6 +33,9 @@ class Client:
     def resume(self) -> None:
         self._invoke("wake_up", ["scheduling"])
 
+    def list_adapter(self, name: str, path: str) -> None:
+        """Only a server keeps a list. The callers of an `LLM` name an adapter in each request."""
+
     def _invoke(self, method: str, *args: Any) -> Any:
         return getattr(self._engine, method)(*args)
 
@@ -70,17 +73,24 @@ class HttpClient(Client):
     def resume(self) -> None:
         self.post("resume", {})
 
-    def post(self, path: str, body: Any) -> bytes:
+    def list_adapter(self, name: str, path: str) -> None:
+        listed = json.loads(self.post("v1/models", None))["data"]
+        if not any((one["id"], one["root"]) == (name, path) for one in listed):
+            body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+            self.post("v1/load_lora_adapter", body, needs="VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+
+    def post(self, path: str, body: Any, needs: str = "VLLM_SERVER_DEV_MODE") -> bytes:
+        """With no body it is a GET. The server has the path only if the variable `needs` is set."""
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self._url}/{path}", json.dumps(body).encode(), headers)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self._url}/{path}", data, headers)
         try:
             with urllib.request.urlopen(request, timeout=self._timeout) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as refusal:
             if refusal.code == 404:
                 raise ArgumentError(
-                    f"{self._url} does not serve /{path}; start vllm serve with "
-                    "VLLM_SERVER_DEV_MODE=1"
+                    f"{self._url} does not serve /{path}; start vllm serve with {needs}=1"
                 ) from None
             cause = refusal.read().decode(errors="replace")
             raise ActorError(f"{self._url}/{path} failed: {cause}") from None
@@ -101,3 +111,11 @@ def client_of(engine: Any, timeout: float) -> Client:
         f"an engine is a {type(engine).__name__}; pass the URL of vllm serve, a vllm.LLM, or a Ray "
         "actor of one"
     )
+
+
+def offer_weights(engine: Any, timeout: float = 300) -> list[str]:
+    """Has a running engine offer its weights until they change, and gives a new one's "replica".
+
+    `engine` is a `vllm.LLM`, a Ray actor of one, or the URL of `vllm serve`.
+    """
+    return client_of(engine, timeout).ask_workers("shardwire_offer")

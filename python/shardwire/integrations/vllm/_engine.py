@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,9 +103,10 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
         self._init_info: InitInfo | None = None
         self._update: Update | None = None
         self._stage: _Stage | None = None
-        self._version: int | None = None
+        self._version = self._take_loaded_version()
         self._is_whole = True
         self._is_asleep = False
+        self._is_discarded = False
         self._changes = 0
         self._report: dict[str, Any] = {}
         self._listen_for_sleep()
@@ -115,9 +116,9 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             "version": self._version,
             "is_whole": self._is_whole,
             "is_asleep": self._is_asleep,
+            "is_discarded": self._is_discarded,
             "changes": self._changes,
             "stage": self._stage and self._stage.state,
-            "needs_pause": self.parallel_config.data_parallel_size > 1,
             "last_update": self._report,
         }
 
@@ -160,6 +161,10 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
                 one.close()
         self._report = {**update.report, "seconds": time.perf_counter() - began}
 
+    def wait_for_stage(self) -> None:
+        """A stage ends by its timeout at the latest. Its error comes from the next update."""
+        wait([self._stage.outcome] if self._stage else [])
+
     def finish_weight_update(self) -> None:
         if not self._is_whole:
             raise Error(INCOMPLETE)
@@ -174,10 +179,24 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             listener()
         self._disconnect()
 
+    def begin_reload(self) -> None:
+        """vLLM is about to load the weights by other means, and may fail half way."""
+        self.release()
+        self._version, self._is_whole = None, False
+
     def note_reload(self) -> None:
         """vLLM has loaded all the weights by other means."""
-        self._version, self._is_whole = None, True
+        self._version, self._is_whole, self._is_discarded = self._take_loaded_version(), True, False
         self._changes += 1
+
+    def note_adapter_change(self) -> None:
+        self._changes += 1
+
+    def _take_loaded_version(self) -> int | None:
+        """The load format "shardwire" knows which version it has just loaded."""
+        loader = get_bound_model_loader(self.model)
+        version: int | None = getattr(loader, "__dict__", {}).pop("loaded_version", None)
+        return version
 
     def _take_staged(self, deliveries: list[Delivery]) -> bool:
         if (stage := self._stage) is None:
@@ -200,7 +219,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
         self._version, self._is_whole = None, False
         self._changes += 1
         together(write)
-        self._version, self._is_whole = delivery.version, True
+        self._version, self._is_whole, self._is_discarded = delivery.version, True, False
 
     def _disconnect(self) -> None:
         self._stage = None
@@ -217,7 +236,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             self.release()
             self._is_asleep = True
             if level > 1:
-                self._version = None
+                self._version, self._is_discarded = None, True
             on_sleep(level)
 
         def wake_up(tags: list[str] | None) -> None:

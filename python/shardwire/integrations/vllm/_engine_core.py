@@ -5,6 +5,7 @@ old weights, and would answer from a mixture after a failed update. So `collecti
 `add_request` are wrapped. The wrappers do nothing in an engine that has another back end.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,15 +20,50 @@ def _status(worker: Any) -> Any:
     return worker.weight_transfer_engine.status()
 
 
-def _release(worker: Any) -> None:
-    worker.weight_transfer_engine.release()
+def _wait_for_stage(worker: Any) -> None:
+    worker.weight_transfer_engine.wait_for_stage()
+
+
+def _start_update(worker: Any) -> None:
+    """vLLM would refuse for ever after a trainer that has ended between its start and finish."""
+    with contextlib.suppress(Error, RuntimeError):
+        worker.finish_weight_update()
+    worker.start_weight_update()
+
+
+def _begin_reload(worker: Any) -> None:
+    worker.weight_transfer_engine.begin_reload()
 
 
 def _note_reload(worker: Any) -> None:
     worker.weight_transfer_engine.note_reload()
 
 
-WORKER_CALLS: dict[str, Callable[..., Any]] = {"shardwire_status": _status}
+def _offer(worker: Any) -> str:
+    from ._replica import offer
+
+    return offer(worker.weight_transfer_engine)
+
+
+def _check_adapters(worker: Any) -> None:
+    from ._adapters import adapters_of
+
+    adapters_of(worker)
+
+
+def _load_adapter(worker: Any, request: str) -> None:
+    from ._adapters import load_adapter
+
+    load_adapter(worker, request)
+
+
+WORKER_CALLS: dict[str, Callable[..., Any]] = {
+    "shardwire_status": _status,
+    "shardwire_wait_for_stage": _wait_for_stage,
+    "shardwire_offer": _offer,
+    "shardwire_check_adapters": _check_adapters,
+    "shardwire_load_adapter": _load_adapter,
+}
 """What `collective_rpc` runs on each worker under these names, also over HTTP."""
 
 
@@ -62,6 +98,11 @@ def _wrap(
 
         config = getattr(engine.vllm_config, "weight_transfer_config", None)
         is_ours = getattr(config, "backend", None) == "shardwire" and isinstance(method, str)
+        if not is_ours and isinstance(method, str) and method in WORKER_CALLS:
+            raise ArgumentError(
+                "the engine lacks the back end; start it with "
+                """--weight-transfer-config '{"backend": "shardwire"}'"""
+            )
         return on_call(engine, method, run) if is_ours else run(method)
 
     @functools.wraps(add)
@@ -87,32 +128,51 @@ def _refuse_offline(*_: Any, **__: Any) -> None:
 
 
 def _call_in_core(core: Any, method: str, run: Callable[[Any], Any]) -> Any:
+    if method == "start_weight_update":
+        return run(_start_update)
+    if method == "shardwire_status":
+        return [{**one, "needs_pause": _needs_pause(core)} for one in run(_status)]
     if method == "update_weights":
         return _update(core, lambda: run(method))
     if method == "reload_weights":
         return _reload(core, lambda: run(method))
-    return run(WORKER_CALLS.get(method, method))
+    results = run(WORKER_CALLS.get(method, method))
+    if method == "shardwire_load_adapter":
+        _follow_workers(core)
+    return results
+
+
+def _needs_pause(core: Any) -> bool:
+    is_shared = core.vllm_config.parallel_config.data_parallel_size > 1
+    return bool(is_shared and not core.is_scheduler_paused())
 
 
 def _update(core: Any, run: Callable[[], Any]) -> Any:
-    if core.vllm_config.parallel_config.data_parallel_size > 1 and not core.is_scheduler_paused():
-        # The update has not reached the workers, so it has not ended their session either.
-        core.collective_rpc("finish_weight_update")
+    if _needs_pause(core):
         raise ArgumentError(
             "data-parallel engines share their experts, and would update at different steps; "
             "pause them first"
         )
     try:
-        return run()
-    finally:
+        result = run()
+    except Exception:
         _follow_workers(core)
+        if not core._shardwire_refuses:
+            # vLLM reports an engine as not ready from a start until a finish.
+            core.collective_rpc("start_weight_update")
+            core.collective_rpc("finish_weight_update")
+        raise
+    _follow_workers(core)
+    return result
 
 
 def _reload(core: Any, run: Callable[[], Any]) -> Any:
-    core.collective_rpc(_release)
-    result = run()
-    core.collective_rpc(_note_reload)
-    _follow_workers(core)
+    core.collective_rpc(_begin_reload)
+    try:
+        result = run()
+        core.collective_rpc(_note_reload)
+    finally:
+        _follow_workers(core)
     return result
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import LocalShard, PublisherHandle, Subscriber
+from ... import LocalShard, PublisherHandle, Subscriber, stream
 from ..._errors import plan_error
 from ..._overflow import check_cast
 from .._checkpoint_tensors import CheckpointTensor
@@ -98,8 +98,6 @@ class Streamed:
     def open(
         self, sources: Sequence[PublisherHandle], version: int, device: Any, timeout: float | None
     ) -> Any:
-        from ... import stream
-
         return stream(sources, version, parts=self._parts, device=device, timeout=timeout)
 
     def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:

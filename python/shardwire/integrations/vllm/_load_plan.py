@@ -62,8 +62,9 @@ class LoadPlan:
 
     def _trace(self) -> list[tuple[Region, Any]]:
         metadata = [ParamMeta(name, one.dtype, one.shape) for name, one in self._tensors.items()]
+        recorder = WriteRecorder(self._twin)
         try:
-            with WriteRecorder(self._twin) as recorder:
+            with recorder:
                 entries = plan_loads(self._twin.model, metadata).entries
         except RuntimeError as failure:
             # If the fault is in the sources, running the loader again will show it.

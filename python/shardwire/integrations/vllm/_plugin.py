@@ -8,6 +8,7 @@ def register() -> None:
     """vLLM imports the back end only for an engine that asks for it."""
     with vllm_interface():
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+        from vllm.model_executor.model_loader import register_model_loader
 
         register_engine = WeightTransferEngineFactory.register_engine
     if _engine_core.is_installed():
@@ -15,3 +16,7 @@ def register() -> None:
     # This comes first, so that there is no back end if it fails.
     _engine_core.install()
     register_engine("shardwire", f"{__package__}._engine", "Engine")
+
+    from ._loader import Loader
+
+    register_model_loader("shardwire")(Loader)

@@ -50,9 +50,7 @@ def _checkpoint_parameters(module: Any) -> dict[str, Any]:
     """Processing may have reshaped, dropped or added some since vLLM recorded them."""
     recorded, _ = get_layerwise_info(module).restore_metadata
     kept = {
-        name: one
-        for name, one in module._parameters.items()
-        if one is None or not recorded or name in SKIP_TENSORS
+        name: one for name, one in module._parameters.items() if one is None or name in SKIP_TENSORS
     }
     return {**kept, **recorded}
 

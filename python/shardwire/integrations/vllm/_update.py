@@ -1,14 +1,13 @@
 """Brings a version from publishers into one worker's model."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ... import LocalShard, OfferedTensor, PublisherHandle, Subscriber
+from ... import OfferedTensor, PublisherHandle, Subscriber, stream
 from ..._destinations import fits
 from ..._errors import plan_error
 from ..._offered import list_everything
@@ -163,28 +162,22 @@ class Update:
     def _check_ties(self, version: int, timeout: float | None) -> None:
         """vLLM skips the head of a model that it has tied, even if the trainer's is its own."""
         for alias, loaded in self._plan.aliases.items():
-            rows = [self._sample(name, version, timeout) for name in (alias, loaded)]
-            if rows[0] is None or rows[1] is None or not torch.equal(rows[0], rows[1]):
+            if not torch.equal(*(self._sample(one, version, timeout) for one in (alias, loaded))):
                 raise plan_error(
                     alias,
                     f"vLLM has tied it to '{loaded}', and the sources give them different values; "
                     "tie them in the trainer, or start the engine with tie_word_embeddings false",
                 )
 
-    def _sample(self, name: str, version: int, timeout: float | None) -> torch.Tensor | None:
+    def _sample(self, name: str, version: int, timeout: float | None) -> torch.Tensor:
         """The bytes of a few rows. A step of the optimizer changes every row of a head."""
-        if not (tensor := self._tensors[name]).is_copy:
-            return None
-        count, *rest = tensor.shape
+        count, *rest = (tensor := self._tensors[name]).shape
         places = range(0, count, -(-count // _COMPARED_ROWS))
-        rows = torch.empty(len(places), 1, *rest, dtype=tensor.dtype, device="cpu")
-        shards: dict[str, list[LocalShard]] = defaultdict(list)
-        for place, row in zip(places, rows, strict=True):
-            for source, shard in tensor.shards([place] + [0] * len(rest), row):
-                shards[source].append(shard)
-        with Subscriber(self._sources, dict(shards), ignore="*", relay=False) as subscriber:
-            subscriber.pull(version, timeout).get()
-        return rows.view(torch.uint8)
+        boxes = [([place] + [0] * len(rest), [1, *rest]) for place in places]
+        parts = [part for box in boxes for part in tensor.parts(*box)]
+        with stream(self._sources, version, parts=parts, timeout=timeout) as fetched:
+            values = (one for _, one in fetched)
+            return torch.cat([tensor.assemble(*box, values) for box in boxes]).view(torch.uint8)
 
     @contextlib.contextmanager
     def _reloading(self) -> Iterator[None]:

@@ -95,6 +95,8 @@ class WeightSync:
             self._send(client, number, stage=True)
             if self._is_zero_copy:
                 self._wait_for_stage(client, number)
+                # A server with several data-parallel engines reports only on the first.
+                client.ask_workers("shardwire_wait_for_stage")
 
         self._read_by_engines(stage)
         self._staged = number
@@ -175,10 +177,13 @@ class WeightSync:
             if status["needs_pause"]:
                 client.pause(clears_cache=not stage)
                 stack.callback(client.resume)
-            client.call("start_weight_update")
-            info = {"version": version, "stage": stage, "timeout": self._timeout}
-            client.call("update_weights", update_info=info)
-            client.call("finish_weight_update", weight_version=None if stage else str(version))
+            self._transfer(client, version, stage)
+
+    def _transfer(self, client: Client, version: int, stage: bool) -> None:
+        client.call("start_weight_update")
+        info = {"version": version, "stage": stage, "timeout": self._timeout}
+        client.call("update_weights", update_info=info)
+        client.call("finish_weight_update", weight_version=None if stage else str(version))
 
     def _wait_for_stage(self, client: Client, version: int) -> None:
         """An engine that finds other tensors than it has planned for is asked once more."""
