@@ -81,7 +81,9 @@ expected<void> agreement::check_answers() {
   for (size_t i = 0; i < requests_.size(); ++i) {
     const auto& lease = *requests_[i].lease;
     if (lease.granted && lease.granted->catalog_id != plan_->shares[i].catalog_id()) {
-      lease.to().mark_outdated();
+      // A trainer's ranks change together, and finding that out one by one would use up the tries.
+      for (const auto& one : requests_)
+        one.lease->to().mark_outdated();
       return unexpected{lease.to().blame(
           {errc::stale_handle,
            "its tensors keep changing shape; pull again once they stay the same"})};

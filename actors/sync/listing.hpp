@@ -7,6 +7,9 @@ namespace shardwire::sync {
 
 using catalog_list = std::vector<std::shared_ptr<const catalog>>;
 
+/// Publishers of Python's modules offer these beside the weights, for the readers that name them.
+inline constexpr auto spare_glob = "*$spare*";
+
 /// Each tensor of which some catalog has a part, once, in the order in which they first come.
 std::vector<offered_tensor> tensors_in(const catalog_list& offers);
 

@@ -40,6 +40,7 @@ source_set::source_set(mailbox& box, const catalog& wanted, std::vector<std::str
       ignore_(std::move(ignore)),
       slot_bytes_(slot_bytes),
       signature_(signature_of(wanted)) {
+  ignore_.emplace_back(spare_glob);
   if (rename) {
     renaming_.emplace(box, rename);
     ignore_.emplace_back(renaming::dropped_glob);
@@ -211,7 +212,7 @@ expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<sourc
     for (const auto& replica : one.replicas)
       is_compared[replica.source] = true;
   for (size_t i = 0; i < lenders.size(); ++i)
-    if (!reads->by_source[i].empty() || is_compared[i])
+    if (!reads->by_source[i].empty() || is_compared[i] || leases_every_source)
       made.shares.emplace_back(lenders[i], wanted_, reads, i, slot_bytes_);
   if (made.shares.empty()) // A rank with only empty shards still follows the versions.
     made.shares.emplace_back(lenders.front(), wanted_, reads, 0, slot_bytes_);

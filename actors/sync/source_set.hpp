@@ -45,6 +45,8 @@ public:
   /// For a reader that wants whatever there is, and so fills in `wanted` here. It gets the catalogs
   /// of lost sources too, so that their tensors are missed.
   std::function<expected<void>(const catalog_list& offers)> before_planning;
+  /// Only a lease shows that a source with nothing to read has gained tensors in this version.
+  bool leases_every_source = false;
 
   void assign(const std::vector<publisher_handle>& handles);
 

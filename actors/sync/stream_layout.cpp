@@ -16,7 +16,7 @@ streamed_boxes whole_tensors(const std::vector<offered_tensor>& offered,
                              const stream_options& options) {
   streamed_boxes chosen;
   for (const auto& one : offered)
-    if (!matches_any(options.ignore, one.name) &&
+    if (!matches_any(options.ignore, one.name) && !glob_matches(spare_glob, one.name) &&
         !(options.rename && glob_matches(renaming::dropped_glob, one.name)))
       chosen.emplace_back(&one, box::whole(one.shape));
   return chosen;

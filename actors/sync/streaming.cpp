@@ -52,6 +52,7 @@ streaming::streaming(mailbox& box, setup given)
     layout_ = std::move(made);
     return {};
   };
+  sources_.leases_every_source = !given_.options.parts;
   sources_.assign(given_.sources);
   box_.waker()();
 }

@@ -36,6 +36,11 @@ class Note(NamedTuple):
     def name(self) -> str:
         return f"{self.tensor}{MARK}{self.kind}.{self.detail}".removesuffix(".")
 
+    @property
+    def changes_weight(self) -> bool:
+        """Whether the model may compute with other values than those under the tensor's name."""
+        return self.kind not in ("unused", "tied")
+
     @classmethod
     def named(cls, name: str) -> "Note":
         tensor, _, rest = name.partition(MARK)
@@ -141,7 +146,12 @@ class LoraNotes:
         """The names of the weights that adapters change, by the ids of their base modules."""
         self._copies: dict[int, Any] = {}
         """The trained copies of `modules_to_save`, by the ids of their originals."""
-        parts = dict(root.named_modules(remove_duplicate=False))
+        try:
+            self._add_parts(dict(root.named_modules(remove_duplicate=False)))
+        except AttributeError:  # Readers that merge nothing work with any release.
+            self._add(Note("*", "refused", "release"))
+
+    def _add_parts(self, parts: Mapping[str, Any]) -> None:
         for path, part in parts.items():
             if is_instance(part, "peft.tuners.trainable_tokens", "TrainableTokensLayer"):
                 name = self._name(path.removesuffix(".token_adapter"), "weight")

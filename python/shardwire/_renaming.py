@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from . import _core, _runtime
 from ._destinations import Offered
 from ._errors import plan_error
+from ._lora_notes import BY_EXPERT, MARK
 from ._wrappers import SPARE
 
 Rename = Callable[[str], str | None]
@@ -17,8 +18,9 @@ def _answer(weak: "weakref.ref[Renaming]", names: Iterable[str]) -> list[str | N
     # Weak, or a function that refers to the subscriber would keep it for ever.
     if (renaming := weak()) is None:
         raise ReferenceError("the reader was collected; keep it until its operation is done")
+    renaming.offered = list(names)
     try:
-        return [renaming.new_name(name) for name in names]
+        return [renaming.new_name(name) for name in renaming.offered]
     except Exception as failure:
         renaming.failure = failure
         raise
@@ -38,12 +40,16 @@ class Renaming:
         self._is_wanted = is_wanted
         self._known: dict[str, str | None] = {}
         self._lock = threading.RLock()
+        self.offered: list[str] = []
+        """The sources' names when the core last asked."""
         self.failure: Exception | None = None
         """What the function last raised when the core asked."""
 
     def new_name(self, name: str) -> str | None:
         if self._is_wanted and not self._is_wanted(name):
             return None
+        if MARK in name or name.endswith(BY_EXPERT):  # Only a reader that merges LoRA needs them.
+            return name
         parts = name.split(".")
         if SPARE in parts and len(parts) > 1:
             # The function never sees these. They follow the tensor that they stand beside.

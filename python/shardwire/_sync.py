@@ -22,7 +22,7 @@ from ._replanning import ReplanningSubscriber
 from ._storage import StorageHold, YieldingHold
 from ._tensors import current_stream, dtype_name
 from ._weights import Weights
-from ._wrappers import SPARE, is_module
+from ._wrappers import is_module
 
 Loader = Callable[[Iterable[tuple[str, Any]]], object]
 
@@ -264,7 +264,6 @@ class Subscriber:
         self._last_write: _core.Future | None = None
         self._written: list[Any] = []
         self._version_hold: YieldingHold | None = None
-        unread = [*ignore, f"*{SPARE}*"]
         changes = [*(as_globs(hook_changes) if hook else []), *destination.changes]
         weak, written = weakref.ref(self), self._written
 
@@ -278,7 +277,7 @@ class Subscriber:
                     runtime.native,
                     sources,
                     landing.listing.native,
-                    [*unread, *landing.ignore],
+                    [*ignore, *landing.ignore],
                     box,
                     changes,
                     relay,

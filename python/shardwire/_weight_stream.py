@@ -1,5 +1,6 @@
 """The tensors of one version, one after another, for an engine's own `load_weights`."""
 
+import contextlib
 import operator
 import re
 import sys
@@ -7,8 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from . import _core, _runtime
+from ._destinations import fits
 from ._errors import ActorError, ArgumentError, CancelledError, Error, plan_error
 from ._futures import Future
+from ._lora_notes import MARK, Note
 from ._offered import NOT_WEIGHTS, is_weight
 from ._renaming import Rename, Renaming
 from ._sync import PublisherHandle, as_globs, as_sources
@@ -120,6 +123,21 @@ class WeightStream:
         raise TypeError("a stream stays in its process; open one there from the handles")
 
 
+def _check_adapters_are_merged(renaming: Renaming, ignore: Sequence[str]) -> None:
+    """A loader that skips the names that it does not know would load the frozen base model."""
+
+    def comes(name: str) -> bool:
+        return (new := renaming.new_name(name)) is not None and not fits(new, ignore)
+
+    for note in (Note.named(name) for name in renaming.offered if MARK in name):
+        if note.changes_weight and comes(note.tensor):
+            raise plan_error(
+                note.tensor,
+                "the trainer has an adapter for it, which a stream does not merge; call "
+                "merge_adapter() before publish, or publish state_dict to stream both as they are",
+            )
+
+
 def stream(
     sources: Iterable[PublisherHandle],
     version: int | None = None,
@@ -150,11 +168,14 @@ def stream(
         "timeout": timeout,
     }
     # A table of the names from `list_offered` must be enough for `rename`.
-    renaming = None if rename is None else Renaming(rename, is_weight if parts is None else None)
+    if parts is None:
+        renaming: Renaming | None = Renaming(str if rename is None else rename, is_weight)
+    else:
+        renaming = None if rename is None else Renaming(rename)
     box = renaming.serve() if renaming else None
     try:
         pending = _core.WeightStream.open(rename=box, **arguments)
-        return WeightStream(Future[Any](pending, cancels=True).get(), unpickles=parts is None)
+        opened = WeightStream(Future[Any](pending, cancels=True).get(), unpickles=parts is None)
     except ActorError:
         if renaming and renaming.failure:
             raise renaming.failure from None
@@ -162,3 +183,9 @@ def stream(
     finally:
         if box:
             box.close()
+    if renaming and parts is None:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(opened)
+            _check_adapters_are_merged(renaming, arguments["ignore"])
+            on_failure.pop_all()
+    return opened

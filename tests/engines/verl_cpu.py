@@ -28,6 +28,9 @@ class CpuPlatform(PlatformCUDA):
     def current_device(self):
         return "cpu"
 
+    def synchronize(self):
+        pass
+
     def communication_backend_name(self):
         return "gloo"
 

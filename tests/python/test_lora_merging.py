@@ -267,6 +267,16 @@ def test_what_cannot_be_merged_is_refused(make, name, cause):
     assert refusal.value.tensor == name
 
 
+def test_another_release_of_peft_fails_only_the_reader_that_merges():
+    model = adapted("llama", lora("q_proj"))
+    for layer in model.modules():
+        vars(layer).pop("lora_bias", None)  # PEFT 0.13 has none.
+    with sw.Publisher(model, snapshot=False) as publisher:
+        offered = list_everything([publisher.handle])
+    with pytest.raises(sw.PlanError, match="release of PEFT"):
+        checkpoint_tensors(model.config, offered)
+
+
 def test_a_state_dict_with_adapters_is_refused():
     model = adapted("llama", lora("q_proj"))
     with pytest.raises(sw.PlanError, match="lora_A.*PEFT model itself"):

@@ -61,6 +61,17 @@ def test_pefts_spare_copy_follows_its_tensor():
     assert len(seen) == len(set(seen)) and not any("$" in name for name in seen)
 
 
+def test_the_function_is_not_asked_about_notes_on_adapters():
+    from test_peft import llama
+
+    trainer, generator = llama("q_proj"), llama("q_proj")
+    with sw.Publisher(trainer, snapshot=False) as publisher:
+        publisher.publish(1)
+        table = {one.name: one.name for one in sw.list_offered([publisher.handle])}
+        subscriber = sw.Subscriber([publisher.handle], generator, rename=table.__getitem__)
+        assert subscriber.pull().get() == 1
+
+
 def test_a_wrapper_subclass_gets_its_own_codes():
     trainer, generator = nn.Module(), nn.Module()
     trainer.register_buffer("w", Quantised(torch.randn(4, 4), torch.rand(())))

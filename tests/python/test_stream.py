@@ -1,6 +1,7 @@
 """`sw.stream` and `sw.list_offered`."""
 
 import fnmatch
+import functools
 import gc
 import pickle
 import threading
@@ -210,10 +211,56 @@ def test_a_pickled_tensor_never_passes_for_bytes():
         )
 
 
+def test_it_waits_for_a_source_that_has_no_tensors_yet():
+    first, second = {"a": np.ones(2)}, {}
+    with published(first) as early, sw.Publisher(lambda: second, snapshot=False) as late:
+        handles = [early.handle, late.handle]
+        with pytest.raises(sw.DeadlineError, match="has not published version 1"):
+            sw.stream(handles, 1, timeout=1)
+        second["b"] = np.ones(2)
+        threading.Timer(0.2, late.publish, [1]).start()
+        assert list(dict(sw.stream(handles, 1))) == ["a", "b"]
+
+
+def test_a_reader_follows_many_sources_whose_tensors_change_at_once():
+    def offered(rank):
+        return {f"{rank}.{number}": np.ones(2) for number in range(count)}
+
+    count = 1
+    ranks = [published(functools.partial(offered, rank), snapshot=True) for rank in range(24)]
+    subscriber = sw.Subscriber(
+        [one.handle for one in ranks],
+        {f"{rank}.0": np.zeros(2) for rank in range(24)},
+        ignore="*.1",
+    )
+    assert subscriber.pull().get() == 1
+    count = 2
+    for one in ranks:
+        one.publish(2)
+    assert subscriber.pull().get() == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+def test_a_weight_never_comes_without_its_adapter_merged(options):
+    from test_peft import llama
+
+    model = llama("q_proj", **options)
+    with published(model) as publisher:
+        with pytest.raises(sw.PlanError, match=r"q_proj\.weight'.*merge_adapter"):
+            sw.stream([publisher.handle])
+        adapter = dict(sw.stream([publisher.handle], ignore="*q_proj.weight"))
+        assert fnmatch.filter(adapter, "*lora_B*")
+        publisher.retract()
+        model.merge_adapter()
+        publisher.publish(2)
+        assert not fnmatch.filter(dict(sw.stream([publisher.handle])), "*lora*")
+
+
 def test_of_pefts_two_copies_only_the_trained_one_is_streamed():
     from test_peft import llama  # Slow to import, and the ranks import this file.
 
     model = llama("q_proj", modules_to_save=["lm_head"])
+    model.merge_adapter()
     with published(model) as publisher:
         got = dict(sw.stream([publisher.handle]))
         spare = "lm_head.$spare.weight"

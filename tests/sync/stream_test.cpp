@@ -311,6 +311,13 @@ TEST_P(streams, list_the_tensors_of_the_version_that_they_get) {
   EXPECT_EQ(drained{must(waiting.get(60s))}.tensors.size(), layers);
 }
 
+TEST_P(streams, and_subscribers_leave_spare_tensors_unread) {
+  offer({model[0], {"layer.0.$spare.note", model[1].memory}});
+  EXPECT_EQ(drained{must(open())}.tensors.size(), 1);
+  weights copy{{"layer.0", must(view::allocate(dtype::f32, {32, 32}))}};
+  EXPECT_EQ(must(must(guest->make_subscriber(handles(), copy)).pull().get(60s)), 1);
+}
+
 TEST_P(streams, and_subscribers_rename_alike) {
   fill(model[1].memory, 7);
   offer_shards(zero_copy);

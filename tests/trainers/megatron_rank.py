@@ -135,7 +135,7 @@ class Rank:
         future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
         return model(tokens, torch.arange(length).expand_as(tokens), future)
 
-    def train(self, tokens):
+    def train(self, tokens, reads_weights=False):
         (model,) = self.stages
         if self.optimizer is None:
             config = OptimizerConfig(
@@ -146,10 +146,13 @@ class Rank:
         self.optimizer.zero_grad()
         self._forward(model, tokens).square().mean().backward()
         finalize_model_grads(self.stages)
+        if reads_weights:
+            self.weights()
         assert self.optimizer.step()[0]
 
-    def offer(self, **options):
+    def offer(self, unwraps=False, **options):
         stages = self.stages if len(self.stages) > 1 else self.stages[0]
+        stages = unwrap_model(stages) if unwraps else stages
         self.weights = megatron.weights(stages, **options)
         self.publisher = sw.Publisher(self.weights, snapshot=False)
         return self.publisher.handle

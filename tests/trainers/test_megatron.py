@@ -163,18 +163,20 @@ def test_bfloat16_in_both_wrappers_gives_the_rounded_weights(ranks):
     )
 
 
-def test_a_step_whose_gather_is_put_off_is_published_whole(ranks):
+@pytest.mark.parametrize("case", ["plain", "unwrapped", "read before the step"])
+def test_a_step_whose_gather_is_put_off_is_published_whole(ranks, case):
     overlap = dict(
         use_distributed_optimizer=True, overlap_param_gather=True, overlap_grad_reduce=True
     )
     ranks.build({TP: 2}, ddp=overlap)
     ranks.fill(seed=1)
     model = hf_model()
-    with sw.Subscriber(ranks.offer(vocab_size=VOCABULARY), model) as subscriber:
+    handles = ranks.offer(unwraps=case == "unwrapped", vocab_size=VOCABULARY)
+    with sw.Subscriber(handles, model) as subscriber:
         for version in 1, 2:
             before = model.lm_head.weight.clone()
             ranks.retract()
-            ranks.train(TOKENS.numpy())
+            ranks.train(TOKENS.numpy(), reads_weights=case == "read before the step")
             ranks.publish(version)
             subscriber.pull().get()
             assert_same_logits(model, ranks)

@@ -25,6 +25,8 @@ _REFUSALS = {
     "bias": "its adapter has a bias, and the layer has none to add it to; train without lora_bias",
     "disabled": "its adapter is disabled but still merged; call unmerge_adapter() before publish",
     "tokens": "a reader cannot merge trainable tokens; list the embedding in modules_to_save",
+    "release": "the trainer's release of PEFT has other layers than 0.21, with which merging has "
+    f"been run; install that, or {_MERGE_FIRST}",
     "method": "the model's PEFT method cannot be merged into weights; train with LoRA",
 }
 _LAYOUTS = {

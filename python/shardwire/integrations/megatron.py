@@ -115,11 +115,15 @@ def _finish_optimizer_step(stage: Any) -> None:
 
     Megatron would fetch the rest during the next forward pass, which is too late for a reader.
     """
-    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
 
-    if not (isinstance(stage, DistributedDataParallel) and stage.ddp_config.overlap_param_gather):
-        return
-    for group in (*stage.bucket_groups, *stage.expert_parallel_bucket_groups):
-        is_current = group.param_gather_dispatched and group.param_gather_handle is None
-        if group.param_sync_via_bucket_group and not is_current:
+    # These lead to the buckets even if the model was passed without its wrapper.
+    callbacks = (getattr(one, PARAM_READY_CALLBACK_ATTR, None) for one in stage.parameters())
+    for group in dict.fromkeys(one._bucket_group() for one in callbacks if one):
+        if group is None or not group.param_sync_via_bucket_group:
+            continue
+        was_dispatched = group.param_gather_dispatched
+        if not was_dispatched or group.param_gather_handle is not None:
             group.start_param_sync(force_sync=True)
+            # The step may be yet to come, and the next forward pass must then gather again.
+            group.param_gather_dispatched = was_dispatched

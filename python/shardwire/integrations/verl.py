@@ -82,6 +82,8 @@ def _fsdp2_engine_of(caller: FrameType) -> Any:
 def _bucket_of_shards(engine: Any, rank: int) -> _Bucket:
     from verl.utils.model import convert_weight_keys
 
+    # With `param_offload`, the copy to the host may still be under way.
+    get_platform().synchronize()
     state = convert_weight_keys(engine.module.state_dict(), engine.module)
     own = {name: one for name, one in state.items() if rank == 0 or is_dtensor(one)}
     return _Bucket(own, len(state), True, engine.model_config.hf_config.model_type)
