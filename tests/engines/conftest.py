@@ -24,6 +24,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Ray then uses loopback, and seeks no other address.
+    RAY_USAGE_STATS_ENABLED="0",
     DO_NOT_TRACK="1",
     HF_HUB_OFFLINE="1",
     GLOO_SOCKET_IFNAME="lo",

@@ -16,7 +16,6 @@ ENVIRONMENT = {
     "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
     "VERL_PLATFORM": "cpu",
     "VERL_ENGINE_DEVICE": "cuda",  # The name under which the FSDP engine is registered.
-    "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 

@@ -74,6 +74,31 @@ def test_online_quantisation_follows_the_trainer(trainer, tmp_path, monkeypatch)
         assert bed.generate(llm) == updated != old
 
 
+def communicate_in_processing(worker):
+    """As vLLM's online quantisation does for a scale that the workers share."""
+
+    def process(_):
+        torch.distributed.all_reduce(torch.zeros(1))
+
+    layer = worker.get_model().model.layers[1].mlp.down_proj
+    layer.quant_method.process_weights_after_loading = process
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_a_worker_that_fails_leaves_no_other_waiting(mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    model = bed.tiny_model("llama").double()
+    embedding = model.model.embed_tokens.weight.data
+    with bed.offline(bed.saved(tmp_path, "llama"), **TP) as llm, WeightSync(model, llm) as sync:
+        llm.collective_rpc(communicate_in_processing)
+        embedding[249] = 1e300  # Only the second worker reads it.
+        with pytest.raises(Exception, match="embed_tokens"):
+            sync.update()
+        embedding[249] = 0
+        sync.update()
+        assert bed.logprob_error(llm, functools.partial(bed.logprobs_of, model)) < 1e-4
+
+
 def save_in_fp8_blocks(model, folder):
     """Gives the model the values that the checkpoint's codes and scales stand for."""
     tensors = model.state_dict()

@@ -7,6 +7,7 @@ import threading
 import bed
 import pytest
 import torch
+from vllm_torch_cpu import let_worker_sleep
 
 import shardwire as sw
 from shardwire.integrations.vllm import offer_weights
@@ -151,19 +152,14 @@ def test_reload_follows_the_trainer_and_incomplete_weights_are_not_offered(tmp_p
             llm.collective_rpc("reload_weights")
             assert error_against(llm, model) < 1e-4 and versions(llm) == [8]
 
-            def tell_loader(worker, method, argument):
-                from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
-
-                getattr(get_bound_model_loader(worker.get_model()), method)(argument)
-
-            # The CPU's worker ignores sleep. This is what the GPU's does.
+            llm.collective_rpc(let_worker_sleep)
             (offered,) = offer_weights(llm)
-            llm.collective_rpc(tell_loader, args=("on_sleep", 2))
+            llm.sleep(2)
             with pytest.raises(sw.StaleHandleError):
                 sw.list_offered([sw.PublisherHandle.from_bytes(bytes.fromhex(offered))])
             with pytest.raises(sw.ArgumentError, match="asleep"):
                 offer_weights(llm)
-            llm.collective_rpc(tell_loader, args=("on_wake_up", None))
+            llm.wake_up()
             with pytest.raises(sw.ArgumentError, match="incomplete"):
                 offer_weights(llm)
 
@@ -218,6 +214,7 @@ def test_a_quantised_replica_of_two_workers(trainer, tmp_path, monkeypatch):
         ({"replica": "http://127.0.0.1:1", "version": 3}, r"has \['version'\]"),
         ({"replica": "http://127.0.0.1:1", "timeout": "long"}, "positive number"),
         ({"sources": ["zz"]}, "handles"),
+        ({"sources": [], "keep": ["*"]}, r"has \['keep'\]"),
     ],
 )
 def test_bad_options_are_refused(options, cause):

@@ -107,7 +107,8 @@ def test_every_data_parallel_engine_follows(trainer, kind, tmp_path):
         return [bed.logprob_error(url, trainer.logprobs, data_parallel_rank=one) for one in (0, 1)]
 
     trainer.ranks.build.call(kind).get()
-    with bed.served(bed.saved(tmp_path, kind), data_parallel_size=2) as url:
+    shares_nodes = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # Each engine would ask for a NUMA node.
+    with bed.served(bed.saved(tmp_path, kind), shares_nodes, data_parallel_size=2) as url:
         trainer.ranks.make_sync.call(url).get()
         for calls in (["update"], ["stage", "commit"]):
             trainer.step()

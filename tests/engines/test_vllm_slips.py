@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from fnmatch import fnmatch
 
 import bed
 import pytest
 import torch
+from vllm_torch_cpu import let_worker_sleep
 
 import shardwire as sw
 from shardwire.integrations.vllm import WeightSync
@@ -22,6 +24,7 @@ def llm(request, tmp_path_factory):
         patch.setenv("VLLM_RELOAD_MODE", request.param)
         patch.setenv("TEST_BED_REPACKS", "1")
         with bed.offline(folder) as made:
+            made.collective_rpc(let_worker_sleep)
             yield made
 
 
@@ -160,24 +163,108 @@ def test_a_failed_stage_leaves_the_old_weights(llm, held):
     assert serves(llm, held)
 
 
-def test_it_refills_weights_that_sleep_has_discarded(llm):
-    """vLLM's CPU worker ignores sleep, so this does what its GPU worker does."""
-    from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+def test_a_stage_mends_incomplete_weights(llm):
+    llm.collective_rpc("reset_weights")
+    with pytest.raises(sw.Error, match="left the weights incomplete"):
+        bed.generate(llm)
+    with WeightSync(model := new_model(), llm) as sync:
+        sync.stage()
+        assert llm.collective_rpc("has_incomplete_weight_update") == [True]
+        sync.commit()
+    assert serves(llm, model)
 
-    (live,) = llm.apply_model(lambda model: model)
-    loader = get_bound_model_loader(live)
+
+def test_a_stage_that_is_given_up_fetches_nothing(llm, held):
+    with offer(llm, new_model()) as publisher:
+        bed.update(llm, 2, stage=True)
+        (stage,) = llm.collective_rpc(lambda worker: worker.weight_transfer_engine._stage)
+        llm.sleep(1)
+        publisher.retract()
+        publisher.publish(2)
+        assert isinstance(stage.outcome.exception(timeout=300), sw.CancelledError)
+    llm.wake_up()
+    assert serves(llm, held)
+
+
+def test_it_refills_weights_that_sleep_has_discarded(llm):
     with offer(llm, model := new_model()):
         bed.update(llm, 1)
-        loader.on_sleep(2)
-        for one in live.parameters():
-            one.data.fill_(torch.nan)
+        llm.sleep(2)
         for tags in (["kv_cache"], ["weights"]):
             with pytest.raises(sw.ArgumentError, match="asleep"):
                 bed.update(llm, 1)
-            loader.on_wake_up(tags)
+            llm.wake_up(tags)
         bed.update(llm, 1)
     assert serves(llm, model)
-    assert not any(one.isnan().any() for one in live.parameters())
+    assert llm.apply_model(lambda live: any(one.isnan().any() for one in live.parameters())) == [
+        False
+    ]
+
+
+def test_it_never_answers_from_weights_that_sleep_has_discarded(llm, held):
+    llm.sleep(2)
+    llm.wake_up(["weights"])
+    with pytest.raises(sw.StaleHandleError):
+        bed.update(llm, 1)
+    llm.wake_up()
+    with pytest.raises(sw.Error, match="left the weights incomplete"):
+        bed.generate(llm)
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_no_key_or_value_of_the_old_weights_is_used_again(llm, held, is_paused):
+    import vllm
+
+    asked = vllm.SamplingParams(max_tokens=4, ignore_eos=True)
+    llm.llm_engine.add_request("running", {"prompt_token_ids": bed.PROMPT}, asked)
+    llm.llm_engine.step()
+    if is_paused:
+        llm.sleep(0, "keep")
+    with offer(llm, model := new_model()):
+        bed.update(llm, 1)
+    if is_paused:
+        llm.wake_up(["scheduling"])
+    ended = []
+    while llm.llm_engine.has_unfinished_requests():
+        ended += [one.outputs[0].finish_reason for one in llm.llm_engine.step() if one.finished]
+    assert ended == ["length"] and serves(llm, model)
+
+
+def test_it_refuses_for_as_long_as_its_cache_cannot_be_emptied(llm, held, monkeypatch):
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    monkeypatch.setattr(scheduler, "reset_connector_cache", lambda: False)
+    with offer(llm, model := new_model()):
+        bed.update(llm, 1)
+    with pytest.raises(sw.Error, match="could not empty its cache"):
+        bed.generate(llm)
+    monkeypatch.undo()
+    assert serves(llm, model)
+
+
+def without(model, glob):
+    return {name: one for name, one in checkpoint_of(model).items() if not fnmatch(name, glob)}
+
+
+@pytest.mark.parametrize("kept", ["*norm.weight", "*.o_proj.weight"])
+def test_kept_parameters_keep_their_values_unless_sleep_has_discarded_them(llm, held, kept):
+    model = new_model()
+    old = {name: one for name, one in held.state_dict().items() if fnmatch(name, kept)}
+    model.load_state_dict(old, strict=False)
+    with offer(llm, without(model, kept), keep=[kept]):
+        bed.update(llm, 1)
+        assert serves(llm, model)
+        llm.sleep(2)
+        llm.wake_up()
+        with pytest.raises(sw.PlanError, match="no values to keep"):
+            bed.update(llm, 1)
+
+
+def test_a_parameter_that_vllm_would_repack_or_rebuild_cannot_be_kept(llm, held):
+    weights = without(new_model(), "*.experts.*.down_proj.weight")
+    refusal = pytest.raises(sw.PlanError, match=r"w2_weight': vLLM (would process|rebuilds)")
+    with offer(llm, weights, keep=["*.w2_weight"]), refusal:
+        bed.update(llm, 1)
+    assert serves(llm, held)
 
 
 def test_a_checkpoint_is_a_source(llm, tmp_path):

@@ -42,6 +42,21 @@ def _map_experts_to_local_ones():
     CPUUnquantizedExperts.apply = apply_locally
 
 
+def let_worker_sleep(worker):
+    """vLLM's CPU worker ignores sleep. With this it treats the weights as the GPU's worker does."""
+    from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+
+    model = worker.get_model()
+
+    def sleep(level):
+        get_bound_model_loader(model).on_sleep(level)
+        for one in model.parameters() if level == 2 else ():
+            one.data.fill_(torch.nan)
+
+    worker.sleep = sleep
+    worker.wake_up = lambda tags: get_bound_model_loader(model).on_wake_up(tags)
+
+
 def _register_fp8_kernel():
     from vllm.model_executor.kernels.linear import register_linear_kernel
     from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel

@@ -7,8 +7,8 @@ import torch
 
 from ... import ArgumentError, PlanError, stream
 from ._adapter_names import SCHEME, adapter_id
-from ._engine import handles_from_hex
 from ._release import vllm_interface
+from ._requests import handles_from_hex
 from ._workers import together
 
 with vllm_interface():
@@ -121,6 +121,11 @@ def _check_width(weights: Any, layer: Any) -> None:
 def adapters_of(worker: Any) -> _Adapters:
     if (manager := getattr(worker.model_runner, "lora_manager", None)) is None:
         raise ArgumentError("the engine takes no adapters; start it with --enable-lora")
+    if worker.parallel_config.data_parallel_size > 1:
+        raise ArgumentError(
+            "data-parallel engines that share experts take no adapters while they run; sync merged "
+            "weights"
+        )
     if (adapters := getattr(manager, "_shardwire_adapters", None)) is None:
         adapters = manager._shardwire_adapters = _Adapters(manager)
     return adapters

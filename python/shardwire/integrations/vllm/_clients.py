@@ -27,7 +27,7 @@ class Client:
     def ask_workers(self, method: str, *args: str) -> list[Any]:
         return list(self._invoke("collective_rpc", method, None, args))
 
-    def pause(self, clears_cache: bool) -> None:
+    def pause(self) -> None:
         self._invoke("sleep", 0, "keep")
 
     def resume(self) -> None:
@@ -67,8 +67,8 @@ class HttpClient(Client):
         answer = self.post("collective_rpc", {"method": method, "args": args})
         return list(json.loads(answer)["results"])
 
-    def pause(self, clears_cache: bool) -> None:
-        self.post(f"pause?mode=keep&clear_cache={clears_cache}", {})
+    def pause(self) -> None:
+        self.post("pause?mode=keep&clear_cache=false", {})
 
     def resume(self) -> None:
         self.post("resume", {})

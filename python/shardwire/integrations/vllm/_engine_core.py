@@ -1,8 +1,9 @@
 """What an update needs of vLLM's engine core, which has the scheduler and the prefix cache.
 
 vLLM tells a back end only about the workers. By itself it would keep the keys and values of the
-old weights, and would answer from a mixture after a failed update. So `collective_rpc` and
-`add_request` are wrapped. The wrappers do nothing in an engine that has another back end.
+old weights, and would answer from a mixture after a failed update. So a few methods of the core,
+and of the offline engine in front of it, are wrapped. The wrappers do nothing in an engine that has
+another back end.
 """
 
 import contextlib
@@ -11,135 +12,112 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._errors import ArgumentError, Error
+from . import _worker_calls
 from ._release import vllm_interface
 
-INCOMPLETE = "an update has failed and left the weights incomplete; update them again"
+_INCOMPLETE = "a failed update or a sleep has left the weights incomplete; update them again"
+_STALE_CACHE = (
+    "vLLM could not empty its cache of the old weights' keys and values; let its transfers of "
+    "those end, and check its KV connector"
+)
+_CHANGING_CALLS = ("update_weights", "reload_weights", "reset_weights", "shardwire_load_adapter")
+
+Call = Callable[..., Any]
 
 
-def _status(worker: Any) -> Any:
-    return worker.weight_transfer_engine.status()
-
-
-def _wait_for_stage(worker: Any) -> None:
-    worker.weight_transfer_engine.wait_for_stage()
-
-
-def _start_update(worker: Any) -> None:
-    """vLLM would refuse for ever after a trainer that has ended between its start and finish."""
-    with contextlib.suppress(Error, RuntimeError):
-        worker.finish_weight_update()
-    worker.start_weight_update()
-
-
-def _begin_reload(worker: Any) -> None:
-    worker.weight_transfer_engine.begin_reload()
-
-
-def _note_reload(worker: Any) -> None:
-    worker.weight_transfer_engine.note_reload()
-
-
-def _offer(worker: Any) -> str:
-    from ._replica import offer
-
-    return offer(worker.weight_transfer_engine)
-
-
-def _check_adapters(worker: Any) -> None:
-    from ._adapters import adapters_of
-
-    adapters_of(worker)
-
-
-def _load_adapter(worker: Any, request: str) -> None:
-    from ._adapters import load_adapter
-
-    load_adapter(worker, request)
-
-
-WORKER_CALLS: dict[str, Callable[..., Any]] = {
-    "shardwire_status": _status,
-    "shardwire_wait_for_stage": _wait_for_stage,
-    "shardwire_offer": _offer,
-    "shardwire_check_adapters": _check_adapters,
-    "shardwire_load_adapter": _load_adapter,
-}
-"""What `collective_rpc` runs on each worker under these names, also over HTTP."""
-
-
-def is_installed() -> bool:
-    with vllm_interface():
-        from vllm.v1.engine.core import EngineCore
-    return hasattr(EngineCore, "_shardwire_refuses")
-
-
+@functools.cache
 def install() -> None:
-    if is_installed():
-        return
     with vllm_interface():
         from vllm.v1.engine.core import EngineCore
         from vllm.v1.engine.llm_engine import LLMEngine
 
-        _wrap(LLMEngine, _call_offline, _refuse_offline)
-        _wrap(EngineCore, _call_in_core, _refuse_in_core)
+        wrappers = [
+            (EngineCore, _wrapped(EngineCore.collective_rpc, _call_in_core, _call_elsewhere)),
+            (EngineCore, _wrapped(EngineCore.add_request, _add_in_core)),
+            (EngineCore, _wrapped(EngineCore.resume_scheduler, _resume_core)),
+            (LLMEngine, _wrapped(LLMEngine.collective_rpc, _call_offline)),
+            (LLMEngine, _wrapped(LLMEngine.add_request, _add_offline)),
+            (LLMEngine, _wrapped(LLMEngine.wake_up, _call_offline)),
+        ]
+    for owner, wrapper in wrappers:
+        owner._shardwire_must_check, owner._shardwire_changes = False, 0
+        setattr(owner, wrapper.__name__, wrapper)
 
 
-def _wrap(
-    engine_class: Any,
-    on_call: Callable[[Any, str, Callable[[Any], Any]], Any],
-    refuse: Callable[..., None],
-) -> None:
-    call, add = engine_class.collective_rpc, engine_class.add_request
+def _wrapped(original: Call, ours: Call, others: Call | None = None) -> Call:
+    """`ours` and `others` take the engine, the bound original, and the call's arguments."""
 
-    @functools.wraps(call)
-    def collective_rpc(engine: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-        def run(what: Any) -> Any:
-            return call(engine, what, *args, **kwargs)
+    @functools.wraps(original)
+    def wrapper(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        config = getattr(getattr(engine, "vllm_config", None), "weight_transfer_config", None)
+        handler = ours if getattr(config, "backend", None) == "shardwire" else others
+        bound = functools.partial(original, engine)
+        return handler(engine, bound, *args, **kwargs) if handler else bound(*args, **kwargs)
 
-        config = getattr(engine.vllm_config, "weight_transfer_config", None)
-        is_ours = getattr(config, "backend", None) == "shardwire" and isinstance(method, str)
-        if not is_ours and isinstance(method, str) and method in WORKER_CALLS:
-            raise ArgumentError(
-                "the engine lacks the back end; start it with "
-                """--weight-transfer-config '{"backend": "shardwire"}'"""
-            )
-        return on_call(engine, method, run) if is_ours else run(method)
-
-    @functools.wraps(add)
-    def add_request(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        return (refuse if engine._shardwire_refuses else add)(engine, *args, **kwargs)
-
-    engine_class.collective_rpc, engine_class.add_request = collective_rpc, add_request
-    engine_class._shardwire_refuses = False
+    return wrapper
 
 
-def _call_offline(engine: Any, method: str, run: Callable[[Any], Any]) -> Any:
-    try:
-        return run(method)
-    finally:
-        if method in ("update_weights", "reload_weights"):
-            statuses = engine.collective_rpc("shardwire_status")
-            engine._shardwire_refuses = not all(one["is_whole"] for one in statuses)
+def _call_elsewhere(_: Any, call: Call, method: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(method, str) and method.startswith("shardwire_"):
+        raise ArgumentError(
+            "the engine lacks the back end; start it with "
+            """--weight-transfer-config '{"backend": "shardwire"}'"""
+        )
+    return call(method, *args, **kwargs)
 
 
-def _refuse_offline(*_: Any, **__: Any) -> None:
+def _call_offline(engine: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
+    engine._shardwire_must_check = True
+    return call(*args, **kwargs)
+
+
+def _add_offline(engine: Any, add: Call, *args: Any, **kwargs: Any) -> Any:
     """`generate` would turn a refusal by the core into an empty output, and raise nothing."""
-    raise Error(INCOMPLETE)
+    if engine._shardwire_must_check:
+        if reason := engine.collective_rpc("shardwire_refusal")[0]:
+            raise Error(reason)
+        engine._shardwire_must_check = False
+    return add(*args, **kwargs)
 
 
-def _call_in_core(core: Any, method: str, run: Callable[[Any], Any]) -> Any:
-    if method == "start_weight_update":
-        return run(_start_update)
+def _add_in_core(core: Any, add: Call, request: Any, *args: Any, **kwargs: Any) -> None:
+    if not (reason := _refusal(core)):
+        add(request, *args, **kwargs)
+        return
+    with vllm_interface():
+        from vllm.exceptions import VLLMValidationError
+
+        core._handle_request_validation_error(request, VLLMValidationError(reason))
+
+
+def _resume_core(core: Any, resume: Call) -> None:
+    """A sleep may have discarded the weights."""
+    resume()
+    _follow_workers(core)
+
+
+def _call_in_core(core: Any, call: Call, method: Any, *args: Any, **kwargs: Any) -> Any:
+    if method == "shardwire_refusal":
+        return [_refusal(core)]
     if method == "shardwire_status":
-        return [{**one, "needs_pause": _needs_pause(core)} for one in run(_status)]
-    if method == "update_weights":
-        return _update(core, lambda: run(method))
-    if method == "reload_weights":
-        return _reload(core, lambda: run(method))
-    results = run(WORKER_CALLS.get(method, method))
-    if method == "shardwire_load_adapter":
+        return [{**one, "needs_pause": _needs_pause(core)} for one in call(_worker_calls.status)]
+    work = _worker_calls.BY_NAME.get(method, method) if isinstance(method, str) else method
+    if method not in _CHANGING_CALLS:
+        return call(work, *args, **kwargs)
+    if _needs_pause(core):
+        raise ArgumentError(
+            "data-parallel engines share their experts, and would update at different steps; "
+            "pause them first"
+        )
+    try:
+        if method in ("reload_weights", "reset_weights"):
+            call(_worker_calls.begin_reload, args=(method == "reset_weights",))
+        results = call(work, *args, **kwargs)
+        if method == "reload_weights":
+            call(_worker_calls.note_reload)
+        return results
+    finally:
         _follow_workers(core)
-    return results
 
 
 def _needs_pause(core: Any) -> bool:
@@ -147,56 +125,40 @@ def _needs_pause(core: Any) -> bool:
     return bool(is_shared and not core.is_scheduler_paused())
 
 
-def _update(core: Any, run: Callable[[], Any]) -> Any:
-    if _needs_pause(core):
-        raise ArgumentError(
-            "data-parallel engines share their experts, and would update at different steps; "
-            "pause them first"
-        )
-    try:
-        result = run()
-    except Exception:
-        _follow_workers(core)
-        if not core._shardwire_refuses:
-            # vLLM reports an engine as not ready from a start until a finish.
-            core.collective_rpc("start_weight_update")
-            core.collective_rpc("finish_weight_update")
-        raise
-    _follow_workers(core)
-    return result
+def _refusal(core: Any) -> str | None:
+    return _follow_workers(core) if core._shardwire_must_check else None
 
 
-def _reload(core: Any, run: Callable[[], Any]) -> Any:
-    core.collective_rpc(_begin_reload)
-    try:
-        result = run()
-        core.collective_rpc(_note_reload)
-    finally:
-        _follow_workers(core)
-    return result
+def _follow_workers(core: Any) -> str | None:
+    """Makes the scheduler agree with the weights. Gives the reason if it may not serve."""
+    core._shardwire_must_check = True  # It stays so if the workers do not answer.
+    statuses = core.collective_rpc(_worker_calls.status)
+    has_changed = statuses[0]["changes"] != core._shardwire_changes
+    if not all(one["is_whole"] for one in statuses):
+        if core.is_scheduler_paused() and not has_changed:
+            return None  # Requests may wait through a sleep for the update that follows it.
+        _abort_requests(core)
+        return _INCOMPLETE
+    if has_changed and not _empty_caches(core):
+        _abort_requests(core)  # They would go on from the old keys and values.
+        if not _empty_caches(core):
+            return _STALE_CACHE
+    core._shardwire_must_check, core._shardwire_changes = False, statuses[0]["changes"]
+    return None
 
 
-def _follow_workers(core: Any) -> None:
+def _empty_caches(core: Any) -> bool:
+    """Running requests are computed again, since vLLM empties the cache only when none uses it."""
+    core.reset_encoder_cache()
+    with contextlib.suppress(RuntimeError):
+        return bool(core.reset_prefix_cache(reset_running_requests=True, reset_connector=True))
+    return False
+
+
+def _abort_requests(core: Any) -> None:
     with vllm_interface():
         from vllm.v1.request import RequestStatus
 
-    core._shardwire_refuses = True  # It stays so if the workers do not answer.
-    statuses = core.collective_rpc(_status)
-    if not all(one["is_whole"] for one in statuses):
-        aborted = core.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-        if hasattr(core, "_send_abort_outputs"):  # A core in the caller's process has no client.
-            core._send_abort_outputs(aborted)
-        return
-    if (changes := statuses[0]["changes"]) != getattr(core, "_shardwire_changes", 0):
-        # Running requests are computed again, unless a pause has kept their keys and values.
-        if core.reset_prefix_cache(not core.is_scheduler_paused(), reset_connector=True):
-            core.reset_encoder_cache()
-        core._shardwire_changes = changes
-    core._shardwire_refuses = False
-
-
-def _refuse_in_core(core: Any, request: Any, *_: Any) -> None:
-    with vllm_interface():
-        from vllm.exceptions import VLLMValidationError
-
-        core._handle_request_validation_error(request, VLLMValidationError(INCOMPLETE))
+    aborted = core.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    if hasattr(core, "_send_abort_outputs"):  # A core in the caller's process has no client.
+        core._send_abort_outputs(aborted)

@@ -108,7 +108,34 @@ class Streamed:
                 check_cast(name, one, torch.empty(0, dtype=self._plan.dtypes[name]))
             yield name, boxes
 
-    def for_loader(self, fetched: Iterable[Fetched]) -> Iterator[tuple[str, torch.Tensor]]:
+    def load(self, model: Any, fetched: Iterable[Fetched], device: Any) -> int:
+        """Passes the tensors through `load_weights`, and gives the number of bytes.
+
+        If the fetch fails, zeros stand for the rest, and the error comes afterwards. Layers that
+        are quantised as they load communicate, so the other workers would wait for this one.
+        """
+        sizes: list[int] = []
+        failures: list[Exception] = []
+
+        def to_the_end() -> Iterator[Fetched]:
+            try:
+                for name, boxes in fetched:
+                    sizes.append(sum(one.nbytes for one in boxes))
+                    yield name, boxes
+            except Exception as failure:
+                failures.append(failure)
+            for name in self.names[len(sizes) :]:
+                tensor = self._tensors[name]
+                yield name, [torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)]
+
+        try:
+            model.load_weights(self._for_loader(to_the_end()))
+        finally:
+            if failures:
+                raise failures[0]
+        return sum(sizes)
+
+    def _for_loader(self, fetched: Iterable[Fetched]) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, of which only the boxes that the loader is proved to read have values."""
         for name, boxes in fetched:
             if boxes[0].shape == (shape := self._tensors[name].shape):

@@ -56,6 +56,13 @@ class LoadPlan:
         self._run_untraced()
         constant = self._keep_constants(writes)
         check_model_is_filled(twin, self._loaded, constant, keep)
+        self.filled = {name for name, regions in self._loaded.items() if regions}
+        self.unfilled = [
+            name
+            for name, one in twin.model.named_parameters()
+            if twin.first_names[name] not in self.filled and one.numel()
+        ]
+        """The parameters that no source has a part of."""
 
     def _load_and_report(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self.reported.update(self._load_weights(weights) or ())

@@ -1,4 +1,7 @@
-"""The load format "shardwire", which takes the first weights from a trainer or a replica."""
+"""The load format "shardwire", which takes the first weights from a trainer or a replica.
+
+Every process of vLLM imports this, so it imports the code that loads only when that is needed.
+"""
 
 import contextlib
 import dataclasses
@@ -9,9 +12,8 @@ import torch
 from ... import ArgumentError, StaleHandleError, VersionGoneError
 from ..._sync import as_globs
 from ._clients import offer_weights
-from ._engine import UpdateInfo, handles_from_hex
 from ._release import vllm_interface
-from ._update import Update
+from ._requests import UpdateInfo, handles_from_hex
 from ._workers import together
 
 with vllm_interface():
@@ -22,7 +24,7 @@ with vllm_interface():
     from vllm.utils.torch_utils import set_default_torch_dtype
 
 _KEYS = {
-    "sources": {"sources", "version", "ignore", "keep", "timeout"},
+    "sources": {"sources", "version", "ignore", "timeout"},
     "replica": {"replica", "timeout"},
 }
 _DEFAULT_TIMEOUT = 300.0
@@ -83,7 +85,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         self._device, self._folder = _device_of(vllm_config), model_config.model
         model = super().load_model(vllm_config, model_config, prefix)
         if "replica" in self._options:
-            self._copy_replica(vllm_config, model)
+            self._copy_replica(vllm_config, model, is_live=False)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -104,24 +106,28 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
                 vllm_config, model_config, model, is_checkpoint_format=is_checkpoint_format
             )
         elif "replica" in self._options:
-            self._copy_replica(vllm_config, model)
+            self._copy_replica(vllm_config, model, is_live=True)
         else:
             timeout = self._options["timeout"]
-            with contextlib.closing(self._update_of(model, model_config)) as update:
-                version = update.agree(None, timeout)
-                together(lambda: update.reload(update.prepare(version, timeout)))
-            self.loaded_version = version
+            with (
+                contextlib.closing(self._update_of(model, model_config)) as update,
+                update.delivering(None, timeout, intact=()) as delivery,
+            ):
+                update.reload(delivery)
+            self.loaded_version = delivery.version
 
     def _from_files(self) -> Any:
         return DefaultModelLoader(self._plain_config)
 
-    def _update_of(self, model: Any, model_config: Any) -> Update:
-        sources = handles_from_hex(self._options["sources"])
-        globs = [as_globs(self._options.get(key, ())) for key in ("ignore", "keep")]
-        return Update(model, model_config, self._device, sources, *globs)
+    def _update_of(self, model: Any, model_config: Any) -> Any:
+        from ._update import Update
 
-    def _copy_replica(self, vllm_config: Any, model: Any) -> None:
-        from ._replica import copy_replica  # It imports layers that most processes never need.
+        sources = handles_from_hex(self._options["sources"])
+        ignore = as_globs(self._options.get("ignore", ()))
+        return Update(model, model_config, self._device, sources, ignore)
+
+    def _copy_replica(self, vllm_config: Any, model: Any, is_live: bool) -> None:
+        from ._replica import copy_replica
 
         replica, timeout = self._options["replica"], self._options["timeout"]
         is_url, is_first = isinstance(replica, str), get_world_group().rank_in_group == 0
@@ -133,7 +139,9 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
             sources = handles_from_hex(together(ask)[0] if is_url else replica)
             try:
                 with set_default_torch_dtype(vllm_config.model_config.dtype):
-                    version = copy_replica(vllm_config, model, self._device, sources, timeout)
+                    version = copy_replica(
+                        vllm_config, model, self._device, sources, timeout, is_live
+                    )
             except (StaleHandleError, VersionGoneError) as failure:
                 if not attempts_left:
                     raise type(failure)(

@@ -1,22 +1,30 @@
 """The entry point that vLLM calls in each of its processes."""
 
+import functools
+import logging
+
+from ..._errors import Error
 from . import _engine_core
 from ._release import vllm_interface
 
 
+@functools.cache
 def register() -> None:
-    """vLLM imports the back end only for an engine that asks for it."""
-    with vllm_interface():
-        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-        from vllm.model_executor.model_loader import register_model_loader
+    """An error here would end every engine, also one that has no use for Shardwire."""
+    try:
+        with vllm_interface():
+            from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
-        register_engine = WeightTransferEngineFactory.register_engine
-    if _engine_core.is_installed():
-        return
-    # This comes first, so that there is no back end if it fails.
-    _engine_core.install()
-    register_engine("shardwire", f"{__package__}._engine", "Engine")
+            # vLLM imports the back end only for an engine that asks for it.
+            WeightTransferEngineFactory.register_engine(
+                "shardwire", f"{__package__}._engine", "Engine"
+            )
+            _engine_core.install()
 
-    from ._loader import Loader
+            from vllm.model_executor.model_loader import register_model_loader
 
-    register_model_loader("shardwire")(Loader)
+            from ._loader import Loader
+
+            register_model_loader("shardwire")(Loader)
+    except Error as failure:
+        logging.getLogger("shardwire").warning("vLLM cannot use Shardwire: %s", failure)

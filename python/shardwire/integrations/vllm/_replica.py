@@ -76,7 +76,7 @@ def offer(engine: Any) -> str:
         status = engine.status()
         if status["is_asleep"]:
             raise ArgumentError('the replica is asleep; call wake_up(tags=["weights"]) on it')
-        if not status["is_whole"] or status["is_discarded"]:
+        if not status["is_whole"]:
             raise ArgumentError("the replica's weights are incomplete; update them first")
         return own.publisher is not None, uuid.uuid4().hex
 
@@ -115,18 +115,21 @@ def _check_equal(what: str, here: Mapping[str, Any], there: Mapping[str, Any]) -
             )
 
 
-def _derive_from_weights(model: Any, device: Any) -> dict[str, str]:
-    """Has vLLM rebuild what it keeps beside the weights. Gives the methods that cannot."""
+def _derive_from_weights(model: Any, device: Any, is_live: bool) -> dict[str, str]:
+    """Has vLLM rebuild what it keeps beside the weights. Gives the methods that cannot.
+
+    The kernels of a model that has run are not rebuilt, since CUDA graphs have their addresses.
+    """
     unable = {}
     with torch.no_grad(), weights_already_processed():
         for layer, path in {layer: path for path, layer in layers_of(model)}.items():
             if not isinstance(method := getattr(layer, "quant_method", None), QuantizeMethodBase):
                 continue
-            if method.supports_pre_processed_weights:
+            if not method.supports_pre_processed_weights:
+                unable[path] = type(method).__name__
+            elif not is_live:
                 vars(layer).pop("_already_called_process_weights_after_loading", None)
                 method.process_weights_after_loading(layer)
-            else:
-                unable[path] = type(method).__name__
         finalize_model_weights(model, device)
     return unable
 
@@ -158,6 +161,7 @@ def copy_replica(
     device: Any,
     sources: Sequence[PublisherHandle],
     timeout: float | None,
+    is_live: bool,
 ) -> int | None:
     """Every worker calls this for a model that vLLM has processed. It gives the version."""
     parallel = vllm_config.parallel_config
@@ -185,7 +189,7 @@ def copy_replica(
             one.copy_(copies[name])
 
     def derive() -> None:
-        _check_outputs(model, device, description, _derive_from_weights(model, device))
+        _check_outputs(model, device, description, _derive_from_weights(model, device, is_live))
 
     if len(set(together(compare))) > 1:
         raise ArgumentError('"replica" has handles from several offers; give those of one')

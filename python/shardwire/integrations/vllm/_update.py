@@ -1,19 +1,21 @@
 """Brings a version from publishers into one worker's model."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ... import OfferedTensor, PublisherHandle, Subscriber, stream
+from ... import CancelledError, OfferedTensor, PublisherHandle, stream
 from ..._destinations import fits
 from ..._errors import plan_error
 from ..._offered import list_everything
 from .._checkpoint_tensors import CheckpointTensor, checkpoint_tensors
 from ._coverage import check_sources_are_taken
 from ._fetching import Fetched, InPlace, Streamed
+from ._kept import KeptParameters
 from ._load_plan import LoadPlan
 from ._release import vllm_interface
 from ._workers import together
@@ -23,8 +25,14 @@ with vllm_interface():
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
     from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
+T = TypeVar("T")
+
 _COMPARED_ROWS = 8
 _DEFAULT_WAIT = 300.0
+
+
+def preserved_in_sleep(model_config: Any) -> Sequence[str]:
+    return getattr(model_config, "sleep_preserve_parameter_names", None) or ()
 
 
 @dataclass
@@ -43,7 +51,8 @@ class Delivery:
 
 
 class Update:
-    """Every worker of an engine has one, and calls `agree`, `plan` and `load` with the others."""
+    """Every worker of an engine has one, and calls `load`, `delivering`, `plan` and `reload`
+    together with the others."""
 
     def __init__(
         self,
@@ -56,7 +65,7 @@ class Update:
     ) -> None:
         self._model, self._config, self._device = model, model_config, device
         self._sources, self._ignore = sources, ignore
-        self._keep = [*keep, *(getattr(model_config, "sleep_preserve_parameter_names", ()) or ())]
+        self._keep = [*keep, *preserved_in_sleep(model_config)]
         self._is_direct = reloads_directly(model)
         self._offered: list[OfferedTensor] | None = None
         self._tensors: dict[str, CheckpointTensor] = {}
@@ -71,12 +80,24 @@ class Update:
     def load(self, version: int | None = None, timeout: float | None = None) -> int:
         """Fills a model that vLLM has made, and has not yet processed."""
         self._is_direct = not any(one.is_meta for one in self._model.parameters())
-        with contextlib.closing(self):
-            version = self.agree(version, timeout)
-            together(lambda: self._write(self.prepare(version, timeout)))
-        return version
+        with contextlib.closing(self), self.delivering(version, timeout, intact=()) as delivery:
+            together(lambda: self._write(delivery))
+        return delivery.version
 
-    def agree(self, version: int | None, timeout: float | None) -> int:
+    @contextlib.contextmanager
+    def delivering(
+        self, version: int | None, timeout: float | None, intact: Sequence[str]
+    ) -> Iterator[Delivery]:
+        """Meets every error that can be met before the first byte is written, on all workers."""
+        agreed, deliveries = self._agree(version, timeout), []
+        try:
+            together(lambda: deliveries.append(self._prepare(agreed, timeout, intact)))
+            yield deliveries[0]
+        finally:
+            for one in deliveries:
+                one.close()
+
+    def _agree(self, version: int | None, timeout: float | None) -> int:
         """Waits for the version, or chooses the newest, and plans for the tensors that it has."""
         found = together(lambda: (self._wait_for(version, timeout), self.is_outdated(timeout)))
         if any(is_outdated for _, is_outdated in found):
@@ -95,6 +116,7 @@ class Update:
             kept = [one for one in offered if not fits(one.name, self._ignore)]
             self._tensors = checkpoint_tensors(self._config.hf_config, kept)
             self._plan = LoadPlan(self._model, self._tensors, self._keep)
+            self.kept = KeptParameters(self._model, self._plan, self._keep, self._is_direct)
             return self._plan.boxes
 
         shapes_taken = together(plan_own)
@@ -112,8 +134,8 @@ class Update:
         if self._is_direct and not self._in_place:
             self._in_place = InPlace(self._model, self._plan, self._tensors, self._sources)
 
-    def prepare(self, version: int, timeout: float | None) -> Delivery:
-        """Meets every error that can be met before the first byte is written."""
+    def _prepare(self, version: int, timeout: float | None, intact: Sequence[str]) -> Delivery:
+        self.kept.check_have_values(intact)
         self.connect()
         self._check_ties(version, timeout)
         if self._in_place:
@@ -124,10 +146,18 @@ class Update:
             delivery.fetched = self._streamed.boxes_from(delivery.stream)
         return delivery
 
-    def stage(self, version: int, timeout: float | None) -> Delivery | None:
+    def stage(
+        self, version: int, timeout: float | None, cancelled: threading.Event
+    ) -> Delivery | None:
         """Fetches into a second copy, on any thread. It gives None if the plan is outdated."""
+
+        def unless_cancelled(result: T) -> T:
+            if cancelled.is_set():
+                raise CancelledError("the stage was given up")
+            return result
+
         in_place, streamed = self._in_place, self._streamed
-        self._wait_for(version, timeout)
+        unless_cancelled(self._wait_for(version, timeout))
         if self.is_outdated(timeout):
             return None
         self._check_ties(version, timeout)
@@ -141,13 +171,38 @@ class Update:
                     in_place.subscriber.invalidate()
                 in_place.subscriber.stage(version, timeout).get()
             if streamed.names:
-                delivery.fetched = list(streamed.boxes_from(delivery.stream))
+                delivery.fetched = list(map(unless_cancelled, streamed.boxes_from(delivery.stream)))
+        if self._device.type != "cpu":  # This thread has merged adapters on a stream of its own.
+            torch.accelerator.current_stream(self._device).synchronize()
         return delivery
 
-    def reload(self, delivery: Delivery) -> None:
-        """Writes a version within vLLM's own reload. After a failure the weights are a mixture."""
-        with self._reloading():
-            self._write(delivery)
+    def reload(self, delivery: Delivery, before_change: Callable[[], None] = lambda: None) -> None:
+        """Writes a version within vLLM's own reload. After a failure the weights are a mixture.
+
+        vLLM's layers may communicate in the last two steps, so no worker enters one alone.
+        """
+        kept = self.kept.samples()
+
+        def start() -> None:
+            before_change()
+            start_reload(self._model)
+
+        def finish() -> None:
+            finish_reload(self._model, self._config, self._device)
+            self.kept.check_equal(kept)
+
+        try:
+            together(start)
+            together(lambda: self._write(delivery))
+        except BaseException:
+            if not self._is_direct:
+                # A layer would count what it has buffered towards the next update, and end early.
+                for layer in self._model.modules():
+                    info = get_layerwise_info(layer)
+                    info.loaded_weights, info.load_numel = [], 0
+                finish_reload(self._model, self._config, self._device)
+            raise
+        together(finish)
 
     def close(self) -> None:
         """Ends the registrations of the model's memory, and frees the second copy."""
@@ -156,8 +211,8 @@ class Update:
         self._in_place = None
 
     def _wait_for(self, version: int | None, timeout: float | None) -> int:
-        with Subscriber(self._sources, {}, ignore="*", relay=False) as subscriber:
-            return subscriber.pull(version, timeout).get()
+        with stream(self._sources, version, ignore="*", timeout=timeout) as nothing:
+            return nothing.version
 
     def _check_ties(self, version: int, timeout: float | None) -> None:
         """vLLM skips the head of a model that it has tied, even if the trainer's is its own."""
@@ -179,35 +234,15 @@ class Update:
             values = (one for _, one in fetched)
             return torch.cat([tensor.assemble(*box, values) for box in boxes]).view(torch.uint8)
 
-    @contextlib.contextmanager
-    def _reloading(self) -> Iterator[None]:
-        start_reload(self._model)
-        try:
-            yield
-        except BaseException:
-            if not self._is_direct:
-                # A layer would count what it has buffered towards the next update, and end early.
-                for layer in self._model.modules():
-                    info = get_layerwise_info(layer)
-                    info.loaded_weights, info.load_numel = [], 0
-                finish_reload(self._model, self._config, self._device)
-            raise
-        finish_reload(self._model, self._config, self._device)
-
     def _write(self, delivery: Delivery) -> None:
         report = dict.fromkeys(["bytes_in_place", "bytes_through_loader"], 0)
         with contextlib.closing(delivery), torch.no_grad():
             if self._is_direct:
                 report["bytes_in_place"] = self._write_in_place(delivery)
-
-            def counted() -> Iterator[Fetched]:
-                for name, boxes in delivery.fetched:
-                    report["bytes_through_loader"] += sum(one.nbytes for one in boxes)
-                    yield name, boxes
-
             if self._streamed.names:
-                self._model.load_weights(self._streamed.for_loader(counted()))
-        for name in self._plan.reported:
+                loaded = self._streamed.load(self._model, delivery.fetched, self._device)
+                report["bytes_through_loader"] = loaded
+        for name in (*self._plan.reported, *self.kept.names):
             mark_loaded(self._model, name)
         self.report = report
 

@@ -175,7 +175,7 @@ class WeightSync:
         status = client.ask_workers("shardwire_status")[0]
         with contextlib.ExitStack() as stack:
             if status["needs_pause"]:
-                client.pause(clears_cache=not stage)
+                client.pause()
                 stack.callback(client.resume)
             self._transfer(client, version, stage)
 
