@@ -1,6 +1,12 @@
 """Runs where the package is installed, and neither NumPy nor PyTorch is."""
 
+from importlib.metadata import distribution
+from importlib.util import find_spec
+
 import shardwire as sw
+
+adapters = [one for one in distribution("shardwire").entry_points if "integrations" in one.module]
+assert len(adapters) == 3 and all(find_spec(one.module) for one in adapters)
 
 
 class Reader(sw.Actor):

@@ -274,6 +274,15 @@ def test_a_setting_that_changes_what_tensors_mean_is_refused(ranks, setting):
         ranks.offer()
 
 
+@pytest.mark.parametrize("setting", ["gtp_weight_remat_size", "expert_gtp_weight_remat_size"])
+def test_weights_that_megatron_reshards_are_refused(ranks, setting):
+    ranks.build({})
+    assert setting in ranks.setting_names()[0]
+    ranks.change_settings(**{setting: 2})
+    with pytest.raises(sw.PlanError, match="under FSDP or GTP"):
+        ranks.offer()
+
+
 def test_partial_rotary_embeddings_are_refused(ranks):
     ranks.build({}, model_options=dict(rotary_percent=0.5))
     with pytest.raises(sw.PlanError, match="with rotary_percent=0.5"):

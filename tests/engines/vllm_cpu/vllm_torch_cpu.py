@@ -42,6 +42,25 @@ def _map_experts_to_local_ones():
     CPUUnquantizedExperts.apply = apply_locally
 
 
+def _add_uneven_collectives():
+    """Data-parallel engines need them to share their experts."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def all_gatherv(self, tensors, dim=0, sizes=None):
+        if not isinstance(tensors, torch.Tensor):
+            return [all_gatherv(self, one, dim) for one in tensors]
+        parts = [None] * self.world_size
+        torch.distributed.all_gather_object(parts, tensors, self.cpu_group)
+        return torch.cat(parts, dim)
+
+    def reduce_scatterv(self, tensor, dim=-1, sizes=None):
+        total = self.all_reduce(tensor.clone())
+        parts = total.split(sizes, dim) if sizes else total.chunk(self.world_size, dim)
+        return parts[self.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+
+
 def let_worker_sleep(worker):
     """vLLM's CPU worker ignores sleep. With this it treats the weights as the GPU's worker does."""
     from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
@@ -226,6 +245,7 @@ def install():
             setattr(_cpu_ops, name, one)
     _choose_expert_format()
     _map_experts_to_local_ones()
+    _add_uneven_collectives()
     if "TEST_BED_FP8" in os.environ:  # Importing the kernels takes seconds.
         _register_fp8_kernel()
     torch.ops._C.init_cpu_memory_env = lambda _: None
