@@ -62,6 +62,7 @@ class WorkerMethods:
 
     def bench_receive(self) -> None:
         from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+        from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
         def arriving() -> Iterator[tuple[str, torch.Tensor]]:
             """Each tensor is loaded while the next one arrives."""
@@ -71,10 +72,12 @@ class WorkerMethods:
                 arrival = self._broadcasts.broadcast(tensor, 0)
                 yield from earlier
                 arrival.wait()
-                earlier = [(name, tensor)]
+                # A layerwise reload keeps a layer's tensors until it has them all.
+                earlier = [(name, tensor if is_direct else tensor.clone())]
             yield from earlier
 
         model = self.model_runner.get_model()
+        is_direct = reloads_directly(model)
         start_reload(model)
         model.load_weights(arriving())
         finish_reload(model, self.model_config, self.device)

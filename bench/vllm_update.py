@@ -257,12 +257,16 @@ def measure(job: Job, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a tiny model, to try the program")
+    parser.add_argument(
+        "--layerwise", action="store_true", help="reload as vLLM does with online quantisation"
+    )
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 61), metavar="1..60")
     parser.add_argument("--folder", default=ROOT / "build", help="where there is room for 3 GB")
     options = parser.parse_args()
 
     paths = [ROOT / "bench", ROOT / "tests/engines/vllm_cpu", Path(sw.__file__).parents[1]]
     os.environ.update(ENVIRONMENT, PYTHONPATH=os.pathsep.join(map(str, paths)))
+    os.environ["VLLM_RELOAD_MODE"] = "layerwise" if options.layerwise else "auto"
     from vllm_trainer_side import Trainer
 
     with (

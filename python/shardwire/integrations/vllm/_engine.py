@@ -138,11 +138,11 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             return None
         self._stage = None
 
-        def is_ready() -> bool:
+        def obstacle() -> str | None:
             update.kept.check_have_values(self._intact)
-            return stage.outcome.result() is not None
+            return None if stage.outcome.result() else stage.state
 
-        return stage.outcome.result() if all(together(is_ready)) else None
+        return None if any(together(obstacle)) else stage.outcome.result()
 
     def _write(self, update: Update, delivery: Delivery) -> None:
         self._version, self._is_whole = None, False

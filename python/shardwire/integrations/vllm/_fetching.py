@@ -1,5 +1,6 @@
 """The two ways in which a worker's shard arrives: in its parameters, or for `load_weights`."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ from ... import LocalShard, PublisherHandle, Subscriber, stream
 from ..._errors import plan_error
 from ..._overflow import check_cast
 from .._checkpoint_tensors import CheckpointTensor
+from ._coverage import Box
 from ._load_plan import LoadPlan
-from ._twin import Region, own_tensor
+from ._twin import Region, tensor_finder
 
 Fetched = tuple[str, list[torch.Tensor]]
 """A tensor's name, and the values of its boxes."""
@@ -27,11 +29,11 @@ class InPlace:
         tensors: Mapping[str, CheckpointTensor],
         sources: Sequence[PublisherHandle],
     ) -> None:
-        self._model, self._plan = model, plan
+        self._plan = plan
         copies = [one for some in plan.copies.values() for one in some]
         regions = [*(one.region for one in copies), *(region for region, _ in plan.constants)]
-        self._names = list(dict.fromkeys(one.name for one in regions))
-        self._live = {name: self._checked(name) for name in self._names}
+        self._finders = {one.name: tensor_finder(model, one.name) for one in regions}
+        self._live = {name: self._checked(name) for name in self._finders}
         self._addresses = [one.data_ptr() for one in self._live.values()]
         shards: dict[str, list[LocalShard]] = defaultdict(list)
         for name, some in plan.copies.items():
@@ -41,12 +43,12 @@ class InPlace:
         self.subscriber = Subscriber(sources, dict(shards), ignore="*")
 
     def has_moved(self) -> bool:
-        return self._addresses != [own_tensor(self._model, one).data_ptr() for one in self._names]
+        return self._addresses != [find().data_ptr() for find in self._finders.values()]
 
     def check_layouts(self) -> None:
         """For once vLLM has put the parameters back into their checkpoint layout."""
-        for name in self._names:
-            live, form = own_tensor(self._model, name), self._plan.forms[name]
+        for name, find in self._finders.items():
+            live, form = find(), self._plan.forms[name]
             if (live.shape, live.stride(), live.dtype) != (form.shape, form.stride(), form.dtype):
                 raise _not_in_place(name)
 
@@ -56,7 +58,7 @@ class InPlace:
             self._view(region)[...] = value
 
     def _checked(self, name: str) -> torch.Tensor:
-        live = own_tensor(self._model, name)
+        live = self._finders[name]()
         if live is None:
             raise _not_in_place(name)
         start = live.storage_offset() * live.element_size()
@@ -101,12 +103,9 @@ class Streamed:
         return stream(sources, version, parts=self._parts, device=device, timeout=timeout)
 
     def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:
-        values = (tensor for _, tensor in parts)
+        values = map(operator.itemgetter(1), parts)
         for name in self.names:
-            boxes = [self._tensors[name].assemble(*box, values) for box in self._plan.boxes[name]]
-            for one in boxes if name in self._plan.dtypes else ():
-                check_cast(name, one, torch.empty(0, dtype=self._plan.dtypes[name]))
-            yield name, boxes
+            yield name, [self._next_box(name, box, values) for box in self._plan.boxes[name]]
 
     def load(self, model: Any, fetched: Iterable[Fetched], device: Any) -> int:
         """Passes the tensors through `load_weights`, and gives the number of bytes.
@@ -117,32 +116,40 @@ class Streamed:
         sizes: list[int] = []
         failures: list[Exception] = []
 
-        def to_the_end() -> Iterator[Fetched]:
+        def to_the_end() -> Iterator[tuple[str, torch.Tensor]]:
             try:
                 for name, boxes in fetched:
-                    sizes.append(sum(one.nbytes for one in boxes))
-                    yield name, boxes
+                    size = sum(one.nbytes for one in boxes)
+                    yield name, self._whole(name, boxes)
+                    sizes.append(size)
             except Exception as failure:
                 failures.append(failure)
             for name in self.names[len(sizes) :]:
                 tensor = self._tensors[name]
-                yield name, [torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)]
+                yield name, torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
 
         try:
-            model.load_weights(self._for_loader(to_the_end()))
+            model.load_weights(to_the_end())
         finally:
             if failures:
                 raise failures[0]
         return sum(sizes)
 
-    def _for_loader(self, fetched: Iterable[Fetched]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors, of which only the boxes that the loader is proved to read have values."""
-        for name, boxes in fetched:
-            if boxes[0].shape == (shape := self._tensors[name].shape):
-                yield name, boxes[0]
-                continue
-            whole = boxes[0].new_empty(shape)
-            for (offset, size), values in zip(self._plan.boxes[name], boxes, strict=True):
-                ends = zip(offset, size, strict=True)
-                whole[tuple(slice(start, start + count) for start, count in ends)] = values
-            yield name, whole
+    def _next_box(self, name: str, box: Box, values: Iterator[torch.Tensor]) -> torch.Tensor:
+        made = self._tensors[name].assemble(*box, values)
+        if name in self._plan.dtypes:
+            check_cast(name, made, torch.empty(0, dtype=self._plan.dtypes[name]))
+        return made
+
+    def _whole(self, name: str, boxes: list[torch.Tensor]) -> torch.Tensor:
+        """Only the boxes that the loader is proved to read have values.
+
+        It empties the list, so that their memory is free before vLLM makes the layer.
+        """
+        if boxes[0].shape == (shape := self._tensors[name].shape):
+            return boxes.pop(0)
+        whole = boxes[0].new_empty(shape)
+        for offset, size in reversed(self._plan.boxes[name]):
+            ends = zip(offset, size, strict=True)
+            whole[tuple(slice(start, start + count) for start, count in ends)] = boxes.pop()
+        return whole

@@ -1,7 +1,7 @@
 """A copy of a vLLM model with no parameter memory, on which its loader runs without harm."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -26,11 +26,15 @@ class Region(NamedTuple):
     stride: tuple[int, ...]
 
 
-def own_tensor(model: Any, name: str) -> Any:
-    """The parameter or buffer of that name, or None."""
+def tensor_finder(model: Any, name: str) -> Callable[[], Any]:
+    """It gives the parameter or buffer that has the name at that time, or None."""
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
-    return module._parameters.get(last, module._buffers.get(last))
+    return lambda: module._parameters.get(last, module._buffers.get(last))
+
+
+def own_tensor(model: Any, name: str) -> Any:
+    return tensor_finder(model, name)()
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
