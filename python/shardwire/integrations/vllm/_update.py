@@ -179,7 +179,8 @@ class Update:
     def reload(self, delivery: Delivery, before_change: Callable[[], None] = lambda: None) -> None:
         """Writes a version within vLLM's own reload. After a failure the weights are a mixture.
 
-        vLLM's layers may communicate in the last two steps, so no worker enters one alone.
+        vLLM's layers may communicate while they are processed, so no worker begins that alone. A
+        layerwise reload processes them as they load, and a direct one in its finish.
         """
         kept = self.kept.samples()
 
@@ -187,13 +188,20 @@ class Update:
             before_change()
             start_reload(self._model)
 
+        def start_and_write() -> None:
+            start()
+            self._write(delivery)
+
         def finish() -> None:
             finish_reload(self._model, self._config, self._device)
             self.kept.check_equal(kept)
 
         try:
-            together(start)
-            together(lambda: self._write(delivery))
+            if self._is_direct:
+                together(start_and_write)
+            else:
+                together(start)
+                together(lambda: self._write(delivery))
         except BaseException:
             if not self._is_direct:
                 # A layer would count what it has buffered towards the next update, and end early.
