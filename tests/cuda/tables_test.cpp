@@ -52,10 +52,12 @@ protected:
     return {{"a", sharding::table_wise(of_a)}, {"b", sharding::table_wise(of_b)}};
   }
 
-  static crew start_ranks(int64_t budget, const table_hook& drain = {}) {
+  static crew start_ranks(int64_t budget, const table_hook& first_drain = {},
+                          const table_hook& second_drain = {}) {
     return {{{"a", 512, 64}, {"b", 512, 64}},
             owners(0, 1),
-            {{.gpu = 0, .budget = budget, .drain = drain}, {.gpu = 1, .budget = budget}},
+            {{.gpu = 0, .budget = budget, .drain = first_drain},
+             {.gpu = 1, .budget = budget, .drain = second_drain}},
             {.transport = "shm"}};
   }
 };
@@ -79,8 +81,15 @@ TEST_F(full_gpus, with_no_budget_the_old_plan_stays) {
 }
 
 TEST_F(full_gpus, shards_wait_on_the_host_while_the_device_has_no_room_for_them) {
-  auto all =
-      start_ranks(table_bytes, [](const auto&) { return limit_memory(1), expected<void>{}; });
+  // The limit holds for both GPUs. If rank 1 met it first, rank 0 would give up before it offloads.
+  const table_set* first = nullptr;
+  auto await_offload = [&](const auto&) {
+    EXPECT_TRUE(eventually([&] { return first->status().device_bytes == 0; }));
+    return expected<void>{};
+  };
+  auto all = start_ranks(
+      table_bytes, [](const auto&) { return limit_memory(1), expected<void>{}; }, await_offload);
+  first = &all.ranks[0];
   auto outcomes = all.reshard(owners(1, 0));
   EXPECT_TRUE(fails_with(outcomes[0], errc::limit, "are kept on the host"));
   EXPECT_EQ(all.ranks[0].status().phase, table_phase::offloaded);
