@@ -69,17 +69,15 @@ future<void> stop_actor(const caf::actor& actor) {
 
 namespace detail {
 
-void resume_in_actor(caf::event_based_actor* self,
-                     std::function<void(std::function<void()>)> subscribe,
-                     std::function<void()> resume) {
-  auto waker = make_inline_actor(
-      self->system(), [subscribe = std::move(subscribe)](caf::mailbox_element_ptr request) {
-        subscribe([requester = request->sender, id = request->mid] {
-          send_response(requester, id, caf::make_message(caf::ok_atom_v));
-        });
-      });
-  compat::request(self, caf::actor_cast<caf::actor>(waker), caf::infinite, caf::ok_atom_v)
-      .then([resume = std::move(resume)](caf::ok_atom) { resume(); });
+// The actor waits as for the answer to a request, so no message is added to its interface.
+std::function<void()> resume_in_actor(caf::scheduled_actor* self, std::function<void()> resume) {
+  auto request = self->new_request_id(caf::message_priority::normal);
+  self->add_multiplexed_response_handler(
+      request.response_id(),
+      caf::behavior{[resume = std::move(resume)](caf::ok_atom) { resume(); }});
+  return [actor = caf::strong_actor_ptr{self->ctrl()}, request] {
+    send_response(actor, request, caf::make_message(caf::ok_atom_v));
+  };
 }
 
 future<caf::message> ask(const caf::actor& receiver, caf::message request) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Between futures and messages. Threads `ask` actors; actors `await` futures.
+// Between futures and messages. Threads `ask` actors; actors `await` futures. An actor may be
+// typed or not, and so may its `Handle`.
 
 #include "shardwire/actors/messages.hpp"
 
@@ -8,18 +9,16 @@ namespace shardwire {
 
 namespace detail {
 
-/// `subscribe` is given a function to call, from any thread, when `resume` should run in the actor.
-void resume_in_actor(caf::event_based_actor* self,
-                     std::function<void(std::function<void()>)> subscribe,
-                     std::function<void()> resume);
+/// Gives a function to call once, from any thread, to have `resume` run in the actor.
+std::function<void()> resume_in_actor(caf::scheduled_actor* self, std::function<void()> resume);
 
 future<caf::message> ask(const caf::actor& receiver, caf::message request);
 
 } // namespace detail
 
 /// Sends a message with no sender, from any thread.
-template <class... Ts>
-void tell(const caf::actor& receiver, Ts&&... values) {
+template <class Handle, class... Ts>
+void tell(const Handle& receiver, Ts&&... values) {
   if (auto target = caf::actor_cast<caf::strong_actor_ptr>(receiver))
     target->enqueue(compat::make_element(nullptr, caf::make_message_id(),
                                          caf::make_message(std::forward<Ts>(values)...)),
@@ -27,8 +26,9 @@ void tell(const caf::actor& receiver, Ts&&... values) {
 }
 
 /// For `buffer_options::on_write`: sends each `write_notice` to an actor, without keeping it alive.
-inline write_listener notify_actor(const caf::actor& receiver) {
-  return [address = receiver.address()](const write_notice& notice) {
+template <class Handle>
+write_listener notify_actor(const Handle& receiver) {
+  return [address = caf::actor_cast<caf::actor_addr>(receiver)](const write_notice& notice) {
     tell(caf::actor_cast<caf::actor>(address), notice);
   };
 }
@@ -37,10 +37,16 @@ inline write_listener notify_actor(const caf::actor& receiver) {
 /// before its actor system ends, because CAF keeps it alive until then.
 future<void> stop_actor(const caf::actor& actor);
 
+template <class... Signatures>
+future<void> stop_actor(const caf::typed_actor<Signatures...>& actor) {
+  return stop_actor(caf::actor_cast<caf::actor>(actor));
+}
+
 /// Sends a request from any thread. `Reply` is the answer's one value, or void to ignore it.
-template <class Reply, class... Ts>
-future<Reply> ask(const caf::actor& receiver, Ts&&... values) {
-  return detail::ask(receiver, caf::make_message(std::forward<Ts>(values)...))
+template <class Reply, class Handle, class... Ts>
+future<Reply> ask(const Handle& receiver, Ts&&... values) {
+  return detail::ask(caf::actor_cast<caf::actor>(receiver),
+                     caf::make_message(std::forward<Ts>(values)...))
       .then([](const caf::message& reply) -> expected<Reply> {
         if constexpr (std::is_void_v<Reply>)
           return {};
@@ -55,16 +61,16 @@ future<Reply> ask(const caf::actor& receiver, Ts&&... values) {
 /// Runs `handler(expected<T>)` in the actor once the future is done. Other messages go on
 /// meanwhile.
 template <class T, class Handler>
-void await(caf::event_based_actor* self, future<T> pending, Handler handler) {
-  detail::resume_in_actor(
-      self,
-      [pending](const auto& wake) { pending.on_done([wake](const expected<T>&) { wake(); }); },
-      [pending, handler = std::move(handler)]() mutable { handler(pending.get()); });
+void await(caf::scheduled_actor* self, future<T> pending, Handler handler) {
+  auto wake = detail::resume_in_actor(
+      self, [pending, handler = std::move(handler)]() mutable { handler(pending.get()); });
+  pending.on_done([wake = std::move(wake)](const expected<T>&) { wake(); });
 }
 
-/// Answers the actor's current request with a future's result. Return it from the handler.
+/// Answers the actor's current request with a future's result. Return it from the handler. The
+/// answer to a `future<void>` is `caf::ok_atom`.
 template <class T>
-caf::response_promise respond(caf::event_based_actor* self, future<T> pending) {
+caf::response_promise respond(caf::scheduled_actor* self, future<T> pending) {
   auto answer = self->make_response_promise();
   await(self, std::move(pending), [answer](expected<T> result) mutable {
     if (!result)

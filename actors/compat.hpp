@@ -17,6 +17,10 @@ namespace shardwire::compat {
 
 using execution_context = caf::scheduler;
 
+/// One entry of a typed actor's interface.
+template <class Reply, class... Arguments>
+using signature = caf::result<Reply>(Arguments...);
+
 /// The base of an actor that has no mailbox.
 class mailbox_free_actor : public caf::actor_proxy {
 public:
@@ -130,6 +134,10 @@ bool inspect_bytes(Inspector& inspector, Save save, Load load) {
 #else
 
 using execution_context = caf::execution_unit;
+
+/// One entry of a typed actor's interface.
+template <class Reply, class... Arguments>
+using signature = typename caf::replies_to<Arguments...>::template with<Reply>;
 
 /// The base of an actor that has no mailbox.
 class mailbox_free_actor : public caf::actor_proxy {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include <caf/actor_cast.hpp>
 #include <caf/fwd.hpp>
 
 #include "shardwire/actors/checkpoint_source.hpp"
@@ -94,6 +95,12 @@ public:
 
   /// Lets peers find an actor, and keeps it alive, until it quits or the runtime ends.
   expected<void> name_actor(const std::string& name, const caf::actor& actor) const;
+
+  template <class... Signatures>
+  expected<void> name_actor(const std::string& name,
+                            const caf::typed_actor<Signatures...>& actor) const {
+    return name_actor(name, caf::actor_cast<caf::actor>(actor));
+  }
 
   /// Links to the peer if need be. Requests to the result fail at once when the peer is lost.
   future<caf::actor> find_actor(const peer_id& peer, const std::string& name) const;

@@ -210,6 +210,35 @@ TEST(runtime, an_actor_hears_of_writes_and_answers_with_atomics_and_locality) {
   EXPECT_EQ(must(ask<locality>(client, own.wire->address()).get()).kind, reach::same_process);
 }
 
+using reader = caf::typed_actor<compat::signature<transfer_report, handle>>;
+
+reader::behavior_type read_into(reader::pointer self, const runtime_ref& wire, const view& target) {
+  return {[=](const handle& source) -> caf::result<transfer_report> {
+    return respond(self, wire.read(source, target));
+  }};
+}
+
+TEST(runtime, a_typed_actor_is_named_found_asked_and_stopped) {
+  node there;
+  node here;
+  auto source = must(view::allocate(dtype::f32, {4}));
+  auto target = must(view::allocate(dtype::f32, {4}));
+  source.data<float>()[3] = 7;
+  auto exposed = must(here.wire->expose(source).get());
+  reader own = there.system.spawn(read_into, there.wire->ref(), target);
+  must(there.wire->name_actor("reader", own));
+  auto found =
+      caf::actor_cast<reader>(must(here.wire->find_actor(there.wire_address, "reader").get()));
+
+  must(ask<transfer_report>(found, exposed.handle()).get(20s));
+  EXPECT_EQ(target.data<float>()[3], 7);
+  auto stale = exposed.handle();
+  exposed = {};
+  EXPECT_TRUE(fails_with(ask<transfer_report>(own, stale).get(20s), errc::stale_handle));
+  must(stop_actor(own).get(20s));
+  EXPECT_TRUE(fails_with(ask<transfer_report>(found, stale).get(20s), errc::peer_lost));
+}
+
 TEST(runtime, a_buffer_is_dropped_with_its_last_copy) {
   node own;
   auto exposed = must(own.wire->expose(must(view::allocate(dtype::u8, {4}))).get());
