@@ -199,6 +199,45 @@ def test_silent_connections_leave_a_process_some_of_its_few_descriptors(owner):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_member_that_had_to_make_room_dials_again():
+    """A relay of the test's own ends the first dial after the greeting, as a crowded owner does."""
+    script = """
+        import socket, threading
+        import numpy as np
+
+        def copy(source, target):
+            while data := source.recv(65536):
+                target.sendall(data)
+
+        def relay(door, owner):
+            with door.accept()[0] as first, socket.create_connection(owner) as inner:
+                first.sendall(inner.recv(44, socket.MSG_WAITALL))
+                first.recv(1)
+            while True:
+                ends = door.accept()[0], socket.create_connection(owner)
+                for pair in ends, ends[::-1]:
+                    threading.Thread(target=copy, args=pair, daemon=True).start()
+
+        class Reader(sw.Actor):
+            @sw.endpoint
+            def read(self, handle):
+                handle.read_into(out := np.zeros(4)).get()
+                return out.sum()
+
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        door = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=relay, args=(door, ("127.0.0.1", port)), daemon=True).start()
+        sw.init(listen=f"127.0.0.1:{port}", advertise=f"127.0.0.1:{door.getsockname()[1]}")
+        buffer = sw.Buffer(np.ones(4))
+        settings = {"LISTEN": "127.0.0.1:0", "ADVERTISE": "", "TRANSPORT": "tcp"}
+        env = {f"SHARDWIRE_{key}": value for key, value in settings.items()}
+        with sw.spawn_procs({"n": 1}, env=env) as procs:
+            print(procs.spawn("reader", Reader).read.call_one(buffer.handle).get())
+        """
+    assert run_script(script) == "4.0\n"
+
+
 def test_another_user_gets_no_descriptor_even_with_the_token(owner, session_token):
     _, (pid, _) = owner.describe.call_one().get()
     (door,) = [one for one in listeners_of(pid) if one[0] == socket.AF_UNIX]

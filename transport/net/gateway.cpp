@@ -100,14 +100,25 @@ void gateway::greet(unique_fd socket) {
 }
 
 void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
-                    callback<connection> done) {
+                    callback<connection> done, int tries, task again) {
+  constexpr int most_tries = 8;
   auto number = ++last_attempt_;
+  auto own = std::make_shared<std::weak_ptr<handshake>>();
   auto attempt = std::make_shared<handshake>(
       loop_, std::move(socket), own_, timeout_,
-      [this, number, done = std::move(done)](expected<connection> proved) {
+      [=, this, done = std::move(done), again = std::move(again)](expected<connection> proved) {
         outgoing_.erase(number);
-        done(std::move(proved));
+        if (!own->lock()->was_turned_away() || tries + 1 == most_tries)
+          return done(std::move(proved));
+        // A random pause, so that a crowd of members does not come back all at once.
+        std::chrono::milliseconds pause{random_id() % (20U << tries)};
+        auto waiting = std::make_shared<timer>(loop_, pause, [this, number, again] {
+          outgoing_.erase(number);
+          again();
+        });
+        outgoing_[number] = [waiting, done] { done(unexpected{ended()}); };
       });
+  *own = attempt;
   outgoing_[number] = [attempt] { attempt->abandon(ended()); };
   attempt->dial(purpose, wanted);
 }
@@ -118,42 +129,51 @@ void gateway::dial(const peer_id& peer, const std::string& purpose, callback<con
   });
 }
 
-void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done) {
+void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done,
+                       int tries) {
   if (!tcp_)
     return done(unexpected{ended()});
   auto number = ++last_attempt_;
-  auto connected = [this, number, peer, purpose,
+  auto connected = [this, number, peer, purpose, tries,
                     done = std::move(done)](expected<dialled_socket> dialled) {
     outgoing_.erase(number);
     if (!dialled)
       return done(unexpected{dialled.error()});
     auto others = peer;
     others.endpoints.erase(others.endpoints.begin() + static_cast<ptrdiff_t>(dialled->endpoint));
-    prove(std::move(dialled->socket), peer.incarnation, purpose,
-          [this, others, purpose, done,
-           where = peer.endpoints[dialled->endpoint]](expected<connection> proved) {
-            if (proved)
-              proved->reached = where;
-            if (proved || others.endpoints.empty() || proved.error().code == errc::unavailable)
-              return done(std::move(proved));
-            // An address such as a container bridge's may lead to another process from here.
-            dial_any(others, purpose,
-                     [done, first = proved.error()](expected<connection> second) mutable {
-                       if (second)
-                         return done(std::move(second));
-                       first.is_peer_gone = first.is_peer_gone && second.error().is_peer_gone;
-                       done(unexpected{first});
-                     });
-          });
+    prove(
+        std::move(dialled->socket), peer.incarnation, purpose,
+        [this, others, purpose, done,
+         where = peer.endpoints[dialled->endpoint]](expected<connection> proved) {
+          if (proved)
+            proved->reached = where;
+          if (proved || others.endpoints.empty() || proved.error().code == errc::unavailable)
+            return done(std::move(proved));
+          // An address such as a container bridge's may lead to another process from here.
+          dial_any(others, purpose,
+                   [done, first = proved.error()](expected<connection> second) mutable {
+                     if (second)
+                       return done(std::move(second));
+                     first.is_peer_gone = first.is_peer_gone && second.error().is_peer_gone;
+                     done(unexpected{first});
+                   });
+        },
+        tries, [=, this] { dial_any(peer, purpose, done, tries + 1); });
   };
   outgoing_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
 }
 
 void gateway::dial_unix(const peer_id& peer, const std::string& purpose,
                         callback<connection> done) {
+  dial_locally(peer, purpose, std::move(done), 0);
+}
+
+void gateway::dial_locally(const peer_id& peer, const std::string& purpose,
+                           callback<connection> done, int tries) {
   auto socket = tcp_ ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
   if (socket)
-    prove(std::move(*socket), peer.incarnation, purpose, std::move(done));
+    prove(std::move(*socket), peer.incarnation, purpose, done, tries,
+          [=, this] { dial_locally(peer, purpose, done, tries + 1); });
   else
     done(unexpected{socket.error()});
 }

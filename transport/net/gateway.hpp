@@ -36,9 +36,13 @@ public:
 
 private:
   void greet(unique_fd socket);
-  void dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done);
+  void dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done,
+                int tries = 0);
+  void dial_locally(const peer_id& peer, const std::string& purpose, callback<connection> done,
+                    int tries);
+  /// If the peer turns this dialler away, `again` runs after a pause in place of `done`.
   void prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
-             callback<connection> done);
+             callback<connection> done, int tries, task again);
   error explain(error failure, const peer_id& peer) const;
 
   event_loop& loop_;

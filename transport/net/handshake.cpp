@@ -131,7 +131,7 @@ void handshake::receive(size_t count, task next) {
     std::array<char, request_size> bytes{};
     auto got = ::recv(socket_.get(), bytes.data(), count, 0);
     if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
-      return finish(hung_up());
+      return lose_peer();
     size_t taken = std::max<ssize_t>(got, 0);
     transcript_.append(bytes.data(), taken);
     if (taken < count)
@@ -146,8 +146,13 @@ bool handshake::send(const std::string& bytes) {
   // A new socket always has room for these few bytes.
   if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes))
     return true;
-  finish(hung_up());
+  lose_peer();
   return false;
+}
+
+void handshake::lose_peer() {
+  was_turned_away_ = transcript_.size() >= greeting_size;
+  finish(hung_up());
 }
 
 std::string handshake::proof(std::string_view role, std::string_view bytes) const {

@@ -48,6 +48,9 @@ public:
   void accept(std::function<service_state(const std::string& purpose)> state_of);
   void abandon(const error& reason);
 
+  /// Whether the acceptor hung up after its greeting, as it does to make room for other diallers.
+  bool was_turned_away() const { return was_turned_away_; }
+
 private:
   void answer_greeting(uint64_t wanted);
   void read_verdict();
@@ -58,6 +61,7 @@ private:
   bool send(const std::string& bytes);
   std::string proof(std::string_view role, std::string_view bytes) const;
   bool ends_with_proof(std::string_view role) const;
+  void lose_peer();
   void finish(expected<void> outcome);
 
   watched_fd socket_;
@@ -67,6 +71,7 @@ private:
   callback<connection> done_;
   std::string transcript_;
   connection result_;
+  bool was_turned_away_ = false;
 };
 
 } // namespace shardwire
