@@ -50,9 +50,9 @@ auto bind_basic_mesh(nb::module_& core, const char* name) {
                        text into) { return to_object(or_raise(self->split(dimension, into))); })
       .def("flatten",
            [](self_type self, text as) { return to_object(or_raise(self->flatten(as))); })
-      .def("rename", [](self_type self, text from,
-                        text to) { return to_object(or_raise(self->rename(from, to))); })
-      .def("stop", [](self_type self) { return wrap(self->stop()); });
+      .def("rename", [](self_type self, text from, text to) {
+        return to_object(or_raise(self->rename(from, to)));
+      });
 }
 
 /// One message on its way. Its parcel lives until every callee has answered.
@@ -131,6 +131,7 @@ void def_sender(nb::class_<own<actor_mesh>>& type, const char* name, Send send) 
 void bind_actor_mesh(nb::module_& core) {
   auto type = bind_basic_mesh<actor_mesh>(core, "ActorMesh");
   type.def("procs", [](const own<actor_mesh>& self) { return to_object(self->procs()); });
+  type.def("stop", [](const own<actor_mesh>& self) { return wrap(self->stop()); });
   auto one_answer = [](const message& said) { return to_python(said); };
   using mesh_type = const actor_mesh&;
   using text = const std::string&;
@@ -177,6 +178,9 @@ void bind_proc_mesh(nb::module_& core) {
                         text name) { return wrap(self->actors(name), to_object<actor_mesh>); })
       .def("list_actors",
            [](self_type self) { return wrap(self->list_actors(), summaries_to_python); })
+      .def("stop",
+           [](self_type self, double grace) { return wrap(self->stop(to_duration(grace))); })
+      .def_prop_ro("id", [](self_type self) { return mesh_access::directory(*self)->record.id; })
       .def("ready", [](self_type self) { return wrap(self->ready()); })
       .def("refresh", [](self_type self) { return wrap(self->refresh()); })
       .def("states", [](self_type self) { return to_python(json(self->states())); })
@@ -249,10 +253,13 @@ void bind_meshes(nb::module_& core) {
     options.on_output = showing_through(output);
     return wrap(spawn_procs(runtime->wire, mesh, std::move(options)), to_object<proc_mesh>);
   });
-  core.def("attach", [](const runtime_object& runtime, const std::string& name,
-                        const mailbox_object& output) {
-    return wrap(attach(runtime->wire, name, showing_through(output)), to_object<proc_mesh>);
-  });
+  core.def(
+      "attach",
+      [](const runtime_object& runtime, const std::string& name, const mailbox_object* output) {
+        auto handler = output != nullptr ? showing_through(*output) : output_handler{};
+        return wrap(attach(runtime->wire, name, std::move(handler)), to_object<proc_mesh>);
+      },
+      "runtime"_a, "name"_a, "output"_a.none());
 }
 
 } // namespace shardwire::python

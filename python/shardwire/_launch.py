@@ -75,11 +75,17 @@ def spawn_procs(
     runtime = _runtime.current(is_for_other_hosts=on in ("ssh", "slurm"))
     output = runtime.serve("output", _show, outlives=True)
     pending = _core.spawn_procs(runtime.native, text, options, output)
-    return ProcMesh(Future[_core.ProcMesh](pending, cancels=True).get(), stops_on_exit=not detach)
+    made = Future[_core.ProcMesh](pending, cancels=True).get()
+    runtime.shown_meshes.add(made.id)
+    return ProcMesh(made, stops_on_exit=not detach)
 
 
 def attach(name: str) -> ProcMesh:
     """Finds a named mesh. Leaving a `with` block does not stop it."""
     runtime = _runtime.current()
-    output = runtime.serve("output", _show, outlives=True)
-    return ProcMesh(Future[_core.ProcMesh](_core.attach(runtime.native, name, output)).get())
+    found = Future[_core.ProcMesh](_core.attach(runtime.native, name, None)).get()
+    if found.id not in runtime.shown_meshes:
+        output = runtime.serve("output", _show, outlives=True)
+        found = Future[_core.ProcMesh](_core.attach(runtime.native, name, output)).get()
+        runtime.shown_meshes.add(found.id)
+    return ProcMesh(found)

@@ -39,6 +39,8 @@ class Runtime:
         self.settings = settings
         self.has_scanner = False
         self.stores: dict[bytes, _core.Store] = {}
+        self.shown_meshes: set[str] = set()
+        """The ids of those whose output goes to this process's."""
         self._tokens = itertools.count()
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._threads: dict[threading.Thread, tuple[_core.Mailbox, bool]] = {}

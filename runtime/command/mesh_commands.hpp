@@ -20,7 +20,8 @@ struct top_arguments {
 
 expected<void> run_launch(launch_arguments arguments, const settings& options, bool as_json);
 expected<void> run_ps(const std::string& name, const settings& options, bool as_json);
-expected<void> run_stop(const std::string& name, const settings& options, bool as_json);
+expected<void> run_stop(const std::string& name, duration grace, const settings& options,
+                        bool as_json);
 expected<void> run_top(const top_arguments& arguments, const settings& options, bool as_json);
 expected<void> run_repl(const std::string& name, const settings& options, bool as_json);
 expected<void> run_bench_pull(const settings& options, bool as_json);

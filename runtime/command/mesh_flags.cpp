@@ -127,12 +127,28 @@ void add_top(CLI::App& app, action& chosen) {
   });
 }
 
-CLI::Option* add_by_name(CLI::App& command, action& chosen, decltype(run_ps)* run) {
+void add_stop(CLI::App& app, action& chosen) {
+  auto name = std::make_shared<std::string>();
+  auto grace = std::make_shared<duration>(proc_mesh::default_grace);
+  auto& command = *app.add_subcommand("stop", "End a named mesh");
+  command.add_option("NAME", *name, "The mesh")->check(not_empty)->required();
+  add_seconds(command, "--grace", *grace,
+              "From SIGTERM until SIGKILL, for ranks to save their work");
+  command
+      .add_flag_callback(
+          "--force", [grace] { *grace = {}; }, "Send SIGKILL at once, also to cut a grace short")
+      ->excludes("--grace");
+  finish_command(command, chosen, [=](const settings& options, bool as_json) {
+    return run_stop(*name, *grace, options, as_json);
+  });
+}
+
+void add_by_name(CLI::App& command, action& chosen, decltype(run_ps)* run) {
   auto name = std::make_shared<std::string>();
   finish_command(command, chosen, [=](const settings& options, bool as_json) {
     return run(*name, options, as_json);
   });
-  return command.add_option("NAME", *name, "The mesh")->check(not_empty);
+  command.add_option("NAME", *name, "The mesh")->check(not_empty);
 }
 
 /// Hidden, and no part of the interface.
@@ -152,7 +168,7 @@ void add_mesh_commands(CLI::App& app, action& chosen, std::vector<std::string>& 
   add_by_name(*app.add_subcommand("ps", "List the named meshes, or the ranks of one"), chosen,
               run_ps);
   add_top(app, chosen);
-  add_by_name(*app.add_subcommand("stop", "End a named mesh"), chosen, run_stop)->required();
+  add_stop(app, chosen);
   add_helper(app, chosen, "keeper", run_keeper);
   add_helper(app, chosen, "serve", [] { return serve_mesh(); });
   add_helper(app, chosen, "bench-rank", run_bench_rank);

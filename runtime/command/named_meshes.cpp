@@ -89,14 +89,15 @@ expected<void> run_ps(const std::string& name, const settings& options, bool as_
   return {};
 }
 
-expected<void> run_stop(const std::string& name, const settings& options, bool as_json) {
+expected<void> run_stop(const std::string& name, duration grace, const settings& options,
+                        bool as_json) {
   SHARDWIRE_TRY(record, mesh_files::load(name));
   SHARDWIRE_TRY(wire, start_own_runtime(options));
   auto procs = finish(attach(*wire, name));
   if (!procs && procs.error().code == errc::not_found)
     mesh_files::remove(record);
   else
-    SHARDWIRE_CHECK(procs.and_then([](const auto& found) { return finish(found.stop()); }));
+    SHARDWIRE_CHECK(procs.and_then([&](const auto& found) { return finish(found.stop(grace)); }));
   std::cout << (as_json ? dump({{"stopped", name}}) : name + " has ended") << '\n';
   return {};
 }

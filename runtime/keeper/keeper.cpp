@@ -13,6 +13,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// For when nobody has asked for a stop, since the launcher has gone or the keeper was signalled.
+constexpr duration hurried_grace = 2s;
+constexpr duration time_to_be_heard = 1500ms;
+
 std::string host_name() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);
@@ -97,6 +101,7 @@ void keeper::answer(const courier::call& asked) {
   if (endpoint == "respawn" && is_ending_)
     return asked.reply(fail(errc::cancelled, "the mesh is ending; launch another"));
   auto result = json::array();
+  std::chrono::milliseconds grace{arguments.value("grace_ms", int64_t{0})};
   for (int64_t number : arguments.at("ranks")) {
     auto& rank = ranks_.at(number);
     if (endpoint == "respawn")
@@ -104,13 +109,13 @@ void keeper::answer(const courier::call& asked) {
     else if (endpoint == "tail")
       result.push_back({number, rank.last_lines()});
     else if (endpoint == "stop")
-      rank.stop();
+      rank.stop(grace);
     else
       return asked.reply(fail(errc::protocol, "a keeper cannot {}; run one release", endpoint));
   }
   asked.reply(result);
   if (arguments.value("all", false))
-    end();
+    end(grace);
 }
 
 expected<json> keeper::answer_rank(const std::string& endpoint, const json& arguments) {
@@ -174,13 +179,13 @@ void keeper::lose(uint64_t caller) {
 void keeper::give_up_on_owner() {
   log_.forget(owner_);
   log_.set_owner(owner_ = 0);
-  end();
+  end(hurried_grace);
   owners_grace_.reset();
 }
 
 void keeper::hurry() {
   is_hurried_ = true;
-  owners_grace_ ? give_up_on_owner() : end();
+  owners_grace_ ? give_up_on_owner() : end(hurried_grace);
 }
 
 void keeper::reap_children() {
@@ -208,7 +213,7 @@ void keeper::note_change(kept_rank& rank) {
     return entry.second.state().phase == rank_phase::finished;
   };
   if (is_detached_ && std::all_of(ranks_.begin(), ranks_.end(), is_finished))
-    end();
+    end(hurried_grace);
 }
 
 void keeper::send_news() {
@@ -220,26 +225,29 @@ void keeper::send_news() {
     }
 }
 
-void keeper::end() {
-  if (std::exchange(is_ending_, true))
-    return;
+void keeper::end(duration grace) {
+  bool is_first = !std::exchange(is_ending_, true);
+  end_by_ = std::min(end_by_, std::chrono::steady_clock::now() + grace + time_to_be_heard);
   for (auto& [number, rank] : ranks_)
-    rank.stop();
-  end_when_heard(700);
+    rank.stop(grace);
+  if (is_first)
+    end_when_heard();
 }
 
-void keeper::end_when_heard(int checks_left) {
+void keeper::end_when_heard() {
   bool is_heard = log_.is_delivered() && !news_timer_ &&
                   std::all_of(watchers_.begin(), watchers_.end(),
                               [](auto& entry) { return entry.second.has_value(); });
   bool is_empty = std::none_of(ranks_.begin(), ranks_.end(),
                                [](auto& entry) { return entry.second.has_process(); });
+  auto now = std::chrono::steady_clock::now();
+  if (is_empty) // The rest of the grace is of no use.
+    end_by_ = std::min(end_by_, now + hurried_grace + time_to_be_heard);
   // An owner that lives gets all of the output, however slowly it reads.
   if ((is_heard && is_empty) ||
-      (checks_left <= 0 && (owner_ == 0 || log_.is_delivered() || is_hurried_)))
+      (now >= end_by_ && (owner_ == 0 || log_.is_delivered() || is_hurried_)))
     return ended_.set({});
-  end_timer_ = {around_.calls->loop(), 5ms,
-                [this, checks_left] { end_when_heard(std::max(checks_left - 1, 0)); }};
+  end_timer_ = {around_.calls->loop(), 5ms, [this] { end_when_heard(); }};
 }
 
 } // namespace shardwire

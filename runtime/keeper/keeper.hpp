@@ -26,8 +26,9 @@ private:
   void give_up_on_owner();
   void note_change(kept_rank& rank);
   void send_news();
-  void end();
-  void end_when_heard(int checks_left);
+  /// Stops every rank. A later call can only shorten the grace.
+  void end(duration grace);
+  void end_when_heard();
 
   keeper_orders orders_;
   keeper_job job_;
@@ -45,6 +46,8 @@ private:
   std::map<uint64_t, std::optional<courier::call>> watchers_;
   std::optional<timer> news_timer_;
   std::optional<timer> owners_grace_;
+  /// From when it ends whether or not its ranks have gone and its news has been heard.
+  std::chrono::steady_clock::time_point end_by_ = std::chrono::steady_clock::time_point::max();
   timer end_timer_;
   promise<void> ended_;
 };

@@ -52,14 +52,19 @@ int64_t kept_rank::respawn() {
   return generation;
 }
 
-void kept_rank::stop() {
-  if (std::exchange(wish_, wish::stop) == wish::stop)
+void kept_rank::stop(duration grace) {
+  auto due = std::chrono::steady_clock::now() + grace;
+  bool is_first = std::exchange(wish_, wish::stop) != wish::stop;
+  if (!is_first && due >= kill_at_)
     return;
+  kill_at_ = due;
   next_step_ = {};
   if (has_process_) {
-    signal(SIGTERM);
-    signal(SIGCONT);
-    next_step_ = {around_.calls->loop(), 2s, [this] { signal(SIGKILL); }};
+    if (is_first && grace > 0s) {
+      signal(SIGTERM);
+      signal(SIGCONT);
+    }
+    next_step_ = {around_.calls->loop(), grace, [this] { signal(SIGKILL); }};
   } else if (state_.phase == rank_phase::restarting) {
     state_.phase = rank_phase::failed;
     around_.changed(*this);

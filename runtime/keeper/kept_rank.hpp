@@ -31,8 +31,8 @@ public:
   /// Gives the generation that the new process will have.
   int64_t respawn();
 
-  /// SIGTERM, and SIGKILL two seconds later.
-  void stop();
+  /// SIGTERM, and SIGKILL after `grace`. A later call can only bring that forward.
+  void stop(duration grace);
 
   /// Reaps the process, which has ended.
   void bury();
@@ -55,6 +55,7 @@ private:
   unique_fd log_file_;
   std::shared_ptr<rank_output> output_;
   std::chrono::steady_clock::time_point started_;
+  std::chrono::steady_clock::time_point kill_at_; ///< While it is being stopped.
   wish wish_ = wish::run;
   bool has_process_ = false;
   bool is_joined_ = false;

@@ -40,14 +40,56 @@ void send_letter(const std::shared_ptr<mesh_directory>& mesh, std::span<const in
       });
 }
 
+/// The answers to one message, on the loop. Ranks may wait for each other, as in a collective, so
+/// once one of them is dead or frozen the rest have only so long to answer.
+struct open_answers : std::enable_shared_from_this<open_answers> {
+  open_answers(std::shared_ptr<mesh_directory> of, std::span<const int64_t> asked, std::string name,
+               each_result handler)
+      : mesh(std::move(of)),
+        actor(std::move(name)),
+        ranks(asked.begin(), asked.end()),
+        each(std::move(handler)),
+        is_given(asked.size()) {}
+
+  void take(size_t index, expected<json> said) {
+    if (is_given[index])
+      return;
+    is_given[index] = true;
+    if (!said && !deadline && ranks.size() > 1 &&
+        (said.error().is_peer_gone || mesh->state(ranks[index]).phase != rank_phase::running))
+      deadline.emplace(mesh->calls->loop(), mesh->frozen_after,
+                       [weak = weak_from_this(), loss = said.error()] {
+                         if (auto self = weak.lock())
+                           self->give_up(loss);
+                       });
+    each(index, mesh->with_failed_broadcast(actor, ranks[index], std::move(said)));
+  }
+
+  void give_up(const error& loss) {
+    for (size_t i = 0; i < ranks.size(); ++i) {
+      auto failure = loss;
+      failure.is_peer_gone = false;
+      failure.cause += fmt::format(" ({} had not answered {:g} s later, and may be waiting for it)",
+                                   rank_name(mesh->record.shape, ranks[i]),
+                                   std::chrono::duration<double>{mesh->frozen_after}.count());
+      take(i, unexpected{failure});
+    }
+    each = {}; // It may hold the arguments' memory, and the ranks may never answer.
+  }
+
+  std::shared_ptr<mesh_directory> mesh;
+  std::string actor;
+  dims ranks;
+  each_result each;
+  std::vector<bool> is_given;
+  std::optional<timer> deadline;
+};
+
 /// For messages whose results somebody reads.
 void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
           const std::string& actor, std::string letter, each_result each) {
-  send_letter(mesh, ranks, actor, std::move(letter),
-              [mesh, actor, ranks = dims{ranks.begin(), ranks.end()}, each = std::move(each)](
-                  size_t index, expected<json> said) {
-                each(index, mesh->with_failed_broadcast(actor, ranks[index], std::move(said)));
-              });
+  auto answers = std::make_shared<open_answers>(mesh, ranks, actor, std::move(each));
+  send_letter(mesh, ranks, actor, std::move(letter), std::bind_front(&open_answers::take, answers));
 }
 
 int64_t least_loaded(mesh_directory& mesh, const dims& ranks, const std::string& actor) {

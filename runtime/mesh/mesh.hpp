@@ -146,8 +146,11 @@ public:
   /// Kills these processes if they live, starts them again, and waits until they are `ready`.
   future<void> respawn(duration timeout = std::chrono::minutes{2}) const;
 
-  /// Done when the processes have gone. For the whole mesh, that ends it.
-  future<void> stop() const;
+  /// Sends SIGTERM, and SIGKILL after `grace`, or at once if that is zero. Done when the processes
+  /// have gone. For the whole mesh, that ends it.
+  future<void> stop(duration grace = default_grace) const;
+
+  static constexpr duration default_grace = std::chrono::seconds{30};
 
   future<mesh_locality> locate() const;
   future<std::vector<expected<process_metrics>>> metrics() const;

@@ -16,10 +16,11 @@ std::string rank_name(const mesh_shape& shape, int64_t rank) {
 }
 
 mesh_directory::mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs,
-                               mesh_record about)
+                               mesh_record about, duration patience)
     : calls(std::move(through)),
       log(std::move(logs)),
       record(std::move(about)),
+      frozen_after(patience),
       states_(record.shape.ranks()),
       versions_(record.keepers.size()) {
   for (int64_t rank = 0; rank < std::ssize(states_); ++rank) {

@@ -20,11 +20,13 @@ public:
   /// Gives nothing for as long as it has to wait.
   using condition = std::function<std::optional<expected<void>>()>;
 
-  mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs, mesh_record about);
+  mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs, mesh_record about,
+                 duration patience);
 
   const std::shared_ptr<courier> calls;
   const std::shared_ptr<logger> log;
   const mesh_record record;
+  const duration frozen_after;
   /// Set in the launcher, once the mesh has ended and its last line has been handed over.
   const promise<void> output_ended;
 

@@ -9,7 +9,8 @@ std::shared_ptr<mesh_directory> mesh_host::directory_of(const mesh_record& recor
   std::erase_if(directories_, [](const auto& entry) { return entry.second.expired(); });
   auto found = directories_[record.id].lock();
   if (!found)
-    directories_[record.id] = found = std::make_shared<mesh_directory>(calls, log, record);
+    directories_[record.id] = found =
+        std::make_shared<mesh_directory>(calls, log, record, options.frozen_after);
   return found;
 }
 

@@ -180,13 +180,18 @@ future<void> proc_mesh::respawn(duration timeout) const {
       });
 }
 
-future<void> proc_mesh::stop() const {
+future<void> proc_mesh::stop(duration grace) const {
+  if (grace < duration{} || grace > std::chrono::hours{24})
+    return failed_future<void>(
+        {errc::invalid_argument, "the grace is out of range; give 0 to 86,400 seconds"});
+  auto grace_ms = std::chrono::ceil<std::chrono::milliseconds>(grace).count();
   bool is_all = size() == directory_->record.shape.ranks();
   bool has_keepers = !directory_->record.keepers.empty();
   directory_->watch_processes();
-  auto asked = has_keepers ? ask_keepers(*directory_, processes(), "stop", {{"all", is_all}})
+  auto asked = has_keepers ? ask_keepers(*directory_, processes(), "stop",
+                                         {{"all", is_all}, {"grace_ms", grace_ms}})
                            : mesh_access::services(*this).call("exit");
-  return chain(asked, [*this, is_all, has_keepers](const expected<call_results>& all) {
+  return chain(asked, [*this, is_all, has_keepers, grace](const expected<call_results>& all) {
     if (!all)
       return failed_future<void>(all.error());
     for (const auto& one : all->by_rank)
@@ -205,7 +210,7 @@ future<void> proc_mesh::stop() const {
         mesh_files::remove(directory_->record);
       return expected<void>{};
     };
-    return directory_->when(have_gone, std::chrono::seconds{15}, [] {
+    return directory_->when(have_gone, grace + std::chrono::seconds{15}, [] {
       return fail(errc::deadline,
                   "its processes have not ended; check on them with `shardwire ps`");
     });

@@ -109,12 +109,33 @@ def test_nothing_outlives_an_attached_launcher(own_meshes, ending):
         assert all("up" in launcher.stdout.readline() for _ in range(3))
         wait_until(lambda: len(holders_of(own_meshes)) >= 8)  # One in mid-exec is not seen.
         if ending == "stop":
-            assert run("stop", "job").returncode == 0
+            assert run("stop", "job", "--grace", 1).returncode == 0
         else:
             launcher.send_signal(ending)
         wait_until(lambda: not holders_of(own_meshes), seconds=5)
     assert launcher.returncode == (0 if ending == "stop" else -ending)
     assert launch("n=1", "--name", "job", "--", "true").returncode == 0, "the name is free again"
+
+
+@pytest.mark.parametrize(("flags", "saves"), [([], True), (["--force"], False)])
+def test_stop_lets_a_rank_save_its_work_unless_it_is_forced(own_meshes, flags, saves):
+    script = "trap 'sleep 5; touch saved; exit' TERM; touch ready; sleep 600 & wait"
+    assert launch("n=1", "--name", "job", "--detach", "--", "sh", "-c", script).returncode == 0
+    wait_until(Path("ready").exists)
+    assert run("stop", "job", *flags).returncode == 0
+    assert Path("saved").exists() == saves
+    wait_until(lambda: not holders_of(own_meshes))
+
+
+def test_force_cuts_a_grace_short(own_meshes):
+    script = "trap 'touch asked' TERM; touch ready; while :; do sleep 1; done"
+    assert launch("n=1", "--name", "job", "--detach", "--", "sh", "-c", script).returncode == 0
+    wait_until(Path("ready").exists)
+    with subprocess.Popen([PROGRAM, "stop", "job", "--grace", "3600"]) as patient:
+        wait_until(Path("asked").exists)
+        assert run("stop", "job", "--force").returncode == 0
+        assert patient.wait(60) == 0
+    wait_until(lambda: not holders_of(own_meshes))
 
 
 def test_a_reader_that_leaves_ends_the_launch(own_meshes):

@@ -114,6 +114,18 @@ TEST_F(Mesh, AFrozenRankIsFoundAndABusyOneIsNot) {
   EXPECT_EQ(done(frozen.call_one("rank")), 1);
 }
 
+TEST_F(Mesh, ACallEndsThoughTheOtherRanksWaitForADeadOne) {
+  chosen.frozen_after = 3s;
+  auto all = probes("n=2");
+  auto open = all.call("wait_for", gate());
+  signal_rank(all.procs(), 1, SIGKILL);
+  auto results = done(open);
+  EXPECT_TRUE(fails_with(results.by_rank[1], errc::peer_lost, "SIGKILL"));
+  EXPECT_TRUE(fails_with(results.by_rank[0], errc::peer_lost, "rank 0 had not answered 3 s later"));
+  open_gate();
+  EXPECT_EQ(done(must(all.slice("n", 0)).call_one("rank")), 0);
+}
+
 TEST_F(Mesh, StoppingASliceLeavesTheRest) {
   auto all = probes("n=3", {.restarts = 5});
   auto before = all.procs().states();

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from harness import RANK, run, run_json, wait_until
+from scripts import run_script
 
 import shardwire as sw
 
@@ -406,3 +407,28 @@ def test_python_calls_a_cpp_actor():
         out = np.zeros(3, np.float32)
         tensors.create.choose("w", [3], "f32").get().read_into(out).get()
         assert out.tolist() == [0, 1, 2]
+
+
+def test_attaching_again_and_again_keeps_nothing_and_shows_output_once(capsys):
+    def held():
+        return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
+
+    class Speaker(sw.Actor):
+        @sw.endpoint
+        def say(self, text):
+            print(text)
+
+    run_script('sw.spawn_procs({"n": 1}, name="watched", detach=True)')
+    procs = sw.attach("watched")
+    try:
+        before = held()
+        for _ in range(40):
+            sw.attach("watched").states()
+        assert held() < before + 10
+        speaker, shown = procs.spawn("speaker", Speaker), []
+        for word in "first", "second":
+            speaker.say.call_one(word).get()
+            wait_until(lambda w=word: shown.append(capsys.readouterr().out) or w in shown[-1])
+        assert "".join(shown) == "[0] first\n[0] second\n"
+    finally:
+        procs.stop()
