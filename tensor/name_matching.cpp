@@ -16,10 +16,10 @@ std::string nearest(std::string_view name, const Names& candidates) {
       "[{}]", fmt::join(nearest_names(name, {candidates.begin(), candidates.end()}, 3), ", "));
 }
 
-expected<void> fold_ties(const offer_index& offers, const catalog& wanted,
-                         const std::vector<std::string>& ignore, std::vector<uint32_t>& tensors) {
+expected<void> fold_ties(const offer_index& offers, const catalog& wanted, const glob_set& ignore,
+                         std::vector<uint32_t>& tensors) {
   auto is_ignored = [&](uint32_t tensor) {
-    return matches_any(ignore, std::string{offers.names()[tensor]});
+    return ignore.matches(std::string{offers.names()[tensor]});
   };
   for (auto [name, first] : wanted.ties) {
     auto other = std::exchange(tensors[name], no_tensor);
@@ -38,8 +38,7 @@ expected<void> fold_ties(const offer_index& offers, const catalog& wanted,
 }
 
 expected<void> check_all_read(const offer_index& offers, const catalog& wanted,
-                              const std::vector<std::string>& ignore,
-                              const std::vector<uint32_t>& tensors) {
+                              const glob_set& ignore, const std::vector<uint32_t>& tensors) {
   std::vector<bool> is_read(offers.names().size());
   for (auto tensor : tensors)
     if (tensor != no_tensor)
@@ -47,7 +46,7 @@ expected<void> check_all_read(const offer_index& offers, const catalog& wanted,
   std::vector<std::string_view> unread;
   for (uint32_t tensor = 0; tensor < is_read.size(); ++tensor)
     if (auto name = offers.names()[tensor];
-        !is_read[offers.tie_group(tensor)] && !matches_any(ignore, std::string{name}))
+        !is_read[offers.tie_group(tensor)] && !ignore.matches(std::string{name}))
       unread.push_back(name);
   if (unread.empty())
     return {};
@@ -63,7 +62,8 @@ expected<void> check_all_read(const offer_index& offers, const catalog& wanted,
 expected<std::vector<uint32_t>> match_names(const offer_index& offers, const catalog& wanted,
                                             const std::optional<std::vector<std::string>>& ignore) {
   auto tensors = offers.find(*wanted.names);
-  SHARDWIRE_CHECK(fold_ties(offers, wanted, ignore.value_or(std::vector<std::string>{}), tensors));
+  glob_set ignored{ignore.value_or(std::vector<std::string>{})};
+  SHARDWIRE_CHECK(fold_ties(offers, wanted, ignored, tensors));
   for (const auto& entry : wanted.entries)
     if (tensors[entry.name] == no_tensor && !wanted.ties.contains(entry.name) &&
         wanted.forms[entry.form].region.elements() > 0)
@@ -76,7 +76,7 @@ expected<std::vector<uint32_t>> match_names(const offer_index& offers, const cat
                          "its destination has no elements, and its source has; allocate it, or "
                          "leave it out and ignore it");
   if (ignore)
-    SHARDWIRE_CHECK(check_all_read(offers, wanted, *ignore, tensors));
+    SHARDWIRE_CHECK(check_all_read(offers, wanted, ignored, tensors));
   return tensors;
 }
 

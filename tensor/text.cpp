@@ -70,6 +70,18 @@ bool glob_matches(const std::string& glob, const std::string& name) {
   return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
 }
 
+glob_set::glob_set(const std::vector<std::string>& globs) {
+  for (const auto& one : globs)
+    if (one.find_first_of("*?[\\") == std::string::npos)
+      names_.insert(one);
+    else
+      patterns_.push_back(one);
+}
+
+bool glob_set::matches(const std::string& name) const {
+  return names_.contains(name) || matches_any(patterns_, name);
+}
+
 bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
   return std::any_of(globs.begin(), globs.end(),
                      [&](const std::string& glob) { return glob_matches(glob, name); });

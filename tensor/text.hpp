@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 namespace shardwire {
@@ -21,6 +22,20 @@ std::optional<int64_t> parse_integer(std::string_view text);
 /// Shell-style matching, in which `*` also crosses dots and slashes.
 bool glob_matches(const std::string& glob, const std::string& name);
 
+/// Globs against which many names are matched. One that is a plain name is looked up and not tried,
+/// so a list with each of a model's names takes no longer than a short one.
+class glob_set {
+public:
+  explicit glob_set(const std::vector<std::string>& globs);
+
+  bool matches(const std::string& name) const;
+
+private:
+  std::unordered_set<std::string> names_;
+  std::vector<std::string> patterns_;
+};
+
+/// For a few globs. Those that a user lists go in a `glob_set`.
 bool matches_any(const std::vector<std::string>& globs, const std::string& name);
 
 /// What each `*` of a glob that matches stands for. Earlier ones take as little as they can.

@@ -16,7 +16,8 @@ namespace {
 
 class cataloguer {
 public:
-  explicit cataloguer(const offer_options& options) : options_(options) {}
+  explicit cataloguer(const offer_options& options)
+      : options_(options), replicated_(options.replicated) {}
 
   expected<weight_catalog> run(const weights& tensors, expected<byte_range> (*check)(const view&)) {
     SHARDWIRE_CHECK(check_tensor_count(tensors.size()));
@@ -79,7 +80,7 @@ private:
       return claim::partial;
     if (one.part)
       return claim::shard;
-    return matches_any(options_.replicated, one.name) ? claim::replica : claim::whole;
+    return replicated_.matches(one.name) ? claim::replica : claim::whole;
   }
 
   static dims buffer_key(const view& memory) {
@@ -93,9 +94,10 @@ private:
   /// Tied names share one copy, so what is said of one holds for all.
   static std::set<dims> buffers_named(const weights& tensors,
                                       const std::vector<std::string>& globs) {
+    glob_set named{globs};
     std::set<dims> keys;
     for (const auto& one : tensors)
-      if (matches_any(globs, one.name))
+      if (named.matches(one.name))
         keys.insert(buffer_key(one.memory));
     return keys;
   }
@@ -112,6 +114,7 @@ private:
   }
 
   const offer_options& options_;
+  glob_set replicated_;
   catalog_builder builder_;
   std::map<dims, uint32_t> buffers_;
   std::set<dims> wide_;

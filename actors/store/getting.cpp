@@ -83,8 +83,9 @@ private:
       }
     if (stages_)
       SHARDWIRE_CHECK(stage(all));
+    glob_set fetched{asked_.fetch};
     for (const auto& [name, whole] : index.tensors) {
-      if (filled.contains(name) || !matches_any(asked_.fetch, name))
+      if (filled.contains(name) || !fetched.matches(name))
         continue;
       SHARDWIRE_TRY(region,
                     name == key_ ? box_of(asked_.slice, whole.shape) : box::whole(whole.shape));

@@ -10,8 +10,8 @@ holdings::holdings(mailbox& own, setup given)
       wanted(std::move(given.wanted)),
       options(std::move(given.options)),
       own_relay{own.transfers().self(), given.id},
-      hooked(wanted.buffers_named([&](const std::string& name) {
-        return options.hook && matches_any(options.hook_changes, name);
+      hooked(wanted.buffers_named([&, changed = glob_set{options.hook_changes}](const auto& name) {
+        return options.hook && changed.matches(name);
       })),
       board(std::move(given.board)),
       homes(std::move(given.homes)),

@@ -214,8 +214,9 @@ expected<std::vector<publishing::slot>> publishing::make_slots(const weight_cata
 
 void publishing::note_changes(const step& next) {
   changed_in_.resize(next.tensors->buffers.size(), next.version);
+  glob_set unchanged{next.unchanged};
   auto changed = next.tensors->buffers_named(
-      [&](const std::string& name) { return !matches_any(next.unchanged, name); });
+      [&](const std::string& name) { return !unchanged.matches(name); });
   for (size_t i = 0; i < changed.size(); ++i)
     if (changed[i])
       changed_in_[i] = next.version;

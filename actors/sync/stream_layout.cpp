@@ -14,9 +14,10 @@ using streamed_boxes = std::vector<std::pair<const offered_tensor*, box>>;
 
 streamed_boxes whole_tensors(const std::vector<offered_tensor>& offered,
                              const stream_options& options) {
+  glob_set ignored{options.ignore};
   streamed_boxes chosen;
   for (const auto& one : offered)
-    if (!matches_any(options.ignore, one.name) && !glob_matches(spare_glob, one.name) &&
+    if (!ignored.matches(one.name) && !glob_matches(spare_glob, one.name) &&
         !(options.rename && glob_matches(renaming::dropped_glob, one.name)))
       chosen.emplace_back(&one, box::whole(one.shape));
   return chosen;

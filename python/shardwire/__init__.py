@@ -1,10 +1,11 @@
 """Moves tensors between processes: buffers, weight sync, tables, a store, and meshes of actors."""
 
 from . import _core
-from ._actors import Actor, Context, context, current_rank, endpoint
+from ._actors import Actor, endpoint
 from ._buffers import Buffer, Handle
 from ._calls import Endpoint
 from ._checkpoints import CheckpointSource, open_checkpoint
+from ._context import Context, context, current_rank
 from ._errors import (
     AccessError,
     ActorError,

@@ -1,6 +1,5 @@
 """Where a subscriber's bytes land, and what has to follow them."""
 
-import fnmatch
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,10 +27,6 @@ class Landing(NamedTuple):
     staged: Mapping[str, Any]
     """The staging tensors among that."""
     ignore: Sequence[str] = ()
-
-
-def fits(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
 def needs_staging(value: Any) -> bool:

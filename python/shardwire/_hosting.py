@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from . import _actors, _core, _messages, _runtime
+from . import _actors, _context, _core, _messages, _runtime
 from ._meshes import ActorMesh, ProcMesh
 from ._runtime import report_exception, requests_of
 
@@ -23,13 +23,13 @@ def _plain_arguments(value: Any) -> tuple[list[Any], dict[str, Any]]:
     return given if isinstance(given, list) else [] if given is None else [given], {}
 
 
-def _context_of(order: dict[str, Any], endpoints: dict[str, list[str]]) -> _actors.Context:
+def _context_of(order: dict[str, Any], endpoints: dict[str, list[str]]) -> _context.Context:
     runtime = _runtime.current().native
     native = _core.ActorMesh.from_plain(runtime, order["peers"])
     coordinates, rest = {}, order["rank"]
     for name, size in zip(native.dimensions[::-1], native.sizes[::-1], strict=True):
         rest, coordinates[name] = divmod(rest, size)
-    return _actors.Context(
+    return _context.Context(
         order["rank"],
         dict(reversed(coordinates.items())),
         ActorMesh(native, (True, endpoints)),
@@ -69,7 +69,7 @@ class _Call:
             copy = b""
             with contextlib.suppress(Exception):
                 copy = cloudpickle.dumps(failure)
-            detail = b"%d " % _actors.current_rank() + copy * (len(copy) <= _LARGEST_EXCEPTION)
+            detail = b"%d " % _context.current_rank() + copy * (len(copy) <= _LARGEST_EXCEPTION)
         report_exception(self._request, failure, detail)
 
 
@@ -104,18 +104,18 @@ class _Host:
         self._last_request: _core.Request | None = None
 
     def live(self) -> None:
-        contexts: list[_actors.Context] = []
+        contexts: list[_context.Context] = []
         try:
             self._live(contexts)
         except BaseException as failure:
             report_exception(self._order, failure)
         self._actor = None
         for one in contexts:
-            _actors.process_contexts.remove(one)
+            _context.process_contexts.remove(one)
         if self._last_request:
             self._last_request.answer(None)
 
-    def _live(self, contexts: list[_actors.Context]) -> None:
+    def _live(self, contexts: list[_context.Context]) -> None:
         order, pieces = self._order.open()
         given = order["arguments"]
         if _messages.is_pickled(given):
@@ -128,8 +128,8 @@ class _Host:
             return self._order.fail("invalid_argument", mend)
         endpoints = _actors.endpoints_of(actor_class)
         contexts.append(_context_of(order, endpoints))
-        _actors.process_contexts.append(contexts[0])
-        _actors.own_context.set(contexts[0])
+        _context.process_contexts.append(contexts[0])
+        _context.own_context.set(contexts[0])
         recipe = [(actor_class, args, kwargs)]
         del order, given, pieces, args, kwargs
 

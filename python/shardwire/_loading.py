@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ._destinations import Landing, Layout, Offered, fits, needs_staging
+from ._destinations import Landing, Layout, Offered, needs_staging
 from ._errors import ArgumentError, PlanError, plan_error
+from ._globs import GlobSet
 from ._overflow import overflow_error, overflow_of
 from ._staging import (
     PLAIN,
@@ -122,7 +123,7 @@ class _CastWatch(TorchFunctionMode):  # type: ignore[misc]
 class ModuleDestination(StagingDestination):
     def __init__(self, module: Any, ignore: Sequence[str]) -> None:
         self._root = unwrapped(module)
-        self._ignore = ignore
+        self._ignore = GlobSet(ignore)
         # How names begin, by the module's path. The two sets have such prefixes too.
         self._prefixes: dict[str, str] = {}
         self._transforming: set[str] = set()
@@ -174,7 +175,7 @@ class ModuleDestination(StagingDestination):
                 tensors[name], self._keys[name] = tensor, keys + last
                 if is_sparse_or_quantized(tensor) or needs_staging(tensor):
                     self._singles.add(name)
-                if SPARE in name or (is_adapter and fits(name, self._ignore)):
+                if SPARE in name or (is_adapter and name in self._ignore):
                     self._optional.add(name)
             if type(part).set_extra_state is not _Module.set_extra_state:
                 self._singles.add(prefix + EXTRA_STATE)
@@ -244,14 +245,14 @@ class ModuleDestination(StagingDestination):
             name = short_names.get(target, target)
             if self._is_staged(name):
                 is_own = name in self._forms or name in self._singles
-                if is_own or not (SPARE in name or fits(target, self._ignore)):
+                if is_own or not (SPARE in name or target in self._ignore):
                     chosen = source_of(source, self._forms.get(name), forms)
                     layout[chosen] = forms[chosen]
             elif name in self._optional:
                 layout[source] = forms[source]
             found.add(name)
         for name in sorted(self._singles - found - self._optional):
-            if not (fits(name, self._ignore) or is_within(name, self._transforming)):
+            if not (name in self._ignore or is_within(name, self._transforming)):
                 raise plan_error(name, "no source offers it; publish it, or list it in ignore")
         return layout
 
@@ -284,7 +285,7 @@ class ModuleDestination(StagingDestination):
 
     def load(self, staged: Mapping[str, Any]) -> bool:
         for name in sorted(merged_adapters(self._root)):
-            if not fits(f"{name}weight", self._ignore):
+            if f"{name}weight" not in self._ignore:
                 raise plan_error(
                     f"{name}*",
                     "it is merged, so the model would not apply it to the weights that have "
@@ -295,7 +296,7 @@ class ModuleDestination(StagingDestination):
         self._left_alone = {
             name
             for name in self._forms.keys() - staged.keys()
-            if name in self._optional or fits(name, self._ignore)
+            if name in self._optional or name in self._ignore
         }
         with writing_to([*self._root.parameters(), *self._root.buffers()]):
             # Copying a tensor to itself does nothing.
@@ -312,7 +313,7 @@ class ModuleDestination(StagingDestination):
                 raise casts.failure
         # PyTorch only warns that a copy to the meta device does nothing.
         for key, one in self._root.named_parameters():
-            if one.is_meta and not fits(name := Names(self._root).of_key(key), self._ignore):
+            if one.is_meta and (name := Names(self._root).of_key(key)) not in self._ignore:
                 raise plan_error(name, "it is on the meta device; allocate it first")
         return True
 
@@ -331,7 +332,7 @@ class ModuleDestination(StagingDestination):
         for kind in "missing", "unexpected":
             for key in getattr(result, f"{kind}_keys", ()):
                 name = Names(self._root).of_key(key)
-                if not fits(name, self._ignore):
+                if name not in self._ignore:
                     raise plan_error(name, f"load_state_dict finds it {kind}; {mend}")
 
     def _loaded_values(self) -> Mapping[str, Any]:

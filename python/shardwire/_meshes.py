@@ -67,10 +67,6 @@ class _Mesh(Generic[Native]):
     def rename(self, old: str, new: str) -> Self:
         return self._with(self._native.rename(old, new))
 
-    def stop(self) -> None:
-        """Actors end once they have handled what was sent before. Processes end at once."""
-        Future[None](self._native.stop()).get()
-
     def _to_plain(self) -> Any:
         return self._native.to_plain()
 
@@ -84,6 +80,9 @@ def mesh_from_plain(value: Any, interface: Interface | None = None) -> "ActorMes
     if value["$mesh"]["actor"]:
         return ActorMesh(_core.ActorMesh.from_plain(runtime, value), interface)
     return ProcMesh(_core.ProcMesh.from_plain(runtime, value))
+
+
+_messages.plain_readers["$mesh"] = mesh_from_plain
 
 
 def _interface_of(procs: _core.ProcMesh, name: str) -> Interface:
@@ -109,6 +108,10 @@ class ActorMesh(_Mesh[_core.ActorMesh]):
 
     def _with(self, native: _core.ActorMesh) -> Self:
         return type(self)(native, self._interface)
+
+    def stop(self) -> None:
+        """The actors end once they have handled what was sent before."""
+        Future[None](self._native.stop()).get()
 
     def __getattr__(self, name: str) -> Endpoint:
         if name.startswith("_"):
@@ -170,6 +173,10 @@ class ProcMesh(_Mesh[_core.ProcMesh]):
     def respawn(self, timeout: float = 120) -> None:
         """Kills these processes if they live, and starts them and their actors again."""
         Future(self._native.respawn(timeout), result_of).get()
+
+    def stop(self, grace: float = 30) -> None:
+        """Sends SIGTERM, and SIGKILL after `grace` seconds, or at once if that is 0."""
+        Future[None](self._native.stop(grace)).get()
 
     def __enter__(self) -> Self:
         return self

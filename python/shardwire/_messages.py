@@ -5,7 +5,7 @@ import io
 import pickle
 import socket
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -167,22 +167,18 @@ def to_plain(value: Any) -> Any:
     )
 
 
+plain_readers: dict[str, Callable[[Any], Any]] = {
+    "$handle": lambda value: Handle.from_bytes(bytes.fromhex(value["$handle"])),
+    "$publisher": lambda value: PublisherHandle.from_bytes(bytes.fromhex(value["$publisher"])),
+}
+"""By the one key of a value's dict. A class with `_to_plain` adds its own."""
+
+
 def from_plain(value: Any) -> Any:
     if isinstance(value, list):
         return [from_plain(one) for one in value]
     if not isinstance(value, dict):
         return value
-    match list(value):
-        case ["$handle"]:
-            return Handle.from_bytes(bytes.fromhex(value["$handle"]))
-        case ["$publisher"]:
-            return PublisherHandle.from_bytes(bytes.fromhex(value["$publisher"]))
-        case ["$store"]:
-            from ._store import Store
-
-            return Store.from_bytes(bytes.fromhex(value["$store"]))
-        case ["$mesh"]:
-            from ._meshes import mesh_from_plain
-
-            return mesh_from_plain(value)
+    if len(value) == 1 and (read := plain_readers.get(next(iter(value)))):
+        return read(value)
     return {key: from_plain(one) for key, one in value.items()}

@@ -1,19 +1,18 @@
 """Lists the tensors that publishers offer."""
 
-import fnmatch
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from . import _core, _runtime
 from ._futures import Future
+from ._globs import GlobSet
 from ._sync import PublisherHandle, as_sources
 from ._weights import EXTRA_STATE
 from ._wrappers import SPARE
 
 NOT_WEIGHTS = [f"*{SPARE}*", EXTRA_STATE, f"*.{EXTRA_STATE}"]
 """Globs of what a publisher offers only so that a module like its own can load it."""
-_NOT_WEIGHT = re.compile("|".join(map(fnmatch.translate, NOT_WEIGHTS)))
+_NOT_WEIGHT = GlobSet(NOT_WEIGHTS)
 
 
 class OfferedTensor(NamedTuple):
@@ -26,7 +25,7 @@ class OfferedTensor(NamedTuple):
 
 
 def is_weight(name: str) -> bool:
-    return not _NOT_WEIGHT.match(name)
+    return name not in _NOT_WEIGHT
 
 
 def list_everything(

@@ -13,9 +13,10 @@ from ._containers import fill
 from ._destinations import count_writes_to
 from ._errors import ArgumentError
 from ._futures import Future
+from ._globs import as_globs
 from ._meshes import ProcMesh
+from ._messages import plain_readers
 from ._storage import StorageHold
-from ._sync import as_globs
 from ._tensors import current_stream
 from ._weights import Listing, as_mapping, is_dtensor, offered, with_extra_state
 from ._wrappers import is_module
@@ -329,3 +330,6 @@ class Store:
 
     def __repr__(self) -> str:
         return "<shardwire.Store>"
+
+
+plain_readers["$store"] = lambda value: Store.from_bytes(bytes.fromhex(value["$store"]))

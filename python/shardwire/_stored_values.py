@@ -1,6 +1,5 @@
 """Python's values as the store's named tensors, and back."""
 
-import fnmatch
 import hashlib
 import operator
 import pickle
@@ -14,6 +13,7 @@ import cloudpickle
 from . import _core
 from ._containers import fill, has_destinations, is_array, is_composite, replaced
 from ._errors import ArgumentError, plan_error
+from ._globs import GlobSet
 from ._messages import pickle_apart, unpickle_with
 from ._plain_values import (
     Leaf,
@@ -228,8 +228,9 @@ def decode_state_dict(
     # A writer of a flat dict of tensors lists no leaves.
     writers.append([((name,), None) for name in tensors if name not in placed])
     leaves, conflicts = merge(writers)
+    ignored = GlobSet(ignore)
     for name in map(name_of, conflicts):
-        if not any(fnmatch.fnmatchcase(name, glob) for glob in ignore):
+        if name not in ignored:
             raise mismatch(
                 name,
                 "the writers put different values for it; give each writer's a name of its own, "

@@ -15,6 +15,7 @@ from . import _core, _runtime, _weights
 from ._destinations import Destination, Layout, needs_staging
 from ._errors import ArgumentError, Error, MismatchError, PlanError
 from ._futures import Future
+from ._globs import as_globs
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
 from ._renaming import Rename, Renaming
@@ -25,10 +26,6 @@ from ._weights import Weights
 from ._wrappers import is_module
 
 Loader = Callable[[Iterable[tuple[str, Any]]], object]
-
-
-def as_globs(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
 
 
 def _number(version: int | None) -> int | None:

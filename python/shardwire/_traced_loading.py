@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ._destinations import Destination, Landing, Layout, Offered, count_writes_to, fits
+from ._destinations import Destination, Landing, Layout, Offered, count_writes_to
 from ._errors import PlanError, plan_error
+from ._globs import GlobSet
 from ._placeholders import Placeholder
 from ._tensors import why_not_plain
 from ._tracing import Trace, storage_of, unfilled
@@ -65,11 +66,12 @@ class TracedDestination(Destination):
             needed = {
                 name: one for name, one in needed.items() if isinstance(one, torch.nn.Parameter)
             }
+        ignored, kept = GlobSet(ignore), GlobSet(keep)
         before = StorageWatch(lambda: live(weights), "Subscriber")
         sources = [
             (name, Placeholder.of_source(name, getattr(torch, dtype), shape))
             for name, dtype, shape in list_offered()
-            if SPARE not in name and not (name.endswith(EXTRA_STATE) and fits(name, ignore))
+            if SPARE not in name and not (name.endswith(EXTRA_STATE) and name in ignored)
         ]
         self._loader = loader
         self._is_inference = torch.is_inference_mode_enabled() or any(
@@ -78,7 +80,7 @@ class TracedDestination(Destination):
         self._trace = trace = Trace(sources, set(map(storage_of, targets)) - {0})
         trace.run(loader)
         for name in unfilled(needed, trace):
-            if not fits(name, keep):
+            if name not in kept:
                 raise plan_error(
                     name,
                     "the loader leaves some of it unfilled; check the names, or list it in keep",

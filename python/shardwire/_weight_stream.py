@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from . import _core, _runtime
-from ._destinations import fits
 from ._errors import ActorError, ArgumentError, CancelledError, Error, plan_error
 from ._futures import Future
+from ._globs import GlobSet, as_globs
 from ._lora_notes import MARK, Note
 from ._offered import NOT_WEIGHTS, is_weight
 from ._renaming import Rename, Renaming
-from ._sync import PublisherHandle, as_globs, as_sources
+from ._sync import PublisherHandle, as_sources
 from ._tensors import is_torch, to_array, to_torch
 from ._weights import PICKLE_MAGIC
 
@@ -123,11 +123,11 @@ class WeightStream:
         raise TypeError("a stream stays in its process; open one there from the handles")
 
 
-def _check_adapters_are_merged(renaming: Renaming, ignore: Sequence[str]) -> None:
+def _check_adapters_are_merged(renaming: Renaming, ignore: GlobSet) -> None:
     """A loader that skips the names that it does not know would load the frozen base model."""
 
     def comes(name: str) -> bool:
-        return (new := renaming.new_name(name)) is not None and not fits(new, ignore)
+        return (new := renaming.new_name(name)) is not None and new not in ignore
 
     for note in (Note.named(name) for name in renaming.offered if MARK in name):
         if note.changes_weight and comes(note.tensor):
@@ -186,6 +186,6 @@ def stream(
     if renaming and parts is None:
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(opened)
-            _check_adapters_are_merged(renaming, arguments["ignore"])
+            _check_adapters_are_merged(renaming, GlobSet(arguments["ignore"]))
             on_failure.pop_all()
     return opened

@@ -104,3 +104,12 @@ def test_the_check_of_layers_notices_a_wrong_direction(tmp_path, file, header):
     result = subprocess.run(command, capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and line.startswith(f"{file} includes {header[1:-1]}; ")
+
+
+def test_the_check_of_layers_notices_an_import_circle(tmp_path):
+    (package := tmp_path / "python/package").mkdir(parents=True)
+    (package / "a.py").write_text("from . import b\n")
+    (package / "b.py").write_text("def later():\n    from .a import b\n")
+    command = [ROOT / "scripts/check-layers", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "a.py imports python/package/b.py" in result.stderr

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardwire as sw
+from shardwire._globs import GlobSet
 
 
 class Countless(Mapping):
@@ -51,3 +52,12 @@ def test_a_name_at_the_limit():
     publisher.publish(1)
     assert sw.Subscriber([publisher.handle], {name: target}).pull().get() == 1
     assert target.tolist() == [1, 1]
+
+
+def test_plain_names_and_patterns_mix_in_a_list_of_globs():
+    names = ["a.0", "a.1", "b.0", "c[0]", "c0"]
+    globs = ["a.0", "b.?", "c[0]"]
+    with sw.Publisher({name: np.ones(2) for name in names}, snapshot=False) as publisher:
+        publisher.publish(1)
+        assert sorted(dict(sw.stream([publisher.handle], ignore=globs))) == ["a.1", "c[0]"]
+    assert [name for name in names if name not in GlobSet(globs)] == ["a.1", "c[0]"]

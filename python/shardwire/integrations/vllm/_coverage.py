@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..._destinations import fits
 from ..._errors import plan_error
+from ..._globs import GlobSet
 from ._release import vllm_interface
 from ._twin import Region, Twin
 
@@ -53,7 +53,7 @@ def _has_every_block(name: str, tensor: Any, loaded: Sequence[Region]) -> bool:
     return True
 
 
-def _is_optional(twin: Twin, name: str, keep: Sequence[str]) -> bool:
+def _is_optional(twin: Twin, name: str, keep: GlobSet) -> bool:
     """Whether vLLM itself starts from a checkpoint that lacks it."""
     path, _, last = name.rpartition(".")
     module = twin.model.get_submodule(path)
@@ -63,7 +63,7 @@ def _is_optional(twin: Twin, name: str, keep: Sequence[str]) -> bool:
         last not in module._parameters
         or last in _CONFIG_BUILT_PARAMS
         or isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
-        or fits(name, keep)
+        or name in keep
         or (
             bool(loaded_at_start)
             and not any(twin.first_names.get(one) == first for one in loaded_at_start or ())
@@ -75,7 +75,7 @@ def check_model_is_filled(
     twin: Twin,
     loaded: Mapping[str, Sequence[Region]],
     constant: Mapping[str, Sequence[Region]],
-    keep: Sequence[str],
+    keep: GlobSet,
 ) -> None:
     """vLLM only counts parameters, so it accepts a fused one that lacks one of its sources.
 

@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from typing import Any
 
 from ... import ArgumentError
-from ..._sync import as_globs
+from ..._globs import as_globs
 from . import _engine_core
 from ._release import vllm_interface
 from ._requests import InitInfo, UpdateInfo, handles_from_hex

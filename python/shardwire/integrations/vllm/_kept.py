@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..._destinations import fits
 from ..._errors import plan_error
+from ..._globs import GlobSet
 from ._load_plan import LoadPlan
 from ._release import vllm_interface
 from ._twin import own_tensor
@@ -28,9 +28,9 @@ def _layer_of(name: str) -> str:
 
 
 class KeptParameters:
-    def __init__(self, model: Any, plan: LoadPlan, keep: Sequence[str], is_direct: bool) -> None:
+    def __init__(self, model: Any, plan: LoadPlan, keep: GlobSet, is_direct: bool) -> None:
         self._model = model
-        self.names = [name for name in plan.unfilled if fits(name, keep)]
+        self.names = [name for name in plan.unfilled if name in keep]
         filled_layers = {_layer_of(name) for name in plan.filled}
         for name in self.names:
             if is_direct and not self._is_plain(name, plan.forms[name]):
@@ -42,8 +42,9 @@ class KeptParameters:
 
     def check_have_values(self, intact: Iterable[str]) -> None:
         """`intact` has globs of the parameters that the engine has loaded, and not discarded."""
+        with_values = GlobSet(intact)
         for name in self.names:
-            if not fits(name, intact):
+            if name not in with_values:
                 raise plan_error(
                     name,
                     "no source fills it, and the engine has no values to keep; publish it too, or "

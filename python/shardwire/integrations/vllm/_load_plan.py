@@ -3,12 +3,13 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._errors import PlanError
+from ..._globs import GlobSet
 from .._checkpoint_tensors import CheckpointTensor
 from ._coverage import Box, bytes_in, check_model_is_filled
 from ._release import vllm_interface
@@ -31,9 +32,7 @@ class Copy(NamedTuple):
 class LoadPlan:
     """It is made on a twin of the model, so sources that do not fit change nothing."""
 
-    def __init__(
-        self, model: Any, tensors: Mapping[str, CheckpointTensor], keep: Sequence[str]
-    ) -> None:
+    def __init__(self, model: Any, tensors: Mapping[str, CheckpointTensor], keep: GlobSet) -> None:
         self.boxes: dict[str, list[Box]] = {}
         """What this worker needs of each tensor that it needs at all."""
         self.copies: dict[str, list[Copy]] = {}

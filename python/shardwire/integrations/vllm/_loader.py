@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ... import ArgumentError, StaleHandleError, VersionGoneError
-from ..._sync import as_globs
+from ..._globs import as_globs
 from ._clients import offer_weights
 from ._release import vllm_interface
 from ._requests import UpdateInfo, handles_from_hex

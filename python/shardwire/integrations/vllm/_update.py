@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from ... import CancelledError, OfferedTensor, PublisherHandle, stream
-from ..._destinations import fits
 from ..._errors import plan_error
+from ..._globs import GlobSet
 from ..._offered import list_everything
 from .._checkpoint_tensors import CheckpointTensor, checkpoint_tensors
 from ._coverage import check_sources_are_taken
@@ -64,8 +64,8 @@ class Update:
         keep: Sequence[str] = (),
     ) -> None:
         self._model, self._config, self._device = model, model_config, device
-        self._sources, self._ignore = sources, ignore
-        self._keep = [*keep, *preserved_in_sleep(model_config)]
+        self._sources, self._ignore = sources, GlobSet(ignore)
+        self._keep = GlobSet([*keep, *preserved_in_sleep(model_config)])
         self._is_direct = reloads_directly(model)
         self._offered: list[OfferedTensor] | None = None
         self._tensors: dict[str, CheckpointTensor] = {}
@@ -113,7 +113,7 @@ class Update:
 
         def plan_own() -> Any:
             offered.extend(list_everything(self._sources, timeout))
-            kept = [one for one in offered if not fits(one.name, self._ignore)]
+            kept = [one for one in offered if one.name not in self._ignore]
             self._tensors = checkpoint_tensors(self._config.hf_config, kept)
             self._plan = LoadPlan(self._model, self._tensors, self._keep)
             self.kept = KeptParameters(self._model, self._plan, self._keep, self._is_direct)

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from ..._errors import ArgumentError
-from ..._sync import Publisher, PublisherHandle, as_globs
+from ..._globs import as_globs
+from ..._sync import Publisher, PublisherHandle
 from ..._weights import Weights
 from .._ranks import on_every_rank
 from ._clients import Client, client_of
