@@ -7,6 +7,7 @@ LINT_PACKAGES=(python3 clang-format clang-tidy-22 git)
 VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
   perftest xz-utils)
 CHAOS_PACKAGES=(iproute2 nftables)
+MODEL_PACKAGES=(spin gcc)
 FUZZ_PACKAGES=(llvm-22 clang-22 libclang-rt-22-dev python3)
 CLUSTER_PACKAGES=(iproute2 libwrap0 munge openmpi-bin openssh-client slurm-client slurmctld slurmd)
 
