@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "shardwire/actors/publisher_handle.hpp"
-#include "shardwire/tensor/weights.hpp"
+#include "shardwire/tensor/core/weights.hpp"
 #include "shardwire/transport/future.hpp"
 #include "shardwire/transport/gpu.hpp"
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <memory>
 
-#include "shardwire/tensor/weights.hpp"
+#include "shardwire/tensor/core/weights.hpp"
 #include "shardwire/transport/future.hpp"
 #include "shardwire/transport/gpu.hpp"
 #include "shardwire/transport/peer.hpp"

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "shardwire/actors/publisher_handle.hpp"
-#include "shardwire/tensor/weights.hpp"
+#include "shardwire/tensor/core/weights.hpp"
 #include "shardwire/transport/counters.hpp"
 #include "shardwire/transport/future.hpp"
 #include "shardwire/transport/gpu.hpp"

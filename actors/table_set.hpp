@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-#include "shardwire/tensor/table_plan.hpp"
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
+#include "shardwire/tensor/tables/table_plan.hpp"
 #include "shardwire/transport/counters.hpp"
 #include "shardwire/transport/future.hpp"
 #include "shardwire/transport/gpu.hpp"

@@ -1,4 +1,4 @@
-shardwire_find_sources(sources .)
+shardwire_find_sources(sources . core families io kernels layout plan quantised tables)
 shardwire_add_layer(tensor ${sources})
 # Highway compiles a kernel's file once for each instruction set, by including it again.
 foreach(source IN LISTS sources)

@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "shardwire/tensor/layout.hpp"
-#include "shardwire/tensor/weights.hpp"
+#include "shardwire/tensor/core/weights.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #include "shardwire/tensor/planner.hpp"
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire {
 namespace {

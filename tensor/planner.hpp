@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/box.hpp"
-#include "shardwire/tensor/placement.hpp"
+#include "shardwire/tensor/core/box.hpp"
+#include "shardwire/tensor/layout/placement.hpp"
 
 namespace shardwire {
 

@@ -34,8 +34,8 @@ add_custom_command(OUTPUT ${kernels}
           -o kernels.ptx
   COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=${kernels}
           -DPTXAS=${SHARDWIRE_CUDA_ROOT}/bin/ptxas -P ${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake
-  DEPENDS cuda/kernels.cu cuda/kernels.hpp cuda/digest_kernel.hpp ../tensor/copy_loop.hpp
-          ../tensor/digest_terms.hpp ../tensor/rounding.hpp ../cmake/Kernels.cmake)
+  DEPENDS cuda/kernels.cu cuda/kernels.hpp cuda/digest_kernel.hpp ../tensor/kernels/copy_loop.hpp
+          ../tensor/kernels/digest_terms.hpp ../tensor/kernels/rounding.hpp ../cmake/Kernels.cmake)
 add_custom_target(shardwire_kernels DEPENDS ${kernels})
 add_dependencies(shardwire_transport shardwire_kernels)
 shardwire_find_sources(with_toolkit cuda)

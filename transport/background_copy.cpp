@@ -1,7 +1,7 @@
 #include "shardwire/transport/background_copy.hpp"
 
-#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/engine_core.hpp"
 #include "shardwire/transport/staging/pipeline.hpp"

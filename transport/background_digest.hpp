@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardwire/tensor/digest.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/transport/engine.hpp"
 
 namespace shardwire {

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "shardwire/tensor/copy.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/transfer.hpp"
 
 namespace shardwire {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 #include "shardwire/transport/peer.hpp"
 
 namespace shardwire {

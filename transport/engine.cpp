@@ -1,7 +1,7 @@
 #include "shardwire/transport/engine.hpp"
 
-#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/atomics.hpp"
 #include "shardwire/transport/backend_registry.hpp"

@@ -2,7 +2,7 @@
 
 // NVIDIA GPUs. Their driver is loaded when device memory is first used.
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/cast.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 
 namespace shardwire {

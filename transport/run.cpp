@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/mesh_shape.hpp"
+#include "shardwire/tensor/layout/mesh_shape.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/sealed.hpp"
 

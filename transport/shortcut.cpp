@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 
 namespace shardwire {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardwire/tensor/copy_pattern.hpp"
+#include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/transport/batch.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/locality.hpp"

@@ -11,8 +11,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "shardwire/tensor/core/geometry.hpp"
 #include "shardwire/tensor/error.hpp"
-#include "shardwire/tensor/geometry.hpp"
 
 namespace shardwire {
 

@@ -2,7 +2,7 @@
 
 #include "shardwire/actors/sync/protocol.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::storage {
 

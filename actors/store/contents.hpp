@@ -3,7 +3,7 @@
 // Between a value's tensors and what its record says of them.
 
 #include "shardwire/actors/store/protocol.hpp"
-#include "shardwire/tensor/weight_catalog.hpp"
+#include "shardwire/tensor/plan/weight_catalog.hpp"
 #include "shardwire/transport/handle.hpp"
 
 namespace shardwire::storage {

@@ -5,7 +5,7 @@
 #include "shardwire/actors/store/contents.hpp"
 #include "shardwire/actors/sync/stock.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/background_copy.hpp"
 #include "shardwire/transport/cuda/work.hpp"

@@ -4,7 +4,7 @@
 // other volumes'. Clients talk only to homes, and read and write the blobs one-sidedly.
 
 #include "shardwire/actors/store.hpp"
-#include "shardwire/tensor/digest.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/transport/run.hpp"
 #include "shardwire/transport/wire_variant.hpp"
 

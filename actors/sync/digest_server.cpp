@@ -1,7 +1,7 @@
 #include "shardwire/actors/sync/digest_server.hpp"
 
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 
 namespace shardwire::sync {
 

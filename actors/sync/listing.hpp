@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardwire/actors/subscriber.hpp"
-#include "shardwire/tensor/catalog.hpp"
+#include "shardwire/tensor/plan/catalog.hpp"
 
 namespace shardwire::sync {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/tensor/checkpoint.hpp"
-#include "shardwire/tensor/weight_catalog.hpp"
+#include "shardwire/tensor/io/checkpoint.hpp"
+#include "shardwire/tensor/plan/weight_catalog.hpp"
 #include "shardwire/transport/memory/mapped_file.hpp"
 
 namespace shardwire::sync {

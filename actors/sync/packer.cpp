@@ -1,7 +1,7 @@
 #include "shardwire/actors/sync/packer.hpp"
 
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/background_copy.hpp"
 
 namespace shardwire::sync {

@@ -6,8 +6,8 @@
 #include <variant>
 
 #include "shardwire/actors/publisher_handle.hpp"
-#include "shardwire/tensor/catalog.hpp"
-#include "shardwire/tensor/digest.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
+#include "shardwire/tensor/plan/catalog.hpp"
 #include "shardwire/transport/run.hpp"
 #include "shardwire/transport/wire_variant.hpp"
 

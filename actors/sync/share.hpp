@@ -4,7 +4,7 @@
 
 #include "shardwire/actors/sync/source.hpp"
 #include "shardwire/actors/sync/stock.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::sync {
 

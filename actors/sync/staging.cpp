@@ -4,8 +4,8 @@
 
 #include "shardwire/actors/sync/protocol.hpp"
 #include "shardwire/actors/sync/stock.hpp"
-#include "shardwire/tensor/copy_pattern.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/copy_pattern.hpp"
 
 namespace shardwire::sync {
 

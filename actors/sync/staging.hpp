@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "shardwire/tensor/geometry.hpp"
+#include "shardwire/tensor/core/geometry.hpp"
 
 namespace shardwire::sync {
 

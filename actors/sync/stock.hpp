@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shardwire/tensor/weight_catalog.hpp"
+#include "shardwire/tensor/plan/weight_catalog.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/engine.hpp"
 

@@ -2,7 +2,7 @@
 
 #include "shardwire/actors/sync/listing.hpp"
 #include "shardwire/actors/weight_stream.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::sync {
 

@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/model_config.hpp"
-#include "shardwire/tensor/model_family.hpp"
+#include "shardwire/tensor/families/model_config.hpp"
+#include "shardwire/tensor/families/model_family.hpp"
 
 namespace shardwire::sync {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/tensor/checkpoint.hpp"
+#include "shardwire/tensor/io/checkpoint.hpp"
 
 namespace shardwire::sync {
 

@@ -1,7 +1,7 @@
 #include "shardwire/actors/tables/migration.hpp"
 
-#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/sealed.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "shardwire/actors/tables/services.hpp"
-#include "shardwire/tensor/box.hpp"
+#include "shardwire/tensor/core/box.hpp"
 
 namespace shardwire::tables {
 

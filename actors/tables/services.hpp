@@ -3,7 +3,7 @@
 #include "shardwire/actors/publisher.hpp"
 #include "shardwire/actors/subscriber.hpp"
 #include "shardwire/actors/sync/actor_host.hpp"
-#include "shardwire/tensor/digest.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
 
 namespace shardwire::tables {
 

@@ -4,7 +4,7 @@
 #include "shardwire/actors/tables/device_room.hpp"
 #include "shardwire/actors/tables/old_shard_watch.hpp"
 #include "shardwire/actors/tables/services.hpp"
-#include "shardwire/tensor/table_moves.hpp"
+#include "shardwire/tensor/tables/table_moves.hpp"
 
 namespace shardwire::tables {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardwire/actors/tables/assembly.hpp"
-#include "shardwire/tensor/table_moves.hpp"
+#include "shardwire/tensor/tables/table_moves.hpp"
 
 namespace shardwire::tables {
 

@@ -2,7 +2,7 @@
 
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
-#include "shardwire/tensor/table_json.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
 
 namespace shardwire::python {
 namespace {

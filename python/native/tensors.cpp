@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include "objects.hpp"
-#include "shardwire/tensor/aliasing.hpp"
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/core/aliasing.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "storage_holds.hpp"
 

@@ -5,8 +5,8 @@
 #include <filesystem>
 
 #include "shardwire/runtime/process_group.hpp"
+#include "shardwire/tensor/core/view.hpp"
 #include "shardwire/tensor/json.hpp"
-#include "shardwire/tensor/view.hpp"
 
 namespace shardwire {
 

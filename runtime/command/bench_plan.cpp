@@ -7,7 +7,7 @@
 #include "shardwire/actors/sync/staging.hpp"
 #include "shardwire/runtime/command/commands.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/read_plan.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire {
 namespace {

@@ -10,7 +10,7 @@
 #include "shardwire/runtime/command/table_workload.hpp"
 #include "shardwire/runtime/start_process.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/table_json.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/net/token.hpp"
 

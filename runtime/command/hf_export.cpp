@@ -4,7 +4,7 @@
 #include "shardwire/runtime/command/output_folder.hpp"
 #include "shardwire/runtime/command/peak_memory.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/hf_folder.hpp"
+#include "shardwire/tensor/io/hf_folder.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {

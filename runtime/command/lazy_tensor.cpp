@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "shardwire/runtime/command/reference_cast.hpp"
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 
 namespace shardwire {
 namespace {

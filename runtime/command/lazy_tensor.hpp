@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardwire/tensor/checkpoint.hpp"
+#include "shardwire/tensor/io/checkpoint.hpp"
 
 namespace shardwire {
 

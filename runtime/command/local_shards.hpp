@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "shardwire/runtime/command/verifier.hpp"
-#include "shardwire/tensor/rank_metadata.hpp"
+#include "shardwire/tensor/io/rank_metadata.hpp"
 
 namespace shardwire {
 

@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include "shardwire/runtime/command/console.hpp"
-#include "shardwire/tensor/layout_report.hpp"
-#include "shardwire/tensor/model_parts.hpp"
+#include "shardwire/tensor/families/model_parts.hpp"
+#include "shardwire/tensor/layout/layout_report.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {

@@ -2,7 +2,7 @@
 
 // The part of the reports of `reshard` and `plan` that is about the model and its layouts.
 
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {
 

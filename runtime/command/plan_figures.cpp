@@ -6,8 +6,8 @@
 #include "shardwire/actors/sync/staging.hpp"
 #include "shardwire/runtime/command/console.hpp"
 #include "shardwire/runtime/command/representatives.hpp"
-#include "shardwire/tensor/copy_pattern.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {

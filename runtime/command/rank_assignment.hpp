@@ -2,7 +2,7 @@
 
 // Who holds what in `shardwire reshard`, and how a rank is told.
 
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {
 

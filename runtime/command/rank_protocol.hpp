@@ -7,7 +7,7 @@
 
 #include "shardwire/actors/subscriber.hpp"
 #include "shardwire/runtime/command/rank_assignment.hpp"
-#include "shardwire/tensor/rank_metadata.hpp"
+#include "shardwire/tensor/io/rank_metadata.hpp"
 #include "shardwire/transport/wire.hpp"
 
 namespace shardwire {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "shardwire/tensor/rounding.hpp"
+#include "shardwire/tensor/kernels/rounding.hpp"
 
 namespace shardwire {
 namespace {

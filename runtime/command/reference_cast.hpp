@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "shardwire/tensor/geometry.hpp"
+#include "shardwire/tensor/core/geometry.hpp"
 
 namespace shardwire {
 

@@ -6,7 +6,7 @@
 #include "shardwire/runtime/command/rank_pool.hpp"
 #include "shardwire/runtime/command/reshard_request.hpp"
 #include "shardwire/runtime/command/verifier.hpp"
-#include "shardwire/tensor/model_files.hpp"
+#include "shardwire/tensor/io/model_files.hpp"
 
 namespace shardwire {
 

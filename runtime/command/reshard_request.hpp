@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {
 

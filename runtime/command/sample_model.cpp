@@ -4,8 +4,8 @@
 #include <random>
 
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/io/safetensors.hpp"
 #include "shardwire/tensor/json.hpp"
-#include "shardwire/tensor/safetensors.hpp"
 
 namespace shardwire {
 namespace {

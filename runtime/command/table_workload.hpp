@@ -4,7 +4,7 @@
 // each step's plan with no message.
 
 #include "shardwire/runtime/mesh/actor_types.hpp"
-#include "shardwire/tensor/table_moves.hpp"
+#include "shardwire/tensor/tables/table_moves.hpp"
 
 namespace shardwire {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {
 

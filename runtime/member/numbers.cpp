@@ -6,8 +6,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/convert.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
 

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/mesh_shape.hpp"
+#include "shardwire/tensor/layout/mesh_shape.hpp"
 #include "shardwire/tensor/text.hpp"
 
 namespace shardwire {

@@ -2,7 +2,7 @@
 
 #include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/table_json.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/table_json.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/tensor/mesh_shape.hpp"
+#include "shardwire/tensor/layout/mesh_shape.hpp"
 
 namespace shardwire {
 

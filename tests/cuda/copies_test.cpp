@@ -1,7 +1,7 @@
 // Kernels, contexts and streams.
 
 #include "cuda/fixture.hpp"
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 
 namespace shardwire::test {

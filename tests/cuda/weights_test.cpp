@@ -1,7 +1,7 @@
 // Weight sync with tensors on GPUs.
 
 #include "cuda/fixture.hpp"
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "sync/start_node.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"

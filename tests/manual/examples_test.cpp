@@ -1,7 +1,7 @@
 // The manual's C++ blocks, each with what it leaves to the reader.
 
 #include "shardwire/runtime/shardwire.hpp"
-#include "shardwire/tensor/safetensors.hpp"
+#include "shardwire/tensor/io/safetensors.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"

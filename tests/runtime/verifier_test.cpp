@@ -2,7 +2,7 @@
 
 #include "shardwire/runtime/command/verifier.hpp"
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"

@@ -1,6 +1,6 @@
 // What goes into a store comes out, whole and in any sharding.
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "store/fixture.hpp"
 #include "support/each_transport.hpp"
 #include "support/overflows.hpp"

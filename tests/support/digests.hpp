@@ -2,10 +2,10 @@
 
 // Random parts of tensors, and their digests one element at a time.
 
-#include "shardwire/tensor/cast.hpp"
-#include "shardwire/tensor/convert.hpp"
-#include "shardwire/tensor/digest.hpp"
-#include "shardwire/tensor/digest_terms.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
+#include "shardwire/tensor/kernels/digest_terms.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 #include "support/expect.hpp"
 
 namespace shardwire::test {

@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include "shardwire/tensor/cast.hpp"
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/memory/mapped_file.hpp"
 #include "support/each_transport.hpp"
 #include "support/overflows.hpp"

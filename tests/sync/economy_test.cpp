@@ -1,6 +1,6 @@
 // What is not moved, not planned and not allocated.
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"

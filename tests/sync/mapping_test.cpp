@@ -1,4 +1,4 @@
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
 #include "sync/cast.hpp"

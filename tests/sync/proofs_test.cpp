@@ -1,6 +1,6 @@
 // Bytes that a pull does not fetch from the trainer, and `verify`.
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
 #include "sync/cast.hpp"

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

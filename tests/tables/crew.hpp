@@ -2,7 +2,7 @@
 
 // Ranks of some tables, each with a runtime of its own, beside a per-element model of their values.
 
-#include "shardwire/tensor/table_moves.hpp"
+#include "shardwire/tensor/tables/table_moves.hpp"
 #include "support/expect.hpp"
 #include "sync/start_node.hpp"
 

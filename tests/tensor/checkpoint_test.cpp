@@ -1,4 +1,4 @@
-#include "shardwire/tensor/checkpoint.hpp"
+#include "shardwire/tensor/io/checkpoint.hpp"
 
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"

@@ -1,4 +1,4 @@
-#include "shardwire/tensor/config_json.hpp"
+#include "shardwire/tensor/io/config_json.hpp"
 
 #include <cmath>
 

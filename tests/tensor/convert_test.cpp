@@ -1,12 +1,12 @@
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 
 #include <bit>
 #include <cmath>
 #include <set>
 
-#include "shardwire/tensor/aliasing.hpp"
-#include "shardwire/tensor/cast.hpp"
-#include "shardwire/tensor/rounding.hpp"
+#include "shardwire/tensor/core/aliasing.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
+#include "shardwire/tensor/kernels/rounding.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <hwy/targets.h>
 
-#include "shardwire/tensor/box.hpp"
+#include "shardwire/tensor/core/box.hpp"
 #include "support/digests.hpp"
 
 namespace shardwire::test {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "shardwire/tensor/layout.hpp"
+#include "shardwire/tensor/layout/layout.hpp"
 #include "support/expect.hpp"
 #include "support/temp_folder.hpp"
 

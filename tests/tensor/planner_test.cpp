@@ -3,8 +3,8 @@
 #include <fstream>
 #include <numeric>
 
-#include "shardwire/tensor/copy_pattern.hpp"
-#include "shardwire/tensor/layout_file.hpp"
+#include "shardwire/tensor/kernels/copy_pattern.hpp"
+#include "shardwire/tensor/layout/layout_file.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

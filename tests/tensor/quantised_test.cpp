@@ -1,7 +1,7 @@
 #include <map>
 
 #include "shardwire/tensor/local_tensors.hpp"
-#include "shardwire/tensor/quantised_layout.hpp"
+#include "shardwire/tensor/quantised/quantised_layout.hpp"
 #include "support/expect.hpp"
 #include "support/temp_folder.hpp"
 

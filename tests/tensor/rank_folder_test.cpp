@@ -1,4 +1,4 @@
-#include "shardwire/tensor/rank_metadata.hpp"
+#include "shardwire/tensor/io/rank_metadata.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"
 

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "layout_fixture.hpp"
-#include "shardwire/tensor/layout_report.hpp"
+#include "shardwire/tensor/layout/layout_report.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -1,5 +1,5 @@
-#include "shardwire/tensor/table_json.hpp"
-#include "shardwire/tensor/table_moves.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
+#include "shardwire/tensor/tables/table_moves.hpp"
 #include "support/expect.hpp"
 
 namespace shardwire::test {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "transport/conformance.hpp"
 
 namespace shardwire::test {

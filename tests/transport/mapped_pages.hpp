@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire::test {
 

@@ -2,7 +2,7 @@
 
 // What one thread of the digest kernel does. Host code compiles it too, as it does kernels.hpp.
 
-#include "shardwire/tensor/digest_terms.hpp"
+#include "shardwire/tensor/kernels/digest_terms.hpp"
 #include "shardwire/transport/cuda/kernels.hpp"
 
 namespace shardwire::cuda {

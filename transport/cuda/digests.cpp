@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "shardwire/tensor/digest_loops.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/digest_loops.hpp"
 #include "shardwire/transport/cuda/digest_kernel.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
 #include "shardwire/transport/when_all.hpp"

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "shardwire/tensor/copy_loop.hpp"
-#include "shardwire/tensor/rounding.hpp"
+#include "shardwire/tensor/kernels/copy_loop.hpp"
+#include "shardwire/tensor/kernels/rounding.hpp"
 
 #ifdef __CUDACC__
 #define SHARDWIRE_ON_DEVICE __device__

@@ -2,8 +2,8 @@
 #include <filesystem>
 #include <map>
 
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/cuda/driver.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"

@@ -4,8 +4,8 @@
 #include <deque>
 #include <map>
 
-#include "shardwire/tensor/cast.hpp"
 #include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
 
 namespace shardwire::cuda {

@@ -5,8 +5,8 @@
 
 #include <span>
 
-#include "shardwire/tensor/copy_pattern.hpp"
-#include "shardwire/tensor/digest.hpp"
+#include "shardwire/tensor/kernels/copy_pattern.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/gpu.hpp"
 

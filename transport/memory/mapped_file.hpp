@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "shardwire/tensor/safetensors.hpp"
+#include "shardwire/tensor/io/safetensors.hpp"
 #include "shardwire/transport/memory/fault_guard.hpp"
 
 namespace shardwire {

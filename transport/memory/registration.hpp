@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 #include "shardwire/transport/descriptor.hpp"
 
 namespace shardwire {

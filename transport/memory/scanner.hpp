@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
 
 namespace shardwire {

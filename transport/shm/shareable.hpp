@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/tensor/view.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
 

@@ -1,6 +1,6 @@
 #include "shardwire/transport/staging/chunks.hpp"
 
-#include "shardwire/tensor/convert.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 
 namespace shardwire::staging {
 

@@ -1,6 +1,6 @@
 // The owner's side of TCP: its loop plays the part of a NIC, and checks every bound.
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/buffer_table.hpp"
 #include "shardwire/transport/tcp/frame.hpp"
 #include "shardwire/transport/tcp/poll_window.hpp"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/copy.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
 
 namespace shardwire {
