@@ -56,6 +56,8 @@ add_subdirectory(tensor)
 add_subdirectory(transport)
 add_subdirectory(actors)
 add_subdirectory(runtime)
+add_subdirectory(cli)
+add_subdirectory(bench/program)
 
 if(SHARDWIRE_INSTALL)
   include(Install)

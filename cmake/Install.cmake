@@ -1,4 +1,4 @@
-# What `cmake --install` gives: the program, the layers, config/, and a package for find_package.
+# What `cmake --install` gives: the programs, the layers, config/, and a package for find_package.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
@@ -10,9 +10,9 @@ foreach(layer tensor transport actors runtime)
   install(TARGETS shardwire_${layer} EXPORT shardwire
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(DIRECTORY ${layer} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardwire
-          FILES_MATCHING PATTERN *.hpp PATTERN command EXCLUDE PATTERN local EXCLUDE)
+          FILES_MATCHING PATTERN *.hpp PATTERN local EXCLUDE)
 endforeach()
-install(TARGETS shardwire)
+install(TARGETS shardwire shardwire-bench)
 install(DIRECTORY config DESTINATION ${data_folder})
 
 # The conformance suite, as sources.

@@ -5,7 +5,7 @@ foreach(example meshes pass_a_handle weight_sync)
 endforeach()
 
 add_executable(make_sample_model make_sample_model.cpp)
-target_link_libraries(make_sample_model PRIVATE shardwire_command)
+target_link_libraries(make_sample_model PRIVATE shardwire_cli)
 shardwire_compile_options(make_sample_model)
 
 # For lint alone: own_backend is a project of its own.

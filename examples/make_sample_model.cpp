@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "shardwire/runtime/command/sample_model.hpp"
+#include "shardwire/cli/sample_model.hpp"
 
 int main(int argc, char** argv) {
   if (argc != 2) {

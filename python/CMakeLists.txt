@@ -10,7 +10,7 @@ target_link_libraries(shardwire_python PRIVATE shardwire::runtime)
 # Keeps this copy of Asio and the others apart from those of other extensions.
 target_link_options(shardwire_python PRIVATE LINKER:--exclude-libs,ALL)
 shardwire_compile_options(shardwire_python)
-add_dependencies(shardwire_python shardwire)
+add_dependencies(shardwire_python shardwire shardwire-bench)
 
 # With that folder as PYTHONPATH, the package can be imported as it would be once installed.
 function(shardwire_stage_python_package module folder)
@@ -35,4 +35,5 @@ shardwire_stage_python_package(shardwire_python ${CMAKE_CURRENT_BINARY_DIR})
 
 # For pip, which asks for this component.
 install(TARGETS shardwire_python LIBRARY DESTINATION shardwire COMPONENT python EXCLUDE_FROM_ALL)
-install(TARGETS shardwire RUNTIME DESTINATION shardwire/bin COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS shardwire shardwire-bench
+        RUNTIME DESTINATION shardwire/bin COMPONENT python EXCLUDE_FROM_ALL)

@@ -3,12 +3,12 @@
 make_gpu_bundle() {
   need_cuda_toolkit
   need_packages patchelf
-  build shardwire agent conformance_test gpu_test
+  build shardwire shardwire-bench agent conformance_test gpu_test
   local bundle=$BUILD/gpu-bundle program loader library
   rm -rf "$bundle"
   mkdir -p "$bundle/bin" "$bundle/lib"
   cp "$ROOT/scripts/run-on-gpu.sh" "$bundle/run"
-  for program in "$BUILD/bin/shardwire" "$BUILD"/tests/bin/{agent,conformance_test,gpu_test}; do
+  for program in "$BUILD"/bin/shardwire{,-bench} "$BUILD"/tests/bin/{agent,conformance_test,gpu_test}; do
     strip -o "$bundle/bin/${program##*/}" "$program"
     ldd "$program" | grep -o '/[^ ]*' | xargs cp -L -t "$bundle/lib"
   done

@@ -10,7 +10,7 @@ from harness import BIN
 
 HERE = Path(__file__).parent
 FOLDERS = [
-    str(one) for one in (BIN.parent / "python", HERE, HERE / "vllm_cpu", HERE.parent / "command")
+    str(one) for one in (BIN.parent / "python", HERE, HERE / "vllm_cpu", HERE.parent / "cli")
 ]
 
 # vLLM reads these when it is imported, and its workers inherit them.

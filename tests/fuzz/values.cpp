@@ -4,7 +4,7 @@
 
 #include "fuzz/targets.hpp"
 #include "shardwire/actors/sync/protocol.hpp"
-#include "shardwire/runtime/command/repl/syntax.hpp"
+#include "shardwire/cli/repl/syntax.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 #include "shardwire/transport/sealed.hpp"
 

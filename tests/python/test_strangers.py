@@ -252,7 +252,7 @@ def test_another_user_gets_no_descriptor_even_with_the_token(owner, session_toke
         while (message := socket.recv_fds(connection, 4096, 1))[0]:
             files += message[1]
         print(bool(files), os.access("/proc/{pid}/mem", os.R_OK))"""
-    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1] / "command")])
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1] / "cli")])
     assert run_script(script, AS_USER="0", PYTHONPATH=paths) == "True True\n"
     assert run_script(script, AS_USER="65534", PYTHONPATH=paths) == "False False\n"
 

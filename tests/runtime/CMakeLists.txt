@@ -1,2 +1,1 @@
 shardwire_add_test_program(runtime_test SOURCES process_group_test.cpp LIBRARIES shardwire::shardwire)
-shardwire_add_test_program(verifier_test SOURCES verifier_test.cpp LIBRARIES shardwire_command)

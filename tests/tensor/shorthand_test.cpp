@@ -1,4 +1,4 @@
-// What needs no running model. tests/command/test_families.py runs every family.
+// What needs no running model. tests/cli/test_families.py runs every family.
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-// What users have stored with earlier releases. tests/command/test_released.py reads the layout.
+// What users have stored with earlier releases. tests/cli/test_released.py reads the layout.
 
 #include <fstream>
 

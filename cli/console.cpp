@@ -1,0 +1,136 @@
+#include "shardwire/cli/console.hpp"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <iostream>
+
+#include "shardwire/tensor/fail.hpp"
+#include "shardwire/tensor/json.hpp"
+#include "shardwire/tensor/text.hpp"
+
+namespace shardwire {
+namespace {
+
+std::atomic<int> caught_signal = 0;
+std::atomic<bool> ends_soon = false;
+
+void note_interrupt(int number) {
+  if (caught_signal.exchange(number) == 0 && ends_soon)
+    ::alarm(4);
+}
+
+} // namespace
+
+std::string printable(std::string_view text) {
+  std::string result;
+  for (size_t i = 0; i < text.size(); ++i) {
+    auto letter = static_cast<uint8_t>(text[i]);
+    // Terminals also obey U+0080 to U+009F.
+    if (letter == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80)
+      result += fmt::format("\\u{:04x}", static_cast<uint8_t>(text[++i]));
+    else if (letter < ' ' || letter == 0x7F)
+      result += fmt::format("\\x{:02x}", letter);
+    else
+      result += text[i];
+  }
+  return result;
+}
+
+int report_failure(const error& failure, bool as_json) {
+  auto line = to_string(failure);
+  std::cerr << "shardwire: " + printable(line) + "\n";
+  if (as_json)
+    std::cout << dump({{"error", line}, {"kind", to_string(failure.code)}}) << std::endl;
+  bool bad_input = failure.code == errc::invalid_argument || failure.code == errc::plan ||
+                   failure.code == errc::unavailable;
+  return bad_input ? exit_bad_input : exit_failure;
+}
+
+std::vector<std::string> table_lines(const std::vector<std::vector<std::string>>& rows,
+                                     std::string_view alignment) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows)
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], row[i].size());
+  std::vector<std::string> lines;
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i)
+      line += i < alignment.size() && alignment[i] == '<'
+                  ? fmt::format("{:<{}}  ", row[i], widths[i])
+                  : fmt::format("{:>{}}  ", row[i], widths[i]);
+    lines.push_back(printable(line.erase(line.find_last_not_of(' ') + 1)));
+  }
+  return lines;
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows, std::string_view alignment) {
+  for (const auto& line : table_lines(rows, alignment))
+    std::cout << line << '\n';
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows) {
+  print_table(rows, "<");
+}
+
+void catch_interrupts() {
+  for (int number : {SIGINT, SIGTERM, SIGHUP})
+    if (std::signal(number, note_interrupt) == SIG_IGN)
+      std::signal(number, SIG_IGN); // As under nohup.
+}
+
+expected<void> check_interrupt() {
+  if (caught_signal != 0)
+    return fail(errc::cancelled, "interrupted; nothing was written");
+  return {};
+}
+
+void end_soon_after_interrupt() {
+  std::signal(SIGALRM, [](int) { rethrow_interrupt(); });
+  ends_soon = true;
+}
+
+bool resume_after_interrupt() {
+  int number = SIGINT;
+  return caught_signal.compare_exchange_strong(number, 0) || number == 0;
+}
+
+void rethrow_interrupt() {
+  if (int number = caught_signal; number != 0) {
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  }
+}
+
+progress_bar::progress_bar(bool wanted) : visible_(wanted && ::isatty(STDERR_FILENO) == 1) {}
+
+void progress_bar::show(std::string_view activity, int64_t bytes_done, int64_t bytes_total) {
+  auto now = std::chrono::steady_clock::now();
+  if (!visible_ || (activity == activity_ && now - drawn_ < std::chrono::milliseconds{50}))
+    return;
+  activity_ = activity;
+  drawn_ = now;
+  winsize window{};
+  ::ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
+  int columns = window.ws_col > 0 ? window.ws_col : 80;
+  int width = std::clamp(columns - 46, 4, 40);
+  auto share = std::clamp(
+      static_cast<double>(bytes_done) / std::max(1.0, static_cast<double>(bytes_total)), 0.0, 1.0);
+  auto line = fmt::format("{:<14} [{:<{}}] {:3.0f}%", activity,
+                          std::string(static_cast<size_t>(share * width), '#'), width, share * 100);
+  if (bytes_total > 0)
+    line += fmt::format("  {} of {}", format_bytes(bytes_done), format_bytes(bytes_total));
+  std::cerr << "\r" + line.substr(0, columns - 1) + "\033[K";
+}
+
+void progress_bar::clear() {
+  if (!activity_.empty())
+    std::cerr << "\r\033[K";
+  activity_.clear();
+}
+
+} // namespace shardwire

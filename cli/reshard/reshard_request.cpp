@@ -1,0 +1,24 @@
+#include "shardwire/cli/reshard/reshard_request.hpp"
+
+#include "shardwire/tensor/fail.hpp"
+
+namespace shardwire {
+
+expected<layout_pair> reshard_request::resolve(const checkpoint& opened) const {
+  auto counts =
+      heads.empty() ? std::nullopt : std::optional{head_counts{heads.front(), heads.back()}};
+  SHARDWIRE_TRY(sources, layout::resolve_storage(from, opened, counts));
+  SHARDWIRE_TRY(destinations, layout::resolve(to, opened, counts));
+  for (size_t i = 0; i < opened.tensors.size(); ++i)
+    if (const auto& tensor = opened.tensors[i];
+        sources.mapping_of(i).type.value_or(tensor.type) != tensor.type)
+      return fail_tensor(errc::invalid_argument, tensor.name,
+                         "sources hold it as the file does; remove \"dtype\" from layout {}", from);
+  if (!type.empty()) {
+    SHARDWIRE_TRY(wanted, parse_dtype(type));
+    SHARDWIRE_CHECK(destinations.narrow(opened, wanted));
+  }
+  return layout_pair{std::move(sources), std::move(destinations)};
+}
+
+} // namespace shardwire

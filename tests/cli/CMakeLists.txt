@@ -1,0 +1,1 @@
+shardwire_add_test_program(verifier_test SOURCES verifier_test.cpp LIBRARIES shardwire_cli)
