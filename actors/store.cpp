@@ -9,20 +9,20 @@ namespace shardwire {
 namespace {
 
 using namespace storage;
-using errand_list = std::vector<std::shared_ptr<errand>>;
+using operation_list = std::vector<std::shared_ptr<store_operation>>;
 
 constexpr sealed_format store_format{"SWS", 1, "store's handle"};
 
 /// One request, whose answer or error it keeps.
 template <class Request>
-class question final : public errand {
+class question final : public store_operation {
 public:
   question(size_t volume, const std::string& key, Request asked)
-      : errand(volume, key), asked_(std::move(asked)) {}
+      : store_operation(volume, key), asked_(std::move(asked)) {}
 
   using result = expected<typename Request::reply>;
 
-  /// Apart from the errand, which must go, and so fail its promise, if the actor has ended.
+  /// Apart from the operation, which must go, and so fail its promise, if the actor has ended.
   const std::shared_ptr<result> answer =
       std::make_shared<result>(fail(errc::cancelled, "the runtime has ended"));
 
@@ -64,7 +64,7 @@ struct store::state : std::enable_shared_from_this<state> {
   ~state() { actor->stop({errc::cancelled, "the store was closed"}); }
 
   /// In one turn of the actor, so that their messages travel together.
-  future<void> run(errand_list all, std::optional<duration> timeout) {
+  future<void> run(operation_list all, std::optional<duration> timeout) {
     std::vector<future<void>> endings;
     for (const auto& one : all) {
       endings.push_back(one->ended());
@@ -165,7 +165,7 @@ size_t store::home_of(std::string_view key) const {
 
 future<void> store::put_batch(const std::vector<put_request>& all,
                               const put_options& options) const {
-  errand_list puts;
+  operation_list puts;
   std::set<std::string_view> seen{""};
   auto run = current_run(options.run);
   for (const auto& one : all) {
@@ -183,7 +183,7 @@ future<void> store::put_batch(const std::vector<put_request>& all,
 future<std::vector<stored_value>> store::get_batch(const std::vector<get_request>& all,
                                                    const get_options& options) const {
   auto values = std::make_shared<std::vector<stored_value>>(all.size());
-  errand_list gets;
+  operation_list gets;
   for (const auto& one : all) {
     auto made = make_get(home_of(one.key), one, options, {values, &(*values)[gets.size()]});
     if (!made)

@@ -1,5 +1,5 @@
+#include "shardwire/actors/store/blob_store.hpp"
 #include "shardwire/actors/store/directory.hpp"
-#include "shardwire/actors/store/shelf.hpp"
 #include "shardwire/actors/sync/actor_host.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/net/token.hpp"
@@ -44,7 +44,7 @@ private:
   }
 
   switchboard lines_;
-  shelf memory_;
+  blob_store memory_;
   directory keys_;
 };
 

@@ -45,14 +45,14 @@ struct subscriber::state {
     auto until = limit(timeout);
     return add({.limit = until,
                 .start =
-                    [=](sync::holdings& own, promise<int64_t> result) {
+                    [=](sync::subscriber_state& own, promise<int64_t> result) {
                       return make_fetch(own, std::move(result), is_staging, version, until);
                     },
                 .ready = cuda::work_queued_on(stream, homes)});
   }
 
   std::shared_ptr<resident_ref> actor;
-  std::shared_ptr<sync::notice_board> board;
+  std::shared_ptr<sync::shared_status> board;
   std::vector<cuda::context> homes;
   duration default_timeout{};
   std::atomic<uint64_t> last_call = 0;
@@ -71,8 +71,8 @@ expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_ha
   SHARDWIRE_TRY(homes, cuda::contexts_of(wanted.buffers));
   for (auto& one : wanted.buffers)
     one = cuda::with_deferred_release(std::move(one));
-  auto board = std::make_shared<sync::notice_board>();
-  auto setup = std::make_shared<sync::holdings::setup>(sync::holdings::setup{
+  auto board = std::make_shared<sync::shared_status>();
+  auto setup = std::make_shared<sync::subscriber_state::setup>(sync::subscriber_state::setup{
       std::move(wanted), std::move(options), sizes, random_id(), board, homes});
   auto made = std::make_shared<state>();
   made->actor = host.spawn(
@@ -106,7 +106,7 @@ future<int64_t> subscriber::commit(gpu_stream stream) const {
 
 future<int64_t> subscriber::verify(std::optional<duration> timeout, gpu_stream stream) const {
   auto until = state_->limit(timeout);
-  auto start = [until](sync::holdings& own, promise<int64_t> result) {
+  auto start = [until](sync::subscriber_state& own, promise<int64_t> result) {
     return make_verification(own, std::move(result), until);
   };
   return state_->add(
@@ -118,7 +118,7 @@ future<int64_t> subscriber::available(std::optional<int64_t> newer_than,
   auto lowest = std::clamp<int64_t>(newer_than.value_or(-1), -1, INT64_MAX - 1) + 1;
   auto until = state_->limit(timeout);
   return state_->add(
-      {.takes_turns = false, .start = [=](sync::holdings& own, promise<int64_t> result) {
+      {.takes_turns = false, .start = [=](sync::subscriber_state& own, promise<int64_t> result) {
          return make_lookout(own, std::move(result), lowest, until, !timeout);
        }});
 }
@@ -126,7 +126,7 @@ future<int64_t> subscriber::available(std::optional<int64_t> newer_than,
 future<std::vector<offered_tensor>> subscriber::list_offered(
     std::optional<duration> timeout) const {
   auto found = std::make_shared<std::vector<offered_tensor>>();
-  auto start = [found, until = state_->limit(timeout)](sync::holdings& own,
+  auto start = [found, until = state_->limit(timeout)](sync::subscriber_state& own,
                                                        promise<int64_t> result) {
     return make_inventory(own, std::move(result), found, until);
   };

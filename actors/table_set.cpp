@@ -16,7 +16,7 @@ constexpr sealed_format tables_format{"SWT", 1, "handle of tables"};
 const error tables_closed{errc::cancelled, "the tables were closed"};
 
 /// In the actor, which holds the engine. It fails once that has ended.
-future<digest> digest_through(resident_ref& actor, const std::shared_ptr<tables::assembly>& seat,
+future<digest> digest_through(resident_ref& actor, const std::shared_ptr<tables::group_state>& seat,
                               digest_part part) {
   promise<digest> result;
   part.memory = cuda::with_deferred_release(std::move(part.memory));
@@ -68,7 +68,7 @@ struct table_set::state : std::enable_shared_from_this<state> {
     if (auto claimed = claim(); !claimed)
       return future<T>::of(unexpected{claimed.error()});
     auto call =
-        std::make_shared<tables::sitting>(rank->others, timeout.value_or(rank->wire.timeout));
+        std::make_shared<tables::commit_round>(rank->others, timeout.value_or(rank->wire.timeout));
     promise<T> result;
     result.on_cancel([call](const error& reason) { call->cancel(reason); });
     try {
@@ -103,7 +103,7 @@ expected<table_set> table_set::make(tables::services wire, std::vector<embedding
   auto others = made->rank->others;
   SHARDWIRE_TRY(actor,
                 made->rank->wire.spawn(tables::actor_name(others->own.id), [others](mailbox& box) {
-                  return tables::assembly::seat(box, others);
+                  return tables::group_state::seat(box, others);
                 }));
   made->actor = actor;
   made->rank->wire.digest_of = [actor, others](const digest_part& part) {

@@ -10,7 +10,7 @@ namespace shardwire {
 bool give_way() {
   auto before = std::chrono::steady_clock::now();
   std::this_thread::yield();
-  return std::chrono::steady_clock::now() - before < 4 * hurry_time;
+  return std::chrono::steady_clock::now() - before < 4 * poll_time;
 }
 
 bool shortcut_pacing::note(bool has_worked) {

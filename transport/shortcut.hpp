@@ -20,7 +20,7 @@ public:
 };
 
 /// How long either side polls before it would sleep. Several round trips within a rack.
-inline constexpr std::chrono::microseconds hurry_time{100};
+inline constexpr std::chrono::microseconds poll_time{100};
 
 /// Between two polls, since the other side may be waiting for this core. False if other work kept
 /// the core for long: a thread that sleeps would have been woken sooner.

@@ -45,12 +45,12 @@ duration client::age_in_run(const std::string& chosen_name) {
   return now() - began;
 }
 
-void client::start(const std::shared_ptr<errand>& one, std::optional<duration> timeout) {
+void client::start(const std::shared_ptr<store_operation>& one, std::optional<duration> timeout) {
   auto& core = box.transfers().core();
   auto limit = bounded_wait(timeout.value_or(core.options.timeout));
   if (stopped_)
     return one->abort(*stopped_);
-  errands_.insert(one);
+  operations_.insert(one);
   core.with_deadline(one->ended(), limit);
   one->start(*this, limit);
 }
@@ -83,7 +83,7 @@ void client::advance() {
 void client::stop(const error& reason) {
   stopped_ = reason;
   leave_by_ = now() + std::chrono::seconds{2};
-  for (const auto& one : decltype(errands_){errands_})
+  for (const auto& one : decltype(operations_){operations_})
     one->abort(reason);
   if (!withdraws_at_end)
     homes_with_shares.clear();
@@ -93,17 +93,17 @@ void client::stop(const error& reason) {
 }
 
 bool client::is_quiet() const {
-  return errands_.empty() && homes_with_shares.empty();
+  return operations_.empty() && homes_with_shares.empty();
 }
 
-void errand::transfer_list::add(const place& where, transfer_item item) {
+void store_operation::transfer_list::add(const place& where, transfer_item item) {
   auto& [volume, items] = by_volume[where.number];
   if (items.empty())
     volume = where;
   items.push_back(std::move(item));
 }
 
-void errand::start(client& runner, duration timeout) {
+void store_operation::start(client& runner, duration timeout) {
   runner_ = &runner;
   timeout_ = timeout;
   if (home().volume.is_lost())
@@ -114,7 +114,7 @@ void errand::start(client& runner, duration timeout) {
   begin();
 }
 
-void errand::abort(const error& reason) {
+void store_operation::abort(const error& reason) {
   if (is_over_ || aborted_)
     return;
   aborted_ = reason;
@@ -125,7 +125,7 @@ void errand::abort(const error& reason) {
     one.cancel(reason);
 }
 
-void errand::finish(expected<void> outcome) {
+void store_operation::finish(expected<void> outcome) {
   if (std::exchange(is_over_, true))
     return;
   auto self = shared_from_this();
@@ -140,7 +140,7 @@ void errand::finish(expected<void> outcome) {
   result_.set(std::move(outcome));
 }
 
-void errand::after(std::vector<future<void>> work, step next) {
+void store_operation::after(std::vector<future<void>> work, step next) {
   auto all = when_all(work);
   if (all.done())
     return next(all.get());
@@ -158,7 +158,7 @@ void errand::after(std::vector<future<void>> work, step next) {
   });
 }
 
-void errand::transfer(direction way, const transfer_list& items, step next) {
+void store_operation::transfer(direction way, const transfer_list& items, step next) {
   auto& mover = runner_->box.transfers();
   transfer_options options{.timeout = timeout_, .stream = gpu_stream::none()};
   std::vector<future<void>> work;

@@ -6,15 +6,15 @@
 
 namespace shardwire::storage {
 
-class errand;
+class store_operation;
 
 /// The actor that runs one `store`'s operations.
 class client final : public resident {
 public:
   client(mailbox& own, std::vector<place> all);
 
-  void start(const std::shared_ptr<errand>& one, std::optional<duration> timeout);
-  void forget(const std::shared_ptr<errand>& one) { errands_.erase(one); }
+  void start(const std::shared_ptr<store_operation>& one, std::optional<duration> timeout);
+  void forget(const std::shared_ptr<store_operation>& one) { operations_.erase(one); }
 
   /// A function for any thread, that has its argument run in this actor.
   std::function<void(std::function<void()>)> poster();
@@ -43,17 +43,17 @@ private:
   };
 
   std::shared_ptr<inbox> posted_ = std::make_shared<inbox>();
-  std::set<std::shared_ptr<errand>> errands_;
+  std::set<std::shared_ptr<store_operation>> operations_;
   std::map<std::string, moment> named_runs_;
   std::optional<error> stopped_;
   moment leave_by_;
 };
 
 /// One operation on one key or volume. It lives in the client's actor once it has started.
-class errand : public std::enable_shared_from_this<errand> {
+class store_operation : public std::enable_shared_from_this<store_operation> {
 public:
-  errand(size_t volume, std::string key) : volume_(volume), key_(std::move(key)) {}
-  virtual ~errand() = default;
+  store_operation(size_t volume, std::string key) : volume_(volume), key_(std::move(key)) {}
+  virtual ~store_operation() = default;
 
   /// From any thread. `abort` is what cancelling it leads to.
   future<void> ended() const { return result_.get_future(); }
@@ -82,7 +82,7 @@ protected:
 
   void finish(expected<void> outcome);
 
-  /// Asks its volume. An error ends the errand.
+  /// Asks its volume. An error ends the operation.
   template <class Request, class Next>
   void ask(Request asked, Next next) {
     runner_->lines.ask(home().volume, std::move(asked),
@@ -94,7 +94,7 @@ protected:
                        });
   }
 
-  /// `next` gets the first error once all have ended, unless the errand was aborted meanwhile.
+  /// `next` gets the first error once all have ended, unless the operation was aborted meanwhile.
   void after(std::vector<future<void>> work, step next);
   void transfer(direction way, const transfer_list& items, step next);
 

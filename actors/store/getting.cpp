@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "shardwire/actors/store/contents.hpp"
-#include "shardwire/actors/sync/stock.hpp"
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 #include "shardwire/tensor/text.hpp"
@@ -33,11 +33,11 @@ expected<box> box_of(const std::vector<index_range>& slice, const dims& shape) {
   return region;
 }
 
-class getting final : public errand {
+class getting final : public store_operation {
 public:
   getting(size_t home, get_request asked, bool stages, future<void> ready,
           std::shared_ptr<stored_value> result)
-      : errand(home, asked.key),
+      : store_operation(home, asked.key),
         asked_(std::move(asked)),
         stages_(stages),
         ready_(std::move(ready)),
@@ -212,9 +212,9 @@ private:
 
 } // namespace
 
-expected<std::shared_ptr<errand>> make_get(size_t home, get_request asked,
-                                           const get_options& options,
-                                           std::shared_ptr<stored_value> result) {
+expected<std::shared_ptr<store_operation>> make_get(size_t home, get_request asked,
+                                                    const get_options& options,
+                                                    std::shared_ptr<stored_value> result) {
   std::vector<view> targets;
   for (auto& one : asked.into) {
     if (auto fine = check_writable(one.memory); !fine)

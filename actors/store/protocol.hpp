@@ -1,7 +1,7 @@
 #pragma once
 
-// A key's home keeps its record, and has the tensors' bytes kept in blobs on its own shelf or on
-// other volumes'. Clients talk only to homes, and read and write the blobs one-sidedly.
+// A key's home keeps its record, and has the tensors' bytes kept in blobs, in its own volume or
+// in others. Clients talk only to homes, and read and write the blobs one-sidedly.
 
 #include "shardwire/actors/store.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
@@ -157,7 +157,7 @@ using has_key = about_key<struct has_key_tag, bool>;
 using list_keys = about_key<struct list_keys_tag, std::vector<std::string>>;
 using ask_usage = about_id<struct ask_usage_tag, volume_usage>;
 
-// From a home to a shelf.
+// From a home to a blob store.
 
 struct reserve {
   struct reply {
@@ -199,7 +199,7 @@ struct digest_boxes {
   static void fields(auto& self, auto& visit) { visit(self.blob, self.boxes); }
 };
 
-/// From a shelf to a home. It is never answered, and so fails when the home is lost.
+/// From a blob store to a home. It is never answered, and so fails when the home is lost.
 using await_end = about_id<struct await_end_tag>;
 
 using request =

@@ -35,11 +35,11 @@ struct replica_list {
   std::vector<digest_part> parts;
 };
 
-class putting final : public errand {
+class putting final : public store_operation {
 public:
   putting(size_t home, begin_put asked, bool is_spread, std::string chosen_run,
           std::vector<view> buffers, replica_list replicas, future<void> ready)
-      : errand(home, asked.key),
+      : store_operation(home, asked.key),
         id_(asked.id),
         has_other_writers_(asked.writers > 1),
         asked_(std::move(asked)),
@@ -55,7 +55,7 @@ private:
     for (size_t i = 0; i < (is_spread_ ? all.size() : 1); ++i)
       if (const auto& one = all[(volume_ + i) % all.size()]; !one.volume.is_lost())
         asked_.places.push_back(one);
-    // The home gives up first, since only it knows which shelf is silent.
+    // The home gives up first, since only it knows which volume is silent.
     asked_.timeout = (is_spread_ ? timeout_ - timeout_ / 50 : timeout_).count();
     home_deadline_ = now() + duration{asked_.timeout};
     asked_.client = runner_->id;
@@ -151,8 +151,8 @@ private:
 
 } // namespace
 
-expected<std::shared_ptr<errand>> make_put(size_t home, const put_request& asked,
-                                           const put_options& options, const run_id& run) {
+expected<std::shared_ptr<store_operation>> make_put(size_t home, const put_request& asked,
+                                                    const put_options& options, const run_id& run) {
   if (options.writers < 1)
     return fail(errc::invalid_argument, "writers is {}; count this one", options.writers);
   if (options.writers > 1 && !options.version)

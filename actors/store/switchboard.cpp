@@ -17,20 +17,20 @@ void switchboard::tell(const volume_handle& volume, const request& told) {
     unsent_[line->second].push_back({0, {}, encode_variant(told)});
 }
 
-void switchboard::insist(const volume_handle& volume, const request& asked,
-                         std::function<void(bool)> done) {
-  insist(volume, asked, std::move(done), duration{});
+void switchboard::request_with_retry(const volume_handle& volume, const request& asked,
+                                     std::function<void(bool)> done) {
+  request_with_retry(volume, asked, std::move(done), duration{});
 }
 
-void switchboard::insist(const volume_handle& volume, const request& asked,
-                         std::function<void(bool)> done, duration pause) {
+void switchboard::request_with_retry(const volume_handle& volume, const request& asked,
+                                     std::function<void(bool)> done, duration pause) {
   send(volume, asked, [=, this, done = std::move(done)](const expected<std::string>& answered) {
     if (answered || answered.error().is_peer_gone)
       return done(answered.has_value());
     // A lost line proves nothing, but the next dial may. So the first retry comes at once.
     auto longer =
         std::clamp<duration>(4 * pause, std::chrono::milliseconds{20}, std::chrono::seconds{5});
-    retries_.emplace(now() + pause, [=, this] { insist(volume, asked, done, longer); });
+    retries_.emplace(now() + pause, [=, this] { request_with_retry(volume, asked, done, longer); });
   });
 }
 

@@ -35,7 +35,8 @@ public:
   void tell(const volume_handle& volume, const request& told);
 
   /// Asks again and again while the volume is out of reach. `done` gets false if it has ended.
-  void insist(const volume_handle& volume, const request& asked, std::function<void(bool)> done);
+  void request_with_retry(const volume_handle& volume, const request& asked,
+                          std::function<void(bool)> done);
 
   template <class Reply>
   void answer(const caller& from, const Reply& value) {
@@ -74,8 +75,8 @@ private:
 
   void send(const volume_handle& volume, const request& asked, handler done);
   void reply(const caller& from, std::optional<error> failure, std::string body);
-  void insist(const volume_handle& volume, const request& asked, std::function<void(bool)> done,
-              duration pause);
+  void request_with_retry(const volume_handle& volume, const request& asked,
+                          std::function<void(bool)> done, duration pause);
 
   mailbox& box_;
   std::unordered_map<uint64_t, line_id> line_to_;

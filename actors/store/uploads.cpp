@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "shardwire/actors/sync/stock.hpp"
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/transport/net/token.hpp"
 
 namespace shardwire::storage {
@@ -12,7 +12,7 @@ owned_blob::owned_blob(switchboard& lines, volume_handle volume)
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only an empty variant throws, and this makes none.
 owned_blob::~owned_blob() {
-  lines_.insist(volume_, free_blob{id}, [](bool) {});
+  lines_.request_with_retry(volume_, free_blob{id}, [](bool) {});
 }
 
 void uploads::begin(const switchboard::caller& from, begin_put asked, moment run_began) {

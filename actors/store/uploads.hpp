@@ -4,7 +4,7 @@
 
 namespace shardwire::storage {
 
-/// A blob on some shelf, which is freed with this.
+/// A blob in some volume, which is freed with this.
 class owned_blob {
 public:
   owned_blob(switchboard& lines, volume_handle volume);
@@ -46,7 +46,7 @@ public:
 
   uploads(mailbox& box, switchboard& lines) : box_(box), lines_(lines) {}
 
-  /// Answers once every shelf has made room.
+  /// Answers once every volume has made room.
   void begin(const switchboard::caller& from, begin_put asked, moment run_began);
 
   /// Ends it. Nothing if it had ended already, or has no room yet.

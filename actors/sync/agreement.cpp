@@ -39,7 +39,7 @@ void agreement::ask(size_t share, choice which, int64_t version) {
   requests_[share] = {std::move(lease), version};
 }
 
-expected<bool> agreement::advance(combination& last) {
+expected<bool> agreement::advance(last_pull_sources& last) {
   if (last.can_restart && !std::exchange(has_checked_runs_, true))
     SHARDWIRE_CHECK(check_runs());
   SHARDWIRE_CHECK(check_answers());
@@ -141,18 +141,18 @@ void agreement::chase() {
   }
 }
 
-expected<bool> agreement::check_restarts(combination& last) {
+expected<bool> agreement::check_restarts(last_pull_sources& last) {
   // Sources that this rank does not read count too, since the generator's other ranks read them.
   std::unordered_map<const source*, const grant*> grants;
   for (const auto& [lease, from] : requests_)
     grants[&lease->to()] = &*lease->granted;
-  std::vector<testimony> sources;
+  std::vector<version_report> sources;
   // A checkpoint has the same weights whenever it is opened, so it knows no restarts.
   auto trainers = plan_->listed;
   std::erase_if(trainers, [](const auto& one) { return one->about().is_in_files; });
   sources.reserve(trainers.size());
   for (const auto& one : trainers)
-    sources.push_back(one->testify(*target_, grants[one.get()]));
+    sources.push_back(one->report_on(*target_, grants[one.get()]));
   if (auto outdated = find_outdated(sources, *target_, last)) {
     setback_ = trainers[*outdated]->blame(
         make_failure(errc::version_gone,

@@ -24,7 +24,7 @@ public:
   agreement(std::shared_ptr<sync_plan> plan, terms asked);
 
   /// False until all agree. Records the outcome in `last`.
-  expected<bool> advance(combination& last);
+  expected<bool> advance(last_pull_sources& last);
 
   sync_plan& plan() const { return *plan_; }
   int64_t version() const { return *target_; }
@@ -55,7 +55,7 @@ private:
   expected<void> check_answers();
   void survey();
   void chase();
-  expected<bool> check_restarts(combination& last);
+  expected<bool> check_restarts(last_pull_sources& last);
 
   std::shared_ptr<sync_plan> plan_;
   terms terms_;

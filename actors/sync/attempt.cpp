@@ -18,7 +18,7 @@ agreement::terms terms_for(const fetch_state& fetch, const sync_plan& plan) {
 
 } // namespace
 
-attempt::attempt(holdings& own, fetch_state& fetch, landing_area& area,
+attempt::attempt(subscriber_state& own, fetch_state& fetch, landing_area& area,
                  std::shared_ptr<sync_plan> plan)
     : own_(own),
       fetch_(fetch),
@@ -49,7 +49,7 @@ bool attempt::is_quiet() {
          (!reading_ || reading_->advance() != false);
 }
 
-holdings::content attempt::outcome() const {
+subscriber_state::content attempt::outcome() const {
   return {plan_, leases_.version(), proved_,
           was_held_ ? fetch_.base.hook_effects : entry_digests{}};
 }
@@ -144,7 +144,7 @@ buffer_mask attempt::kept_buffers() const {
   return changed;
 }
 
-void attempt::start_proof(const stock& memory, proof::terms asked) {
+void attempt::start_proof(const buffer_set& memory, proof::terms asked) {
   if (any(asked.which))
     proof_.emplace(own_.box, own_.wanted.contents, memory, leases_, std::move(asked));
 }

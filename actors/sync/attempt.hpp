@@ -11,8 +11,8 @@ struct fetch_state {
   bool is_staging = false;
   std::optional<int64_t> version;
   moment deadline;
-  holdings::content base; ///< What the live weights held at the start.
-  buffer_mask touched;    ///< What may have been written since.
+  subscriber_state::content base; ///< What the live weights held at the start.
+  buffer_mask touched;            ///< What may have been written since.
   pull_report report;
   int64_t group_version = no_version; ///< The generator's other ranks can get no lower one.
 };
@@ -20,7 +20,8 @@ struct fetch_state {
 /// One try at getting one version, from agreeing on it to the last confirmation.
 class attempt {
 public:
-  attempt(holdings& own, fetch_state& fetch, landing_area& area, std::shared_ptr<sync_plan> plan);
+  attempt(subscriber_state& own, fetch_state& fetch, landing_area& area,
+          std::shared_ptr<sync_plan> plan);
 
   /// False until it has succeeded, or has failed and memory is quiet.
   expected<bool> advance();
@@ -31,7 +32,7 @@ public:
   int64_t lowest_possible() const { return leases_.lowest_possible(); }
 
   /// These three hold after success.
-  holdings::content outcome() const;
+  subscriber_state::content outcome() const;
   /// Whether the weights had the version already, and were proved to be intact.
   bool was_held() const { return was_held_; }
   const buffer_mask& fetched() const { return needed_; }
@@ -52,7 +53,7 @@ private:
   expected<bool> take_from_relays();
   bool has_same_version() const;
   buffer_mask kept_buffers() const;
-  void start_proof(const stock& memory, proof::terms asked);
+  void start_proof(const buffer_set& memory, proof::terms asked);
   /// Once the proof has ended, if there is one, sets the buffers that differ in `to_read`.
   expected<bool> finish_proof(buffer_mask& to_read);
   bool is_quiet();
@@ -64,7 +65,7 @@ private:
   duration lease_term() const { return plan_->shares.front().from()->about().lease_term; }
   read_context context() const;
 
-  holdings& own_;
+  subscriber_state& own_;
   fetch_state& fetch_;
   landing_area& area_;
   std::shared_ptr<sync_plan> plan_;

@@ -49,8 +49,8 @@ expected<landing_area> landing_area::make_shadow() const {
 bool landing_area::expose(mailbox& box, const weight_catalog& named) {
   if (!exposed_) {
     exposed_by_ = &box.transfers();
-    exposed_ = box.watch(expose_stock(box.transfers(), unexposed_.views, &named));
-    exposed_->on_done([log = box.transfers().core().log](const expected<stock_ptr>& result) {
+    exposed_ = box.watch(expose_buffer_set(box.transfers(), unexposed_.views, &named));
+    exposed_->on_done([log = box.transfers().core().log](const expected<buffer_set_ptr>& result) {
       if (!result && result.error().code != errc::cancelled)
         log->warn("these weights will not be relayed: " + to_string(result.error()));
     });
@@ -58,7 +58,7 @@ bool landing_area::expose(mailbox& box, const weight_catalog& named) {
   return exposed_->done();
 }
 
-stock_ptr landing_area::exposed() const {
+buffer_set_ptr landing_area::exposed() const {
   return exposed_ && exposed_->done() ? exposed_->get().value_or(nullptr) : nullptr;
 }
 
@@ -66,7 +66,7 @@ future<void> landing_area::release() {
   auto ended = exposed();
   exposed_.reset();
   unexposed_.id = random_id();
-  return ended ? close_stock(*exposed_by_, ended) : future<void>::of({});
+  return ended ? close_buffer_set(*exposed_by_, ended) : future<void>::of({});
 }
 
 future<bool> landing_area::has_same_pages(engine& transfers) const {
@@ -75,7 +75,7 @@ future<bool> landing_area::has_same_pages(engine& transfers) const {
               : future<bool>::of(true);
 }
 
-expected<void> landing_slots::allocate(const stock& target) {
+expected<void> landing_slots::allocate(const buffer_set& target) {
   if (block_)
     return {};
   SHARDWIRE_TRY(home, is_on_host_ ? nullptr : first_context(target.views));
@@ -86,14 +86,14 @@ expected<void> landing_slots::allocate(const stock& target) {
   return {};
 }
 
-expected<bool> landing_slots::prepare(const stock& target) {
+expected<bool> landing_slots::prepare(const buffer_set& target) {
   SHARDWIRE_CHECK(allocate(target));
   if (!registered_)
     registered_ = box_.watch(box_.transfers().core().registrar({*block_}));
   return registered_->done();
 }
 
-expected<landing_slots::slot> landing_slots::take(const stock& target) {
+expected<landing_slots::slot> landing_slots::take(const buffer_set& target) {
   SHARDWIRE_CHECK(allocate(target));
   is_awaited_ = is_awaited_ || free_.empty();
   if (free_.empty())

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/actors/sync/mailbox.hpp"
 #include "shardwire/actors/sync/protocol.hpp"
 #include "shardwire/actors/sync/staging.hpp"
-#include "shardwire/actors/sync/stock.hpp"
 
 namespace shardwire::sync {
 
@@ -15,16 +15,16 @@ public:
   /// With the same strides, so that one plan serves both.
   expected<landing_area> make_shadow() const;
 
-  const stock& memory() const { return unexposed_; }
+  const buffer_set& memory() const { return unexposed_; }
 
   /// Opens it to peers, which also keeps it registered. False until that has ended.
   bool expose(mailbox& box, const weight_catalog& named);
 
   /// Empty unless `expose` has succeeded.
-  stock_ptr exposed() const;
+  buffer_set_ptr exposed() const;
 
   /// Drops the exposure and gives `memory` a new id. Its registrations end with the last batch that
-  /// was prepared for the old id. The result is that of `close_stock`, and may be ignored.
+  /// was prepared for the old id. The result is that of `close_buffer_set`, and may be ignored.
   future<void> release();
 
   /// False if peers would reach other pages than are mapped now; then call `release`. Reads into
@@ -34,8 +34,8 @@ public:
 
 private:
   engine* exposed_by_ = nullptr;
-  stock unexposed_;
-  std::optional<future<stock_ptr>> exposed_;
+  buffer_set unexposed_;
+  std::optional<future<buffer_set_ptr>> exposed_;
 };
 
 /// A few slots for packed bytes on their way to a destination with short rows.
@@ -50,14 +50,14 @@ public:
         is_on_host_(sizes.is_on_host) {}
 
   /// Makes and registers them ahead of their first use. False until that has ended.
-  expected<bool> prepare(const stock& target);
+  expected<bool> prepare(const buffer_set& target);
 
   /// Empty if all are in use; the actor then wakes when one is dropped. They are made beside
   /// `target`.
-  expected<slot> take(const stock& target);
+  expected<slot> take(const buffer_set& target);
 
 private:
-  expected<void> allocate(const stock& target);
+  expected<void> allocate(const buffer_set& target);
 
   mailbox& box_;
   int64_t count_;

@@ -12,7 +12,7 @@ namespace shardwire::sync {
 class digest_server {
 public:
   /// `write_counts` has an element for each buffer, or none.
-  digest_server(mailbox& box, std::shared_ptr<const catalog> contents, stock_ptr memory,
+  digest_server(mailbox& box, std::shared_ptr<const catalog> contents, buffer_set_ptr memory,
                 std::vector<int64_t> write_counts, int64_t version)
       : box_(box),
         contents_(std::move(contents)),
@@ -46,7 +46,7 @@ private:
 
   mailbox& box_;
   std::shared_ptr<const catalog> contents_;
-  stock_ptr memory_;
+  buffer_set_ptr memory_;
   std::vector<int64_t> write_counts_;
   int64_t version_;
   std::list<job> jobs_;

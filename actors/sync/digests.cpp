@@ -5,7 +5,7 @@
 
 namespace shardwire::sync {
 
-digest_part part_of_entry(const catalog& contents, const stock& memory, uint32_t entry,
+digest_part part_of_entry(const catalog& contents, const buffer_set& memory, uint32_t entry,
                           const digest_form& form) {
   const auto& held = contents.entries[entry];
   const auto& whole = contents.forms[held.form];

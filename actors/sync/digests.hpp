@@ -2,16 +2,16 @@
 
 // What both sides of weight sync need in order to digest the boxes of a catalog.
 
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/actors/sync/mailbox.hpp"
 #include "shardwire/actors/sync/protocol.hpp"
-#include "shardwire/actors/sync/stock.hpp"
 
 namespace shardwire::sync {
 
 using digest_future = future<std::vector<digest>>;
 
 /// A box of a catalog's entry, as it lies in `memory`.
-digest_part part_of_entry(const catalog& contents, const stock& memory, uint32_t entry,
+digest_part part_of_entry(const catalog& contents, const buffer_set& memory, uint32_t entry,
                           const digest_form& form);
 
 /// Wakes the actor when the digests are done.

@@ -9,8 +9,8 @@ namespace {
 
 class fetch final : public operation {
 public:
-  fetch(holdings& own, promise<int64_t> result, bool is_staging, std::optional<int64_t> version,
-        time_limit limit)
+  fetch(subscriber_state& own, promise<int64_t> result, bool is_staging,
+        std::optional<int64_t> version, time_limit limit)
       : own_(own),
         result_(std::move(result)),
         timeout_(limit.timeout),
@@ -63,7 +63,7 @@ public:
 private:
   /// What a successful attempt has left in memory.
   struct filling {
-    holdings::content outcome;
+    subscriber_state::content outcome;
     std::optional<buffer_mask> fetched; ///< Empty if the weights held the version already.
   };
 
@@ -184,7 +184,7 @@ private:
     return too_late(std::move(delay), timeout_);
   }
 
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
   duration timeout_;
   fetch_state state_;
@@ -203,8 +203,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<operation> make_fetch(holdings& own, promise<int64_t> result, bool is_staging,
-                                      std::optional<int64_t> version, time_limit limit) {
+std::unique_ptr<operation> make_fetch(subscriber_state& own, promise<int64_t> result,
+                                      bool is_staging, std::optional<int64_t> version,
+                                      time_limit limit) {
   return std::make_unique<fetch>(own, std::move(result), is_staging, version, limit);
 }
 

@@ -5,7 +5,8 @@
 
 namespace shardwire::sync {
 
-hook_run::hook_run(holdings& own, holdings::content& filled) : own_(own), filled_(filled) {
+hook_run::hook_run(subscriber_state& own, subscriber_state::content& filled)
+    : own_(own), filled_(filled) {
   if (own.options.hook)
     before_ = digest_hooked();
 }

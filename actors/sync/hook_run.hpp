@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/actors/sync/holdings.hpp"
+#include "shardwire/actors/sync/subscriber_state.hpp"
 
 namespace shardwire::sync {
 
@@ -9,7 +9,7 @@ namespace shardwire::sync {
 class hook_run {
 public:
   /// It adds the digests to `filled`, which must outlive it.
-  hook_run(holdings& own, holdings::content& filled);
+  hook_run(subscriber_state& own, subscriber_state::content& filled);
 
   /// False until it has ended and memory is quiet.
   expected<bool> advance();
@@ -18,8 +18,8 @@ private:
   future<void> start_hook();
   own_digests digest_hooked() const;
 
-  holdings& own_;
-  holdings::content& filled_;
+  subscriber_state& own_;
+  subscriber_state::content& filled_;
   std::optional<own_digests> before_;
   std::optional<future<void>> hook_;
   std::optional<own_digests> after_;

@@ -14,7 +14,7 @@ class checkpoint_files;
 
 struct offer {
   int64_t version = 0;
-  stock_ptr memory;
+  buffer_set_ptr memory;
   /// For each buffer, the version in which it last changed. Empty if all did in this one.
   std::vector<int64_t> changed_in;
   buffer_mask withheld;

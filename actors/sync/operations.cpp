@@ -11,7 +11,7 @@ namespace {
 /// Once it has begun it runs to its end, since half a commit helps nobody.
 class commit final : public operation {
 public:
-  commit(holdings& own, promise<int64_t> result)
+  commit(subscriber_state& own, promise<int64_t> result)
       : own_(own), result_(std::move(result)), staged_(std::exchange(own.staged, {})) {}
 
   bool advance() override {
@@ -72,9 +72,9 @@ private:
     return true;
   }
 
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
-  std::optional<holdings::staged_content> staged_;
+  std::optional<subscriber_state::staged_content> staged_;
   std::optional<own_digests> kept_;
   std::optional<future<void>> copy_;
   std::optional<hook_run> hook_;
@@ -83,7 +83,8 @@ private:
 /// It takes leases for a moment, since only they bring ranks that have drifted to one version.
 class lookout final : public operation {
 public:
-  lookout(holdings& own, promise<int64_t> result, int64_t lowest, time_limit limit, bool is_patient)
+  lookout(subscriber_state& own, promise<int64_t> result, int64_t lowest, time_limit limit,
+          bool is_patient)
       : own_(own),
         result_(std::move(result)),
         lowest_(lowest),
@@ -133,7 +134,7 @@ private:
     return look();
   }
 
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
   int64_t lowest_;
   time_limit limit_;
@@ -146,7 +147,7 @@ private:
 
 class inventory final : public operation {
 public:
-  inventory(holdings& own, promise<int64_t> result,
+  inventory(subscriber_state& own, promise<int64_t> result,
             std::shared_ptr<std::vector<offered_tensor>> found, time_limit limit)
       : own_(own), result_(std::move(result)), found_(std::move(found)), limit_(limit) {}
 
@@ -168,7 +169,7 @@ private:
     return std::ssize(*found_);
   }
 
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
   std::shared_ptr<std::vector<offered_tensor>> found_;
   time_limit limit_;
@@ -177,7 +178,7 @@ private:
 
 class invalidation final : public operation {
 public:
-  invalidation(holdings& own, promise<int64_t> result)
+  invalidation(subscriber_state& own, promise<int64_t> result)
       : own_(own), result_(std::move(result)), released_(own.release_weights()) {
     own.hold_nothing();
   }
@@ -192,29 +193,29 @@ public:
   void abort(const error&) override {}
 
 private:
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
   future<void> released_;
 };
 
 } // namespace
 
-std::unique_ptr<operation> make_commit(holdings& own, promise<int64_t> result) {
+std::unique_ptr<operation> make_commit(subscriber_state& own, promise<int64_t> result) {
   return std::make_unique<commit>(own, std::move(result));
 }
 
-std::unique_ptr<operation> make_lookout(holdings& own, promise<int64_t> result, int64_t lowest,
-                                        time_limit limit, bool is_patient) {
+std::unique_ptr<operation> make_lookout(subscriber_state& own, promise<int64_t> result,
+                                        int64_t lowest, time_limit limit, bool is_patient) {
   return std::make_unique<lookout>(own, std::move(result), lowest, limit, is_patient);
 }
 
-std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result,
+std::unique_ptr<operation> make_inventory(subscriber_state& own, promise<int64_t> result,
                                           std::shared_ptr<std::vector<offered_tensor>> found,
                                           time_limit limit) {
   return std::make_unique<inventory>(own, std::move(result), std::move(found), limit);
 }
 
-std::unique_ptr<operation> make_invalidation(holdings& own, promise<int64_t> result) {
+std::unique_ptr<operation> make_invalidation(subscriber_state& own, promise<int64_t> result) {
   return std::make_unique<invalidation>(own, std::move(result));
 }
 

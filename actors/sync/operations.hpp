@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/actors/sync/holdings.hpp"
+#include "shardwire/actors/sync/subscriber_state.hpp"
 
 namespace shardwire::sync {
 
@@ -11,25 +11,26 @@ struct time_limit {
 };
 
 /// A pull or a stage. It tries again when a lease or a source is lost.
-std::unique_ptr<operation> make_fetch(holdings& own, promise<int64_t> result, bool is_staging,
-                                      std::optional<int64_t> version, time_limit limit);
+std::unique_ptr<operation> make_fetch(subscriber_state& own, promise<int64_t> result,
+                                      bool is_staging, std::optional<int64_t> version,
+                                      time_limit limit);
 
-std::unique_ptr<operation> make_commit(holdings& own, promise<int64_t> result);
+std::unique_ptr<operation> make_commit(subscriber_state& own, promise<int64_t> result);
 
-std::unique_ptr<operation> make_verification(holdings& own, promise<int64_t> result,
+std::unique_ptr<operation> make_verification(subscriber_state& own, promise<int64_t> result,
                                              time_limit limit);
 
 /// For `subscriber::available`. If it `is_patient`, the limit starts again whenever the sources
 /// show that they live.
-std::unique_ptr<operation> make_lookout(holdings& own, promise<int64_t> result, int64_t lowest,
-                                        time_limit limit, bool is_patient);
+std::unique_ptr<operation> make_lookout(subscriber_state& own, promise<int64_t> result,
+                                        int64_t lowest, time_limit limit, bool is_patient);
 
 /// Lists the sources' tensors in `found`. It needs no version.
-std::unique_ptr<operation> make_inventory(holdings& own, promise<int64_t> result,
+std::unique_ptr<operation> make_inventory(subscriber_state& own, promise<int64_t> result,
                                           std::shared_ptr<std::vector<offered_tensor>> found,
                                           time_limit limit);
 
-std::unique_ptr<operation> make_invalidation(holdings& own, promise<int64_t> result);
+std::unique_ptr<operation> make_invalidation(subscriber_state& own, promise<int64_t> result);
 
 /// For a caller's arguments.
 expected<void> check_sources(const std::vector<publisher_handle>& sources);

@@ -6,7 +6,7 @@
 
 namespace shardwire::sync {
 
-expected<void> packer::check(const stock& memory, const pack& asked) const {
+expected<void> packer::check(const buffer_set& memory, const pack& asked) const {
   auto fits = [&](const pack_part& part) {
     auto hull = part.from.hull();
     auto size = byte_count(part.type, part.from.shape);
@@ -24,7 +24,7 @@ expected<void> packer::check(const stock& memory, const pack& asked) const {
   return {};
 }
 
-expected<void> packer::add(line_id line, stock_ptr memory, pack asked) {
+expected<void> packer::add(line_id line, buffer_set_ptr memory, pack asked) {
   SHARDWIRE_CHECK(check(*memory, asked));
   readers_.insert(line);
   SHARDWIRE_CHECK(grow(*memory));
@@ -33,11 +33,11 @@ expected<void> packer::add(line_id line, stock_ptr memory, pack asked) {
 }
 
 /// By the number of readers and not by demand, so that no reader's second pull registers anything.
-expected<void> packer::grow(const stock& beside) {
+expected<void> packer::grow(const buffer_set& beside) {
   while (std::ssize(rings_) < std::min(sizes_.rings, std::ssize(readers_))) {
     SHARDWIRE_TRY(home, sizes_.is_on_host ? nullptr : first_context(beside.views));
     SHARDWIRE_TRY(memory, allocate_segment(sizes_.ring_bytes(), home));
-    rings_.push_back({box_.watch(expose_stock(box_.transfers(), {memory}))});
+    rings_.push_back({box_.watch(expose_buffer_set(box_.transfers(), {memory}))});
   }
   return {};
 }

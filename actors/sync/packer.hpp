@@ -3,10 +3,10 @@
 #include <list>
 #include <set>
 
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/actors/sync/mailbox.hpp"
 #include "shardwire/actors/sync/protocol.hpp"
 #include "shardwire/actors/sync/staging.hpp"
-#include "shardwire/actors/sync/stock.hpp"
 
 namespace shardwire::sync {
 
@@ -16,7 +16,7 @@ class packer {
 public:
   packer(mailbox& box, staging_plan sizes) : box_(box), sizes_(sizes) {}
 
-  expected<void> add(line_id line, stock_ptr memory, pack asked);
+  expected<void> add(line_id line, buffer_set_ptr memory, pack asked);
   void end(uint64_t ticket);
   void forget(line_id line) { readers_.erase(line); }
 
@@ -31,14 +31,14 @@ public:
 
 private:
   struct ring {
-    future<stock_ptr> memory;
+    future<buffer_set_ptr> memory;
     uint64_t user = 0;
     int copies = 0; ///< Under way. They may outlast their lease, and the next one must wait.
   };
 
   struct order {
     line_id line = 0;
-    stock_ptr memory;
+    buffer_set_ptr memory;
     pack asked;
   };
 
@@ -49,8 +49,8 @@ private:
     future<void> done;
   };
 
-  expected<void> check(const stock& memory, const pack& asked) const;
-  expected<void> grow(const stock& beside);
+  expected<void> check(const buffer_set& memory, const pack& asked) const;
+  expected<void> grow(const buffer_set& beside);
   ring* ring_for(uint64_t ticket);
   void start(const order& next, ring& into);
 

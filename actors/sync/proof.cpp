@@ -13,7 +13,7 @@ std::vector<uint32_t> entries_in(const catalog& wanted, const buffer_mask& which
   return entries;
 }
 
-std::vector<digest_part> whole_entries(const catalog& wanted, const stock& memory,
+std::vector<digest_part> whole_entries(const catalog& wanted, const buffer_set& memory,
                                        const std::vector<uint32_t>& entries) {
   std::vector<digest_part> parts;
   parts.reserve(entries.size());
@@ -41,7 +41,7 @@ expected<const read_plan*> boxes_of(sync_plan& plan, const catalog& wanted) {
 
 } // namespace
 
-own_digests::own_digests(mailbox& box, const catalog& wanted, const stock& memory,
+own_digests::own_digests(mailbox& box, const catalog& wanted, const buffer_set& memory,
                          const buffer_mask& which)
     : entries_(entries_in(wanted, which)),
       running_(start_digests(box, whole_entries(wanted, memory, entries_))) {}
@@ -88,7 +88,7 @@ error digest_requests::delay() const {
   return {errc::deadline, "the weights are still being digested; allow more time"};
 }
 
-proof::proof(mailbox& box, const catalog& wanted, const stock& memory, const agreement& leases,
+proof::proof(mailbox& box, const catalog& wanted, const buffer_set& memory, const agreement& leases,
              terms asked)
     : wanted_(wanted),
       terms_(std::move(asked)),

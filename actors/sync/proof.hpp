@@ -14,7 +14,8 @@ using entry_digests = std::unordered_map<uint32_t, digest>;
 /// Digests the reader's own memory, entry by entry.
 class own_digests {
 public:
-  own_digests(mailbox& box, const catalog& wanted, const stock& memory, const buffer_mask& which);
+  own_digests(mailbox& box, const catalog& wanted, const buffer_set& memory,
+              const buffer_mask& which);
 
   bool done() const { return running_.done(); }
   void cancel(const error& reason) const { running_.cancel(reason); }
@@ -83,7 +84,7 @@ public:
     entry_digests proved;
   };
 
-  proof(mailbox& box, const catalog& wanted, const stock& memory, const agreement& leases,
+  proof(mailbox& box, const catalog& wanted, const buffer_set& memory, const agreement& leases,
         terms asked);
 
   /// Empty until both sides are done. A failure may come before `is_quiet`.

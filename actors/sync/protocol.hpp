@@ -156,7 +156,7 @@ using request = std::variant<describe, want, renew, release, confirm, ask_handle
 // From the lender.
 
 /// What tells a reader whether one lender's version dates from before another's restart.
-struct life_story {
+struct source_history {
   int64_t now = 0;
   int64_t born = 0;
   int64_t first_version = no_version;
@@ -171,7 +171,7 @@ struct life_story {
 struct description {
   uint64_t id = 0;
   peer_id address;
-  life_story life; ///< With its last versions.
+  source_history life; ///< With its last versions.
   int64_t lease_term = 0;
   int64_t slot_bytes = 0;
   bool mappable = false; ///< Whether all of its memory is shareable.
@@ -202,7 +202,7 @@ struct grant {
   std::vector<int64_t> offered; ///< Rising.
   uint64_t catalog_id = 0;
   uint64_t memory_id = 0; ///< Equal for versions that have the same handles.
-  life_story life;        ///< With this version.
+  source_history life;    ///< With this version.
   /// What is said to be as it was in `held`, or, at a relay, is not fit to serve. May be empty.
   buffer_mask left_out;
 

@@ -94,7 +94,7 @@ bool publishing::retract() {
 
 void publishing::drop_slots() {
   for (const auto& one : std::exchange(slots_, {}))
-    slots_closed_ = box_.watch(close_stock(box_.transfers(), *one.memory.get()));
+    slots_closed_ = box_.watch(close_buffer_set(box_.transfers(), *one.memory.get()));
 }
 
 expected<bool> publishing::publish(const step& next) {
@@ -207,7 +207,7 @@ expected<std::vector<publishing::slot>> publishing::make_slots(const weight_cata
   bool copies = mode_ == publish_mode::snapshot;
   for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
     SHARDWIRE_TRY(views, copies ? allocate_copies(tensors) : tensors.buffers);
-    made.push_back({box_.watch(expose_stock(box_.transfers(), std::move(views), &tensors))});
+    made.push_back({box_.watch(expose_buffer_set(box_.transfers(), std::move(views), &tensors))});
   }
   return made;
 }

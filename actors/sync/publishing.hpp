@@ -42,7 +42,7 @@ public:
 private:
   /// The tensors themselves, or one snapshot.
   struct slot {
-    future<stock_ptr> memory;
+    future<buffer_set_ptr> memory;
     int64_t content = no_version;
     write_check::sample_plan samples; ///< For the tensors themselves.
   };

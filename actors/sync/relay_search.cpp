@@ -12,8 +12,9 @@ const error silent{errc::deadline, "it has stopped answering"};
 
 } // namespace
 
-relay_search::relay_search(holdings& own, const sync_plan& plan, const read_context& context,
-                           int64_t version, buffer_mask& missing, bool will_serve)
+relay_search::relay_search(subscriber_state& own, const sync_plan& plan,
+                           const read_context& context, int64_t version, buffer_mask& missing,
+                           bool will_serve)
     : own_(own),
       plan_(plan),
       context_(context),

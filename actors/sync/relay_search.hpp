@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/actors/sync/holdings.hpp"
 #include "shardwire/actors/sync/reading.hpp"
+#include "shardwire/actors/sync/subscriber_state.hpp"
 
 namespace shardwire::sync {
 
@@ -9,8 +9,8 @@ namespace shardwire::sync {
 /// the trainers, whose leases the pull still holds.
 class relay_search {
 public:
-  relay_search(holdings& own, const sync_plan& plan, const read_context& context, int64_t version,
-               buffer_mask& missing, bool will_serve);
+  relay_search(subscriber_state& own, const sync_plan& plan, const read_context& context,
+               int64_t version, buffer_mask& missing, bool will_serve);
 
   /// True once it has ended and memory is quiet. It clears what it has filled in `missing`.
   bool advance(moment progress);
@@ -23,7 +23,7 @@ private:
   expected<bool> read_from(const publisher_handle& relay, moment progress);
   void start_reading();
 
-  holdings& own_;
+  subscriber_state& own_;
   const sync_plan& plan_;
   read_context context_;
   int64_t version_;

@@ -4,11 +4,11 @@
 
 namespace shardwire::sync {
 
-std::optional<size_t> find_outdated(std::span<const testimony> sources, int64_t version,
-                                    const combination& last) {
+std::optional<size_t> find_outdated(std::span<const version_report> sources, int64_t version,
+                                    const last_pull_sources& last) {
   if (!last.can_restart)
     return std::nullopt;
-  auto was_there = [&](const testimony& one) {
+  auto was_there = [&](const version_report& one) {
     return std::binary_search(last.ids.begin(), last.ids.end(), one.id);
   };
   auto survivors = std::count_if(sources.begin(), sources.end(), was_there);

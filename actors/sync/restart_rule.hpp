@@ -9,7 +9,7 @@
 namespace shardwire::sync {
 
 /// What one publisher says about a version, on the reader's clock.
-struct testimony {
+struct version_report {
   uint64_t id = 0;
   moment born;
   std::optional<int64_t> first_version;
@@ -19,7 +19,7 @@ struct testimony {
 };
 
 /// The last version that a reader took, and the sources that it listed then.
-struct combination {
+struct last_pull_sources {
   std::vector<uint64_t> ids; ///< Sorted.
   int64_t version = 0;
   bool can_restart = true; ///< False for sources that are made for one pull.
@@ -31,7 +31,7 @@ struct combination {
 /// A source that is younger than that counts as restarted, unless it can pass for a late starter:
 /// their launcher has restarted both equally often, this is the first version of both, the older
 /// one had served nobody, and the younger one replaces no source of this reader's.
-std::optional<size_t> find_outdated(std::span<const testimony> sources, int64_t version,
-                                    const combination& last);
+std::optional<size_t> find_outdated(std::span<const version_report> sources, int64_t version,
+                                    const last_pull_sources& last);
 
 } // namespace shardwire::sync

@@ -12,7 +12,7 @@ namespace shardwire::sync {
 struct read_context {
   mailbox& box;
   landing_slots& landing;
-  const stock& target;
+  const buffer_set& target;
   moment deadline;
   pull_report& report;
 

@@ -65,7 +65,7 @@ bool share::reads_any(const buffer_mask& needed) const {
                      [&](const planned_read& read) { return needed[target_buffer(read)]; });
 }
 
-std::shared_ptr<const read_program> share::find(uint64_t source_memory, const stock& target,
+std::shared_ptr<const read_program> share::find(uint64_t source_memory, const buffer_set& target,
                                                 const buffer_mask& needed) {
   auto found = std::find_if(programs_.begin(), programs_.end(), [&](const auto& one) {
     return one->source_memory == source_memory && one->target_memory == target.id &&
@@ -95,7 +95,7 @@ std::vector<uint32_t> share::direct_buffers(const buffer_mask& needed) const {
   return buffers;
 }
 
-void share::add_packed(const planned_read& read, const stock& target,
+void share::add_packed(const planned_read& read, const buffer_set& target,
                        std::vector<chunk>& chunks) const {
   auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
   auto element = size_of(to.type);
@@ -114,7 +114,7 @@ void share::add_packed(const planned_read& read, const stock& target,
 }
 
 expected<std::shared_ptr<const read_program>> share::build(
-    uint64_t source_memory, const stock& target, const buffer_mask& needed,
+    uint64_t source_memory, const buffer_set& target, const buffer_mask& needed,
     const std::vector<std::string>& handles) {
   auto buffers = direct_buffers(needed);
   if (buffers.size() != handles.size())

@@ -2,8 +2,8 @@
 
 #include <list>
 
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/actors/sync/source.hpp"
-#include "shardwire/actors/sync/stock.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::sync {
@@ -55,7 +55,7 @@ public:
   bool reads_any(const buffer_mask& needed) const;
 
   /// Empty unless it has been built lately.
-  std::shared_ptr<const read_program> find(uint64_t source_memory, const stock& target,
+  std::shared_ptr<const read_program> find(uint64_t source_memory, const buffer_set& target,
                                            const buffer_mask& needed);
 
   /// The source's buffers that it reads, directly or not.
@@ -64,7 +64,8 @@ public:
   /// The source's buffers whose handles `build` takes, in this order.
   std::vector<uint32_t> direct_buffers(const buffer_mask& needed) const;
 
-  expected<std::shared_ptr<const read_program>> build(uint64_t source_memory, const stock& target,
+  expected<std::shared_ptr<const read_program>> build(uint64_t source_memory,
+                                                      const buffer_set& target,
                                                       const buffer_mask& needed,
                                                       const std::vector<std::string>& handles);
 
@@ -75,7 +76,8 @@ private:
   uint32_t source_buffer(const planned_read& read) const;
   uint32_t target_buffer(const planned_read& read) const;
   bool is_direct(const planned_read& read) const;
-  void add_packed(const planned_read& read, const stock& target, std::vector<chunk>& chunks) const;
+  void add_packed(const planned_read& read, const buffer_set& target,
+                  std::vector<chunk>& chunks) const;
 
   std::shared_ptr<source> from_;
   source::profile about_;

@@ -169,15 +169,15 @@ expected<void> source::learn(const description& said) {
   return {};
 }
 
-void source::learn(moment asked, const life_story& said) {
+void source::learn(moment asked, const source_history& said) {
   clock_.observe(asked, said.now, now());
   life_.first_version = said.first_version;
   life_.first_served = said.first_served;
 }
 
-testimony source::testify(int64_t version, const grant* granted) const {
+version_report source::report_on(int64_t version, const grant* granted) const {
   // Doubt counts against a restart, or ranks that start together could be taken for one.
-  testimony said{about_.id, born()};
+  version_report said{about_.id, born()};
   said.restarts = about_.run.restarts;
   if (life_.first_version != no_version)
     said.first_version = life_.first_version;

@@ -103,7 +103,7 @@ public:
   bool neglects_group() const;
 
   /// `granted` is its grant of that version, if it has made one.
-  testimony testify(int64_t version, const grant* granted) const;
+  version_report report_on(int64_t version, const grant* granted) const;
 
   /// When it last said which versions it had published, at the latest, and when it was made.
   moment described() const { return described_; }
@@ -125,7 +125,7 @@ private:
   enum class state : uint8_t { idle, asking, locating, ready, failed };
 
   expected<void> learn(const description& said);
-  void learn(moment asked, const life_story& said);
+  void learn(moment asked, const source_history& said);
   void give_up(const error& reason);
 
   mailbox& box_;
@@ -136,7 +136,7 @@ private:
   std::optional<future<locality>> locating_;
   error failure_;
   profile about_;
-  life_story life_;
+  source_history life_;
   clock_offset clock_;
   moment asked_;
   moment described_;

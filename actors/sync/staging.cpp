@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/actors/sync/protocol.hpp"
-#include "shardwire/actors/sync/stock.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 

@@ -152,7 +152,7 @@ expected<void> streaming::fetch() {
 
 expected<void> streaming::start_batch() {
   const auto& next = layout_.batches[next_batch_];
-  stock memory{random_id()};
+  buffer_set memory{random_id()};
   for (const auto& one : std::span{layout_.items}.subspan(next.first, next.count)) {
     auto made = allocate_streamed(one, given_.options.device);
     if (!made)

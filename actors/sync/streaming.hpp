@@ -32,7 +32,7 @@ public:
 
 private:
   struct open_batch {
-    stock memory;
+    buffer_set memory;
     std::list<share> shares;
     std::optional<reading> reads;
   };
@@ -57,7 +57,7 @@ private:
   catalog numbered_by_batch_;
   landing_slots landing_;
   source_set sources_;
-  combination combined_;
+  last_pull_sources combined_;
   retry_budget retries_;
   std::optional<agreement> leases_;
   std::optional<replica_check> replicas_;

@@ -14,11 +14,11 @@ public:
     promise<int64_t> result;
     bool takes_turns = true;
     std::optional<time_limit> limit;
-    std::function<std::unique_ptr<operation>(holdings&, promise<int64_t>)> start;
+    std::function<std::unique_ptr<operation>(subscriber_state&, promise<int64_t>)> start;
     future<void> ready = future<void>::of({}); ///< The work that was queued on its stream.
   };
 
-  subscribing(mailbox& box, holdings::setup given) : own_(box, std::move(given)) {}
+  subscribing(mailbox& box, subscriber_state::setup given) : own_(box, std::move(given)) {}
 
   void add(call next);
   void cancel(uint64_t number, const error& reason);
@@ -41,7 +41,7 @@ private:
   /// True once it has ended.
   bool advance(open_call& one, bool is_its_turn);
 
-  holdings own_;
+  subscriber_state own_;
   std::list<open_call> calls_;
   std::optional<error> stopped_;
 };

@@ -7,7 +7,7 @@ namespace {
 /// For `subscriber::verify`. It leases the held version, and has both sides digest it.
 class verification final : public operation {
 public:
-  verification(holdings& own, promise<int64_t> result, time_limit limit)
+  verification(subscriber_state& own, promise<int64_t> result, time_limit limit)
       : own_(own), result_(std::move(result)), limit_(limit), version_(own.held.version) {
     own.sources.retry();
   }
@@ -86,7 +86,7 @@ private:
     return proof_->delay();
   }
 
-  holdings& own_;
+  subscriber_state& own_;
   promise<int64_t> result_;
   time_limit limit_;
   int64_t version_;
@@ -97,7 +97,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<operation> make_verification(holdings& own, promise<int64_t> result,
+std::unique_ptr<operation> make_verification(subscriber_state& own, promise<int64_t> result,
                                              time_limit limit) {
   return std::make_unique<verification>(own, std::move(result), limit);
 }

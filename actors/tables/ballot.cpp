@@ -4,7 +4,7 @@
 
 namespace shardwire::tables {
 
-bool ballot::hear(size_t rank, bulletin news) {
+bool ballot::hear(size_t rank, vote_message news) {
   if (news.votes.size() != voters.size() || news.lost.size() != voters.size())
     news.votes.clear(); // It counts other ranks, which its proposal will show.
   auto& sender = voters[rank];
@@ -52,8 +52,8 @@ void ballot::settle(bool commits) {
     objection = error{errc::cancelled, "ranks that were in doubt have settled on the old plan"};
 }
 
-bulletin ballot::tell(bool with_proposal) const {
-  bulletin news{.offer = voters[own_].offer, .objection = objection};
+vote_message ballot::tell(bool with_proposal) const {
+  vote_message news{.offer = voters[own_].offer, .objection = objection};
   if (with_proposal)
     news.proposed = voters[own_].proposed;
   news.sums = voters[own_].sums;

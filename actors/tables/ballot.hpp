@@ -48,7 +48,7 @@ struct proposal {
 using replica_sums = std::map<uint64_t, uint64_t>;
 
 /// The one message between ranks. It only ever adds knowledge, so it may come twice.
-struct bulletin {
+struct vote_message {
   uint64_t sender = 0;
   std::optional<round_id> round; ///< A greeting has none.
   std::optional<proposal> proposed;
@@ -83,12 +83,12 @@ public:
   ballot(size_t own, size_t ranks) : voters(ranks), own_(own) {}
 
   /// Whether it brought a vote, a wish or a choice that was not known.
-  bool hear(size_t rank, bulletin news);
+  bool hear(size_t rank, vote_message news);
 
   /// Only the first counts.
   void cast(const expected<void>& outcome);
 
-  bulletin tell(bool with_proposal) const;
+  vote_message tell(bool with_proposal) const;
 
   /// Records the choice of a rank in doubt. Only the first counts.
   void settle(bool commits);

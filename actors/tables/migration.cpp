@@ -23,7 +23,7 @@ view part_of(const view& memory, const box& shard, const box& region) {
 
 } // namespace
 
-migration::migration(const services& wire, const table_list& tables, shard_keeper& keeper,
+migration::migration(const services& wire, const table_list& tables, shard_storage& keeper,
                      const table_layout& from, const table_layout& to, int64_t rank)
     : moves(table_moves::between(from, to, rank)),
       wire_(wire),
@@ -48,7 +48,7 @@ migration::~migration() {
     static_cast<void>(offered_->close().get());
 }
 
-expected<void> migration::digest_replicas(sitting& call) {
+expected<void> migration::digest_replicas(commit_round& call) {
   replica_sums told;
   for (auto& one : replicas_) {
     wire_writer sums;
@@ -68,7 +68,7 @@ expected<void> migration::digest_replicas(sitting& call) {
   return {};
 }
 
-expected<void> migration::compare_replicas(sitting& call) const {
+expected<void> migration::compare_replicas(commit_round& call) const {
   for (const auto& one : replicas_) {
     SHARDWIRE_TRY(first, call.sum_of(one.first_holder, one.key));
     if (first != one.sum)
@@ -91,7 +91,7 @@ weight migration::weight_of(size_t table, size_t tensor, const box& old_shard, c
   return weight::shard_at(name, std::move(memory), {whole.rows, whole.columns}, region.offset);
 }
 
-expected<void> migration::offer(sitting& call) {
+expected<void> migration::offer(commit_round& call) {
   weights all;
   for (const auto& id : moves.offered) {
     const auto& tensors = keeper_.shards.at(id);
@@ -108,7 +108,7 @@ expected<void> migration::offer(sitting& call) {
   return {};
 }
 
-expected<void> migration::allocate(sitting& call) {
+expected<void> migration::allocate(commit_round& call) {
   keeper_.room->on_release([weak = call.weak_from_this()] {
     if (auto waiting = weak.lock())
       waiting->stir();
@@ -146,7 +146,7 @@ expected<void> migration::add_pieces(const table_moves::arrival& one, size_t ten
   return {};
 }
 
-expected<void> migration::pull(sitting& call) {
+expected<void> migration::pull(commit_round& call) {
   if (wanted_.empty())
     return {};
   SHARDWIRE_TRY(sources, call.offers_of(moves.sources));
@@ -160,7 +160,7 @@ expected<void> migration::pull(sitting& call) {
   return pulled.map([](int64_t) {});
 }
 
-expected<void> migration::merge(sitting& call, const row_merge& rows) const {
+expected<void> migration::merge(commit_round& call, const row_merge& rows) const {
   SHARDWIRE_TRY(mean, view::allocate(dtype::f64, rows.target.geometry.shape));
   std::vector<view> parts;
   for (const auto& [values, first_row, columns] : rows.shares) {
@@ -179,7 +179,7 @@ expected<void> migration::merge(sitting& call, const row_merge& rows) const {
   return {};
 }
 
-expected<void> migration::run(sitting& call) {
+expected<void> migration::run(commit_round& call) {
   SHARDWIRE_CHECK(digest_replicas(call));
   SHARDWIRE_TRY(offloaded, keeper_.make_room(moves));
   report.offloaded_bytes = offloaded;

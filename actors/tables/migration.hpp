@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/actors/tables/shard_keeper.hpp"
-#include "shardwire/actors/tables/sitting.hpp"
+#include "shardwire/actors/tables/commit_round.hpp"
+#include "shardwire/actors/tables/shard_storage.hpp"
 
 namespace shardwire::tables {
 
@@ -9,7 +9,7 @@ namespace shardwire::tables {
 /// plans and reads what the new ones need from other ranks.
 class migration {
 public:
-  migration(const services& wire, const table_list& tables, shard_keeper& keeper,
+  migration(const services& wire, const table_list& tables, shard_storage& keeper,
             const table_layout& from, const table_layout& to, int64_t rank);
   migration(const migration&) = delete;
 
@@ -18,7 +18,7 @@ public:
 
   /// Offloads, offers, allocates and fills, in that order. Only the last waits for other ranks, so
   /// full ranks cannot deadlock. Replicas that differ are refused, whether or not they are read.
-  expected<void> run(sitting& call);
+  expected<void> run(commit_round& call);
 
   const table_moves moves;
   shard_map arrived;
@@ -46,19 +46,19 @@ private:
     digest sum = 0;
   };
 
-  expected<void> digest_replicas(sitting& call);
-  expected<void> compare_replicas(sitting& call) const;
+  expected<void> digest_replicas(commit_round& call);
+  expected<void> compare_replicas(commit_round& call) const;
   weight weight_of(size_t table, size_t tensor, const box& old_shard, const box& region,
                    view memory) const;
-  expected<void> offer(sitting& call);
-  expected<void> allocate(sitting& call);
+  expected<void> offer(commit_round& call);
+  expected<void> allocate(commit_round& call);
   expected<void> add_pieces(const table_moves::arrival& one, size_t tensor);
-  expected<void> pull(sitting& call);
-  expected<void> merge(sitting& call, const row_merge& rows) const;
+  expected<void> pull(commit_round& call);
+  expected<void> merge(commit_round& call, const row_merge& rows) const;
 
   const services& wire_;
   const table_list& tables_;
-  shard_keeper& keeper_;
+  shard_storage& keeper_;
   const int64_t rank_;
   std::vector<replica> replicas_;
   std::optional<publisher> offered_;

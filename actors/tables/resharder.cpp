@@ -101,7 +101,7 @@ expected<void> resharder::run_hook(const table_hook& hook, std::string_view name
   return outcome;
 }
 
-expected<void> resharder::move(sitting& call, gpu_stream stream) {
+expected<void> resharder::move(commit_round& call, gpu_stream stream) {
   auto drained = run_hook(options_.drain, "drain");
   enter(table_phase::resharding);
   SHARDWIRE_CHECK(drained);
@@ -151,7 +151,7 @@ expected<void> resharder::conclude(bool commits) {
   return rebuilt;
 }
 
-expected<reshard_report> resharder::reshard(sitting& call, const expected<table_plan>& plan,
+expected<reshard_report> resharder::reshard(commit_round& call, const expected<table_plan>& plan,
                                             gpu_stream stream, std::optional<int64_t> step) {
   SHARDWIRE_CHECK(call.check_step(step));
   auto next = check(plan);
@@ -195,7 +195,7 @@ expected<reshard_report> resharder::reshard(sitting& call, const expected<table_
   return unexpected{failure};
 }
 
-expected<bool> resharder::settle(sitting& call, plan_choice choice) {
+expected<bool> resharder::settle(commit_round& call, plan_choice choice) {
   if (phase_ == table_phase::settled)
     return has_committed_;
   call.resume(open_round_);

@@ -47,12 +47,12 @@ actor_type type_of(void* object) {
 }
 
 /// A rank that another launcher started has no keeper, and is not respawned.
-std::optional<parcel_shelf> shelf_of(const actor_context& context) {
+std::optional<parcel_cache> cache_of(const actor_context& context) {
   const auto& record = mesh_access::directory(context.procs)->record;
   if (record.keepers.empty())
     return std::nullopt;
   auto rank = context.peers.processes().at(context.rank);
-  return parcel_shelf{record.keepers[record.keeper_of(rank)], rank};
+  return parcel_cache{record.keepers[record.keeper_of(rank)], rank};
 }
 
 actor_types python_types(const std::shared_ptr<mailbox>& makers,
@@ -61,14 +61,14 @@ actor_types python_types(const std::shared_ptr<mailbox>& makers,
   auto& type = types.by_name["python"];
   type.of_object = type_of;
   type.make = [=](const actor_context& context, const json& arguments) {
-    auto shelf = shelf_of(context);
+    auto cache = cache_of(context);
     auto or_give_up = [&]<class T>(expected<T> result) {
-      if (!result && shelf)
-        office->unshelve(arguments, *shelf);
+      if (!result && cache)
+        office->uncache(arguments, *cache);
       return or_refuse(std::move(result));
     };
     auto asked = or_give_up(
-        shelf ? office->unpack_and_shelve(arguments, context.device, *shelf, context.generation > 0)
+        cache ? office->unpack_and_cache(arguments, context.device, *cache, context.generation > 0)
               : office->unpack(arguments, context.device).get());
     asked.value = {{"arguments", std::move(asked.value)},
                    {"peers", context.peers},

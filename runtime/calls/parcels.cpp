@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "shardwire/actors/sync/stock.hpp"
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
@@ -45,21 +45,21 @@ expected<view> allocate_landing(const piece& sent, int own_gpu) {
 }
 
 /// One rank's questions to its keeper about one parcel, whose blocks count as one run of bytes.
-struct shelved_parcel {
+struct cached_parcel {
   future<json> ask(std::string_view verb, int64_t position = 0, int64_t length = 0,
                    const json& bytes = {}) const {
-    return calls.ask(shelf.keeper, arguments_service,
-                     fmt::format("{} {} {} {} {}", verb, id, shelf.rank, position, length), bytes);
+    return calls.ask(cache.keeper, arguments_service,
+                     fmt::format("{} {} {} {} {}", verb, id, cache.rank, position, length), bytes);
   }
 
   courier& calls;
-  const parcel_shelf& shelf;
+  const parcel_cache& cache;
   int64_t id = 0;
 };
 
 /// Goes on from the `kept` bytes that the keeper has, to which the host's other ranks add too.
 expected<void> copy_to_keeper(const runtime_ref& wire, const label& contents,
-                              const shelved_parcel& shelved, int64_t kept, int64_t chunk_size) {
+                              const cached_parcel& cached, int64_t kept, int64_t chunk_size) {
   SHARDWIRE_TRY(chunk, view::allocate(dtype::u8, {chunk_size}));
   int64_t start = 0;
   for (size_t block = 0; block < contents.blocks.size(); start += contents.sizes[block++])
@@ -71,20 +71,20 @@ expected<void> copy_to_keeper(const runtime_ref& wire, const label& contents,
                           .get());
       const auto* first = chunk.data<uint8_t>();
       SHARDWIRE_TRY(said,
-                    shelved.ask("put", kept, length, json::binary({first, first + length})).get());
+                    cached.ask("put", kept, length, json::binary({first, first + length})).get());
       kept = said.get<int64_t>();
     }
   return {};
 }
 
 expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const label& contents,
-                                             const shelved_parcel& shelved, int gpu) {
+                                             const cached_parcel& cached, int gpu) {
   std::vector<view> blocks;
   int64_t start = 0;
   for (auto size : contents.sizes) {
     SHARDWIRE_TRY(block, view::allocate(dtype::u8, {size}));
     for (int64_t filled = 0; filled < size;) {
-      SHARDWIRE_TRY(said, shelved.ask("get", start + filled).get());
+      SHARDWIRE_TRY(said, cached.ask("get", start + filled).get());
       const auto& bytes = said.get_binary();
       if (bytes.empty() || std::ssize(bytes) > size - filled)
         return fail(errc::protocol,
@@ -254,30 +254,30 @@ expected<future<message>> parcel_office::fetch(json value, int gpu) {
   return moved.then([whole](const auto&) { return expected<message>{std::move(*whole)}; });
 }
 
-expected<message> parcel_office::unpack_and_shelve(const json& value, int gpu,
-                                                   const parcel_shelf& shelf, bool is_restarted) {
+expected<message> parcel_office::unpack_and_cache(const json& value, int gpu,
+                                                  const parcel_cache& cache, bool is_restarted) {
   if (parcel_id(value) == 0)
     return unpack(value, gpu).get();
   SHARDWIRE_TRY(contents, value_as<label>(value[key]));
   if (contents.sizes.size() != contents.blocks.size())
     return fail(errc::protocol, "a message lacks the sizes of its blocks; run one release");
-  shelved_parcel shelved{*calls_, shelf, contents.id};
-  SHARDWIRE_TRY(kept, shelved.ask("hold").get().and_then(value_as<int64_t>));
+  cached_parcel cached{*calls_, cache, contents.id};
+  SHARDWIRE_TRY(kept, cached.ask("hold").get().and_then(value_as<int64_t>));
   if (is_restarted && kept == std::reduce(contents.sizes.begin(), contents.sizes.end())) {
-    SHARDWIRE_TRY(tensors, copy_from_keeper(wire_, contents, shelved, gpu));
+    SHARDWIRE_TRY(tensors, copy_from_keeper(wire_, contents, cached, gpu));
     message whole{value, std::move(tensors)};
     whole.value.erase(key);
     return whole;
   }
   // A chunk must fit the queue beside this process's other calls to its keeper.
   auto chunk_size = std::clamp<int64_t>(options_.call_queue / 8, 4 << 10, 4 << 20);
-  SHARDWIRE_CHECK(copy_to_keeper(wire_, contents, shelved, kept, chunk_size));
+  SHARDWIRE_CHECK(copy_to_keeper(wire_, contents, cached, kept, chunk_size));
   return unpack(value, gpu).get();
 }
 
-void parcel_office::unshelve(const json& value, const parcel_shelf& shelf) {
+void parcel_office::uncache(const json& value, const parcel_cache& cache) {
   if (auto id = parcel_id(value); id != 0)
-    shelved_parcel{*calls_, shelf, id}.ask("release");
+    cached_parcel{*calls_, cache, id}.ask("release");
 }
 
 void parcel_office::finish_closing() {

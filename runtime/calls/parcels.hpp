@@ -29,7 +29,7 @@ bool may_have_parcel(std::string_view encoded);
 int64_t parcel_id(const json& value);
 
 /// The place where a rank leaves its constructors' parcels for its later lives.
-struct parcel_shelf {
+struct parcel_cache {
   peer_id keeper;
   int64_t rank = 0;
 };
@@ -58,11 +58,11 @@ public:
 
   /// Like `unpack`, for a constructor. It leaves a copy with the keeper, and a rank that was
   /// started again reads that copy, since the sender may have gone. It blocks.
-  expected<message> unpack_and_shelve(const json& value, int gpu, const parcel_shelf& shelf,
-                                      bool is_restarted);
+  expected<message> unpack_and_cache(const json& value, int gpu, const parcel_cache& cache,
+                                     bool is_restarted);
 
   /// For a constructor that failed. The keeper sees by itself when an actor is stopped.
-  void unshelve(const json& value, const parcel_shelf& shelf);
+  void uncache(const json& value, const parcel_cache& cache);
 
   void begin_closing() override {}
   void finish_closing() override;

@@ -34,7 +34,7 @@ byte target;
 bool has_news;
 byte weights[RANKS * ELEMENTS];
 
-/* This is the `combination` of the last agreement. */
+/* This is the `last_pull_sources` of the last agreement. */
 byte last_born[RANKS];
 byte last_version;
 

@@ -35,13 +35,14 @@ TEST(lease_table, a_snapshot_is_replaced_unleased_first_then_lapsed_then_newest)
 }
 
 TEST(restart_rule, ranks_that_start_one_after_another_are_combined) {
-  std::vector<testimony> ranks{{1, start, 0, {}, start + 1s}, {2, start + 5s, 0, {}, start + 6s}};
+  std::vector<version_report> ranks{{1, start, 0, {}, start + 1s},
+                                    {2, start + 5s, 0, {}, start + 6s}};
   EXPECT_EQ(find_outdated(ranks, 0, {}), std::nullopt);
 }
 
 TEST(restart_rule, each_sign_of_a_restart_outdates_what_was_published_before_it) {
-  const testimony older{1, start, 4, {}, start + 1s};
-  const testimony younger{3, start + 5s, 4, {}, start + 6s};
+  const version_report older{1, start, 4, {}, start + 1s};
+  const version_report younger{3, start + 5s, 4, {}, start + 6s};
   auto with_first = younger;
   with_first.first_version = 3;
   auto has_served = older;

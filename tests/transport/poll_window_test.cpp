@@ -17,7 +17,7 @@ protected:
       now_ += gap + (window_.is_open(now_) ? delay : 0us);
       window_.note_request(now_);
       polls += window_.is_open(now_) ? 1 : 0;
-      EXPECT_FALSE(window_.is_open(now_ + hurry_time));
+      EXPECT_FALSE(window_.is_open(now_ + poll_time));
     }
     return polls;
   }
@@ -37,11 +37,11 @@ TEST_F(owner_polling, never_follows_a_lone_request) {
 }
 
 TEST_F(owner_polling, is_rare_while_requests_come_too_late_for_it) {
-  EXPECT_LT(count_polls(10'000, 10us, hurry_time), 30);
+  EXPECT_LT(count_polls(10'000, 10us, poll_time), 30);
 }
 
 TEST_F(owner_polling, resumes_when_requests_come_in_time_again) {
-  count_polls(10'000, 10us, hurry_time);
+  count_polls(10'000, 10us, poll_time);
   count_polls(1100, 10us);
   EXPECT_EQ(count_polls(1000, 10us), 1000);
 }

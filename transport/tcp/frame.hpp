@@ -19,7 +19,7 @@ inline constexpr int64_t max_frame_bytes = 4 << 20;
 inline constexpr size_t max_frame_parts = 1024;
 inline constexpr uint32_t max_part_list_size = 1 << 20;
 
-inline constexpr int64_t max_hurried_bytes = 64 << 10;
+inline constexpr int64_t max_small_read_bytes = 64 << 10;
 
 enum class frame_kind : uint8_t {
   read,
@@ -27,7 +27,7 @@ enum class frame_kind : uint8_t {
   /// The owner may send pages and not copies, so its second status proves nothing. The reader asks
   /// again, for no bytes, once it has them all.
   read_by_reference,
-  hurried_read, ///< The reader polls for the answer, and its next request may follow at once.
+  small_read, ///< The reader polls for the answer, and its next request may follow at once.
 };
 
 struct frame_header {

@@ -7,7 +7,7 @@
 
 namespace shardwire {
 
-/// When an owner polls for a reader's next hurried read, instead of sleeping.
+/// When an owner polls for a reader's next small read, instead of sleeping.
 class poll_window {
 public:
   using time_point = std::chrono::steady_clock::time_point;
@@ -15,10 +15,10 @@ public:
   void note_request(time_point now) {
     bool has_polled = std::exchange(is_polling_, false);
     auto gap = now - std::exchange(last_request_, now);
-    if (gap >= 4 * hurry_time)
+    if (gap >= 4 * poll_time)
       return;
     if (has_polled)
-      pacing_.note(gap < hurry_time);
+      pacing_.note(gap < poll_time);
     is_polling_ = pacing_.is_due();
   }
 
@@ -28,7 +28,7 @@ public:
   }
 
   [[nodiscard]] bool is_open(time_point now) const {
-    return is_polling_ && now < last_request_ + hurry_time;
+    return is_polling_ && now < last_request_ + poll_time;
   }
 
 private:

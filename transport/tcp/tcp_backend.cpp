@@ -35,7 +35,7 @@ public:
 private:
   enum class stage : uint8_t { header, parts, incoming_bytes, outgoing_bytes, last_status };
 
-  /// Waking from sleep would take longer than a hurried read. Others get their turns meanwhile.
+  /// Waking from sleep would take longer than a small read. Others get their turns meanwhile.
   void await_bytes() {
     auto again = [self = shared_from_this()] { self->run(); };
     if (!polling_.is_open(clock::now()))
@@ -84,10 +84,10 @@ private:
   }
 
   void read_header() {
-    if (!decode(stream_.head(), header_) || header_.kind > frame_kind::hurried_read ||
+    if (!decode(stream_.head(), header_) || header_.kind > frame_kind::small_read ||
         header_.part_list_size > max_part_list_size || header_.bytes > max_frame_bytes)
       return close();
-    if (header_.kind == frame_kind::hurried_read)
+    if (header_.kind == frame_kind::small_read)
       polling_.note_request(clock::now());
     expect(stage::parts, header_.part_list_size);
   }
@@ -112,7 +112,7 @@ private:
     bool reading = header_.way() == direction::read;
     if (reading && !status_.ok())
       return send_last_status();
-    if (reading && bytes <= max_hurried_bytes)
+    if (reading && bytes <= max_small_read_bytes)
       return answer_in_one_piece(parts);
     stage_ = reading ? stage::outgoing_bytes : stage::incoming_bytes;
     stream_.reset(reading ? encode(status_) : "");

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/transport/tcp/hurried_line.hpp"
+#include "shardwire/transport/tcp/small_read_connection.hpp"
 #include "shardwire/transport/tcp/tcp_stream.hpp"
 
 namespace shardwire {
@@ -38,7 +38,7 @@ public:
       : context_(context),
         peer_(peer),
         spares_(std::move(spares)),
-        hurried_(std::make_shared<hurried_line>(context, peer)) {}
+        small_reads_(std::make_shared<small_read_connection>(context, peer)) {}
 
   void add_stream(connection dialled) {
     if (streams_.empty())
@@ -64,7 +64,7 @@ public:
     send();
   }
 
-  std::shared_ptr<shortcut> make_shortcut() override { return hurried_; }
+  std::shared_ptr<shortcut> make_shortcut() override { return small_reads_; }
 
   void abort(transfer& work) override {
     for (auto& one : jobs_)
@@ -83,7 +83,7 @@ private:
     close_spare_streams();
     for (const auto& one : std::exchange(streams_, {}))
       one->close();
-    hurried_->close();
+    small_reads_->close();
     if (on_closed)
       std::exchange(on_closed, {})(writing ? id_ : 0);
     for (const auto& one : std::exchange(jobs_, {}))
@@ -190,7 +190,7 @@ private:
   peer_id peer_;
   uint64_t id_ = 0; ///< Of the first stream's connection.
   std::shared_ptr<int> spares_;
-  std::shared_ptr<hurried_line> hurried_;
+  std::shared_ptr<small_read_connection> small_reads_;
   std::vector<std::shared_ptr<tcp_stream>> streams_; ///< Empty once it is closed.
   int64_t dialling_ = 0;
   timer idle_;

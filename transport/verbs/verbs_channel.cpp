@@ -4,7 +4,7 @@
 #include <list>
 
 #include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/verbs/hurried_queue.hpp"
+#include "shardwire/transport/verbs/small_read_queue.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
 #include "shardwire/transport/wire.hpp"
 #include "shardwire/transport/write_grants.hpp"
@@ -105,7 +105,7 @@ public:
   }
 
   std::shared_ptr<shortcut> make_shortcut() override {
-    return hurried_ = std::make_shared<hurried_queue>(
+    return small_reads_ = std::make_shared<small_read_queue>(
                [loop = context_.loop.shared_from_this(), weak = weak_from_this()] {
                  loop->post([weak] {
                    if (auto self = weak.lock())
@@ -134,8 +134,8 @@ private:
             next_step its_next = next_step::give_up) {
     auto self = shared_from_this();
     lanes_.clear(); // From here on the NIC leaves local memory alone.
-    if (hurried_)
-      hurried_->close();
+    if (small_reads_)
+      small_reads_->close();
     control_->close();
     opening_ = {};
     bool writing = std::any_of(jobs_.begin(), jobs_.end(), [](const verbs_job& job) {
@@ -152,20 +152,20 @@ private:
 
   void ask_for_spare() {
     auto one = std::ranges::find_if(lanes_, &lane::proved);
-    auto own =
-        one != lanes_.end() ? hurried_->prepare(rails_, one->queue->local_rail()) : std::nullopt;
+    auto own = one != lanes_.end() ? small_reads_->prepare(rails_, one->queue->local_rail())
+                                   : std::nullopt;
     if (own)
       control_->send(control_type::spare_pair, encode(*own, one->queue->remote_rail()));
     else
-      hurried_->connect({});
+      small_reads_->connect({});
   }
 
   bool receive(const control_message& message) {
     if (message.type == control_type::spare_pair) {
       std::vector<queue_pair_address> spare;
-      if (!hurried_ || !decode(message.payload, spare))
+      if (!small_reads_ || !decode(message.payload, spare))
         return false;
-      hurried_->connect(spare);
+      small_reads_->connect(spare);
       return true;
     }
     if (message.type != control_type::hello)
@@ -303,7 +303,7 @@ private:
   size_t remote_rails_ = 0;
   bool lacks_a_rail_ = false;
   rail_list rails_;
-  std::shared_ptr<hurried_queue> hurried_;
+  std::shared_ptr<small_read_queue> small_reads_;
   std::list<verbs_job> jobs_;
   std::list<lane> lanes_;
 };

@@ -1,4 +1,4 @@
-#include "shardwire/transport/verbs/hurried_queue.hpp"
+#include "shardwire/transport/verbs/small_read_queue.hpp"
 
 #include <algorithm>
 
@@ -16,12 +16,12 @@ bool fits(const batch::content& work, int64_t most_bytes) {
       return false;
     runs += piece.pattern.runs();
   }
-  return work.bytes <= most_bytes && runs <= hurried_queue::most_runs;
+  return work.bytes <= most_bytes && runs <= small_read_queue::most_runs;
 }
 
 } // namespace
 
-bool hurried_queue::try_read(const batch::content& work) {
+bool small_read_queue::try_read(const batch::content& work) {
   std::unique_lock lock{mutex_, std::try_to_lock};
   if (!fits(work, sizeof landing::bytes) || !lock || is_closed_ || is_connecting_ ||
       !pacing_.is_due())
@@ -39,7 +39,8 @@ bool hurried_queue::try_read(const batch::content& work) {
   return true;
 }
 
-std::optional<queue_pair_address> hurried_queue::prepare(const rail_list& rails, uint32_t index) {
+std::optional<queue_pair_address> small_read_queue::prepare(const rail_list& rails,
+                                                            uint32_t index) {
   std::lock_guard lock{mutex_};
   region_.reset();
   rail_ = rails[index];
@@ -54,7 +55,7 @@ std::optional<queue_pair_address> hurried_queue::prepare(const rail_list& rails,
   return pair_->address();
 }
 
-void hurried_queue::connect(std::span<const queue_pair_address> offered) {
+void small_read_queue::connect(std::span<const queue_pair_address> offered) {
   std::lock_guard lock{mutex_};
   if (!std::exchange(is_connecting_, false))
     return;
@@ -65,14 +66,14 @@ void hurried_queue::connect(std::span<const queue_pair_address> offered) {
   remote_rail_ = offered.front().rail;
 }
 
-void hurried_queue::close() {
+void small_read_queue::close() {
   std::lock_guard lock{mutex_};
   is_closed_ = true;
   pair_.reset();
   region_.reset();
 }
 
-bool hurried_queue::add_bytes(const batch::content& work) {
+bool small_read_queue::add_bytes(const batch::content& work) {
   auto* target = landing_->bytes.data();
   chain_length_ = 0;
   for (const auto& piece : work.pieces) {
@@ -88,7 +89,7 @@ bool hurried_queue::add_bytes(const batch::content& work) {
   return true;
 }
 
-bool hurried_queue::add_checks(const batch::content& work) {
+bool small_read_queue::add_checks(const batch::content& work) {
   auto& first = chain_[chain_length_];
   for (auto* word = landing_->words.data(); const auto& piece : work.pieces)
     if (!add(piece.buffer().route(verbs_name)->guard, 0, word++, sizeof(uint64_t)))
@@ -97,12 +98,12 @@ bool hurried_queue::add_checks(const batch::content& work) {
   return true;
 }
 
-bool hurried_queue::buffers_live(const batch::content& work) const {
+bool small_read_queue::buffers_live(const batch::content& work) const {
   return std::equal(work.pieces.begin(), work.pieces.end(), landing_->words.begin(),
                     [](const auto& piece, auto word) { return piece.buffer().generation == word; });
 }
 
-bool hurried_queue::add(const extent& part, int64_t offset, void* target, int64_t length) {
+bool small_read_queue::add(const extent& part, int64_t offset, void* target, int64_t length) {
   if (remote_rail_ >= part.keys.size())
     return false;
   auto& local = parts_[chain_length_];
@@ -117,7 +118,7 @@ bool hurried_queue::add(const extent& part, int64_t offset, void* target, int64_
   return true;
 }
 
-bool hurried_queue::post_and_poll() {
+bool small_read_queue::post_and_poll() {
   auto& last = chain_[chain_length_ - 1];
   last.next = nullptr;
   last.send_flags |= IBV_SEND_SIGNALED;
@@ -127,13 +128,13 @@ bool hurried_queue::post_and_poll() {
   is_in_flight_ = true;
   if (is_idle())
     return true;
-  for (auto limit = std::chrono::steady_clock::now() + hurry_time; !is_idle();)
+  for (auto limit = std::chrono::steady_clock::now() + poll_time; !is_idle();)
     if (!pair_ || std::chrono::steady_clock::now() > limit)
       return false;
   return true;
 }
 
-bool hurried_queue::is_idle() {
+bool small_read_queue::is_idle() {
   ibv_wc done{};
   int count = pair_ && is_in_flight_ ? ibv_poll_cq(pair_->completions(), 1, &done) : 0;
   if (count < 0 || done.status != IBV_WC_SUCCESS) // As after a key that has been withdrawn.

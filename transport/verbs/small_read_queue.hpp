@@ -10,12 +10,12 @@ namespace shardwire {
 
 /// A spare queue pair to a peer that gets many small reads. The loop does not watch it: a caller
 /// posts its own requests, and polls for a moment. It gives way to the loop where that fails.
-class hurried_queue final : public shortcut {
+class small_read_queue final : public shortcut {
 public:
   static constexpr int most_runs = 16;
 
   /// `ask` is called from any thread, and must lead to `prepare` on the loop.
-  explicit hurried_queue(std::function<void()> ask) : ask_(std::move(ask)) {}
+  explicit small_read_queue(std::function<void()> ask) : ask_(std::move(ask)) {}
 
   bool try_read(const batch::content& work) override;
 

@@ -9,9 +9,10 @@ namespace shardwire {
 
 /// A second connection to a peer that gets many small reads. The loop does not watch it: a caller
 /// sends its own request, and polls for a moment. It gives way to the loop where that fails.
-class hurried_line final : public shortcut, public std::enable_shared_from_this<hurried_line> {
+class small_read_connection final : public shortcut,
+                                    public std::enable_shared_from_this<small_read_connection> {
 public:
-  hurried_line(const backend_context& context, peer_id peer)
+  small_read_connection(const backend_context& context, peer_id peer)
       : context_(context), peer_(std::move(peer)) {}
 
   bool try_read(const batch::content& work) override;

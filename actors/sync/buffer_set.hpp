@@ -9,7 +9,7 @@
 namespace shardwire::sync {
 
 /// One set of memory for the buffers of a catalog.
-struct stock {
+struct buffer_set {
   uint64_t id = 0;
   std::vector<view> views;
   std::vector<buffer> exposed;
@@ -30,28 +30,28 @@ struct stock {
   }
 };
 
-using stock_ptr = std::shared_ptr<const stock>;
+using buffer_set_ptr = std::shared_ptr<const buffer_set>;
 
 /// Has the registration actor open the views to peers. `named` gives their names, if it is set.
-/// Peers reach the pages that are mapped now, whatever older stocks or buffers still hold.
-future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
-                               const weight_catalog* named = nullptr);
+/// Peers reach the pages that are mapped now, whatever older sets or buffers still hold.
+future<buffer_set_ptr> expose_buffer_set(engine& transfers, std::vector<view> views,
+                                         const weight_catalog* named = nullptr);
 
 /// Opens the tensors to this engine alone. Nothing is registered with another back end, so no page
 /// is pinned or touched, and peers get their bytes through rings.
-expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tensors);
+expected<buffer_set_ptr> expose_locally(engine& transfers, const weight_catalog& tensors);
 
-/// Makes the stock's handles stale at once, even if copies of the pointer remain. Done when
+/// Makes the set's handles stale at once, even if copies of the pointer remain. Done when
 /// peers have closed their imports of GPU memory, so that its owner can free that. It never fails,
 /// and waits no longer than `max_hold` or `frozen_after` for a frozen peer.
-future<void> close_stock(engine& transfers, const stock_ptr& ended);
+future<void> close_buffer_set(engine& transfers, const buffer_set_ptr& ended);
 
 /// What `has_same_pages` takes ordinary host memory that a NIC holds to be.
 enum class host_pages : uint8_t { doubted, probed_by_reads };
 
-/// Whether peers still reach the pages that are mapped at the stock's addresses. It is done at once
+/// Whether peers still reach the pages that are mapped at the set's addresses. It is done at once
 /// unless it has to ask a GPU's driver.
-future<bool> has_same_pages(engine& transfers, const stock_ptr& kept,
+future<bool> has_same_pages(engine& transfers, const buffer_set_ptr& kept,
                             host_pages rule = host_pages::doubted);
 
 /// Bytes in a segment of their own, so that no more than these are ever pinned. Shareable memory,

@@ -1,4 +1,4 @@
-#include "shardwire/actors/tables/assembly.hpp"
+#include "shardwire/actors/tables/group_state.hpp"
 
 #include <set>
 
@@ -16,7 +16,7 @@ constexpr duration longest_pause = 30s;
 
 class delegate final : public resident, line_listener {
 public:
-  delegate(mailbox& box, std::shared_ptr<assembly> shared) : box_(box), all_(std::move(shared)) {
+  delegate(mailbox& box, std::shared_ptr<group_state> shared) : box_(box), all_(std::move(shared)) {
     std::lock_guard lock{all_->mutex};
     all_->transfers = &box.transfers();
     all_->wake = box.waker();
@@ -26,7 +26,7 @@ public:
   line_listener& door() override { return *this; }
 
   void receive(line_id line, std::string_view bytes) override {
-    if (!decode(bytes, unread_.emplace_back(line, bulletin{}).second))
+    if (!decode(bytes, unread_.emplace_back(line, vote_message{}).second))
       unread_.pop_back();
   }
 
@@ -84,12 +84,12 @@ private:
         continue;
       rank_by_id_[other.id] = rank;
       one.line = box_.dial(other.owner, actor_name(other.id), *this);
-      box_.send(one.line, encode(bulletin{all_->own.id}));
+      box_.send(one.line, encode(vote_message{all_->own.id}));
       tell_all(one.line);
     }
   }
 
-  std::string bulletin_of(round_id round, bool with_proposal) const {
+  std::string vote_message_of(round_id round, bool with_proposal) const {
     auto news = all_->ballots.at(round).tell(with_proposal);
     news.sender = all_->own.id;
     news.round = round;
@@ -100,10 +100,10 @@ private:
   /// For a rank that may have missed something.
   void tell_all(line_id line) {
     for (const auto& [round, votes] : all_->ballots)
-      box_.send(line, bulletin_of(round, true));
+      box_.send(line, vote_message_of(round, true));
   }
 
-  void hear(line_id line, bulletin news) {
+  void hear(line_id line, vote_message news) {
     auto sender = rank_by_id_.find(news.sender);
     if (sender == rank_by_id_.end())
       return;
@@ -112,7 +112,7 @@ private:
       all_->lost[rank] = false;
       peers_[rank].pause = peer{}.pause;
     } else if (!news.round) {
-      box_.send(line, encode(bulletin{all_->own.id}));
+      box_.send(line, encode(vote_message{all_->own.id}));
       tell_all(line);
     }
     if (!news.round || *news.round < all_->first_round)
@@ -139,17 +139,17 @@ private:
       gossip_.erase(round);
       if (!all_->ballots.contains(round))
         continue;
-      auto bytes = bulletin_of(round, with_proposal);
+      auto bytes = vote_message_of(round, with_proposal);
       for (const auto& one : peers_)
         box_.send(one.line, bytes);
     }
   }
 
   mailbox& box_;
-  std::shared_ptr<assembly> all_;
+  std::shared_ptr<group_state> all_;
   std::vector<peer> peers_;
   std::map<uint64_t, size_t> rank_by_id_;
-  std::vector<std::pair<line_id, bulletin>> unread_;
+  std::vector<std::pair<line_id, vote_message>> unread_;
   std::set<round_id> gossip_;
   moment gossip_time_;
 };
@@ -160,12 +160,12 @@ std::string actor_name(uint64_t id) {
   return fmt::format("shardwire.tables/{:016x}", id);
 }
 
-error assembly::loss_of(size_t rank) const {
+error group_state::loss_of(size_t rank) const {
   return {errc::peer_lost, fmt::format("rank {} has ended or is out of reach", rank),
           to_string(ranks[rank].owner)};
 }
 
-std::unique_ptr<resident> assembly::seat(mailbox& box, std::shared_ptr<assembly> shared) {
+std::unique_ptr<resident> group_state::seat(mailbox& box, std::shared_ptr<group_state> shared) {
   return std::make_unique<delegate>(box, std::move(shared));
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardwire/actors/table_set.hpp"
-#include "shardwire/actors/tables/device_room.hpp"
+#include "shardwire/actors/tables/budget_allocator.hpp"
 #include "shardwire/actors/tables/old_shard_watch.hpp"
 #include "shardwire/actors/tables/services.hpp"
 #include "shardwire/tensor/tables/table_moves.hpp"
@@ -21,10 +21,10 @@ using kept_shard = std::vector<kept_tensor>;
 using shard_map = std::map<shard_id, kept_shard>;
 
 /// A rank's shards, and moving them between its device and the host. For one thread at a time.
-class shard_keeper {
+class shard_storage {
 public:
-  shard_keeper(const services& wire, const table_list& tables, cuda::context home, int64_t budget)
-      : room(std::make_shared<device_room>(home, budget)),
+  shard_storage(const services& wire, const table_list& tables, cuda::context home, int64_t budget)
+      : room(std::make_shared<budget_allocator>(home, budget)),
         old_shards(wire),
         wire_(wire),
         tables_(tables),
@@ -53,7 +53,7 @@ public:
   /// Brings back what was offloaded. What it cannot bring back stays on the host.
   expected<void> restore();
 
-  const std::shared_ptr<device_room> room;
+  const std::shared_ptr<budget_allocator> room;
   shard_map shards;
   old_shard_watch old_shards;
 

@@ -1,8 +1,8 @@
-#include "shardwire/actors/tables/shard_keeper.hpp"
+#include "shardwire/actors/tables/shard_storage.hpp"
 
 #include <thread>
 
-#include "shardwire/actors/sync/stock.hpp"
+#include "shardwire/actors/sync/buffer_set.hpp"
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/cuda/work.hpp"
@@ -25,7 +25,7 @@ view lent_view(kept_tensor& tensor) {
 
 } // namespace
 
-expected<void> shard_keeper::check_budget(const table_layout& layout, int64_t rank) const {
+expected<void> shard_storage::check_budget(const table_layout& layout, int64_t rank) const {
   if (auto needed = bytes_on(tables_, layout, rank); budget_ > 0 && needed > budget_)
     return fail(errc::plan,
                 "rank {} would hold {} bytes, and its budget is {}; give it less, or raise that",
@@ -33,7 +33,7 @@ expected<void> shard_keeper::check_budget(const table_layout& layout, int64_t ra
   return {};
 }
 
-expected<kept_shard> shard_keeper::allocate(const shard_id& shard) {
+expected<kept_shard> shard_storage::allocate(const shard_id& shard) {
   kept_shard made;
   for (const auto& dense : tensors_of(tables_[shard.table], shard.region)) {
     auto memory = room->allocate(dense);
@@ -46,7 +46,7 @@ expected<kept_shard> shard_keeper::allocate(const shard_id& shard) {
 }
 
 /// A GPU repeats its first element, so that only that one crosses the bus.
-expected<void> shard_keeper::zero(const view& tensor) const {
+expected<void> shard_storage::zero(const view& tensor) const {
   auto type = tensor.geometry.type;
   if (room->home() == nullptr) {
     std::memset(tensor.data(), 0, tensor.geometry.bytes());
@@ -58,7 +58,7 @@ expected<void> shard_keeper::zero(const view& tensor) const {
   return wire_.convert(tensor.with({type, {rest}, {0}}), tensor.with({type, {rest}, {1}, 1})).get();
 }
 
-expected<void> shard_keeper::fill(const table_layout& layout, int64_t rank) {
+expected<void> shard_storage::fill(const table_layout& layout, int64_t rank) {
   SHARDWIRE_CHECK(check_budget(layout, rank));
   for (size_t table = 0; table < layout.size(); ++table)
     for (const auto& one : layout[table]) {
@@ -72,7 +72,7 @@ expected<void> shard_keeper::fill(const table_layout& layout, int64_t rank) {
   return {};
 }
 
-std::vector<table_shard> shard_keeper::lend() {
+std::vector<table_shard> shard_storage::lend() {
   std::vector<table_shard> all;
   for (auto& [id, tensors] : shards) {
     const auto& table = tables_[id.table];
@@ -83,7 +83,7 @@ std::vector<table_shard> shard_keeper::lend() {
   return all;
 }
 
-expected<void> shard_keeper::watch(const std::vector<shard_id>& leaving) {
+expected<void> shard_storage::watch(const std::vector<shard_id>& leaving) {
   for (const auto& id : leaving)
     for (const auto& tensor : shards.at(id))
       if (tensor.last_loan)
@@ -91,7 +91,7 @@ expected<void> shard_keeper::watch(const std::vector<shard_id>& leaving) {
   return {};
 }
 
-int64_t shard_keeper::bytes_held() const {
+int64_t shard_storage::bytes_held() const {
   int64_t sum = 0;
   for (const auto& one : strays_)
     sum += one.lent.expired() ? 0 : one.bytes;
@@ -101,7 +101,7 @@ int64_t shard_keeper::bytes_held() const {
   return sum;
 }
 
-expected<int64_t> shard_keeper::make_room(const table_moves& moves) {
+expected<int64_t> shard_storage::make_room(const table_moves& moves) {
   if (budget_ == 0)
     return 0;
   // Views that the hook has dropped may still be on their way out, on other threads.
@@ -113,7 +113,7 @@ expected<int64_t> shard_keeper::make_room(const table_moves& moves) {
   return chosen.and_then([&](const auto& tensors) { return offload(tensors); });
 }
 
-expected<std::vector<kept_tensor*>> shard_keeper::choose_offloads(const table_moves& moves) {
+expected<std::vector<kept_tensor*>> shard_storage::choose_offloads(const table_moves& moves) {
   std::erase_if(strays_, [](const stray& one) { return one.lent.expired(); });
   auto in_use = strays_.empty() ? 0 : strays_.front().table;
   auto needed = bytes_held() - budget_;
@@ -142,7 +142,7 @@ expected<std::vector<kept_tensor*>> shard_keeper::choose_offloads(const table_mo
   return chosen;
 }
 
-expected<cuda::pinned_memory> shard_keeper::host_block(int64_t bytes) {
+expected<cuda::pinned_memory> shard_storage::host_block(int64_t bytes) {
   if (host_block_.host.owner.use_count() == 1 && host_block_.host.geometry.bytes() >= bytes)
     return host_block_;
   host_block_ = {};
@@ -156,7 +156,7 @@ expected<cuda::pinned_memory> shard_keeper::host_block(int64_t bytes) {
   return host_block_ = block;
 }
 
-expected<int64_t> shard_keeper::offload(const std::vector<kept_tensor*>& chosen) {
+expected<int64_t> shard_storage::offload(const std::vector<kept_tensor*>& chosen) {
   int64_t total = 0;
   int64_t bytes = 0;
   for (const auto* tensor : chosen) {
@@ -186,7 +186,7 @@ expected<int64_t> shard_keeper::offload(const std::vector<kept_tensor*>& chosen)
   return total;
 }
 
-void shard_keeper::commit(const std::vector<shard_id>& leaving, shard_map arrived) {
+void shard_storage::commit(const std::vector<shard_id>& leaving, shard_map arrived) {
   if (room->home() != nullptr)
     wire_.release_idle_registrations();
   std::erase_if(strays_, [](const stray& one) { return one.lent.expired(); });
@@ -201,7 +201,7 @@ void shard_keeper::commit(const std::vector<shard_id>& leaving, shard_map arrive
   room->await_at_most(bytes_held(), 1s);
 }
 
-expected<void> shard_keeper::restore() {
+expected<void> shard_storage::restore() {
   if (room->home() != nullptr)
     wire_.release_idle_registrations();
   room->await_at_most(bytes_held(), 1s);

@@ -8,10 +8,11 @@
 
 namespace shardwire::storage {
 
-/// A volume's memory, which homes take in blobs.
-class shelf {
+/// Allocates a volume's memory, in its actor. The volume that is a key's home reserves blobs here
+/// to hold that key's value.
+class blob_store {
 public:
-  shelf(mailbox& box, switchboard& lines, int64_t capacity);
+  blob_store(mailbox& box, switchboard& lines, int64_t capacity);
 
   void handle(const switchboard::caller& from, const reserve& asked);
   void handle(const switchboard::caller& from, const seal& asked);

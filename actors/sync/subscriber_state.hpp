@@ -13,20 +13,20 @@
 namespace shardwire::sync {
 
 /// What other threads can read of a subscriber.
-struct notice_board {
+struct shared_status {
   std::atomic<int64_t> version = no_version;
   std::mutex mutex;
   pull_report last_pull;
 };
 
 /// The state that a subscriber's operations share.
-struct holdings {
+struct subscriber_state {
   struct setup {
     weight_catalog wanted;
     subscriber_options options;
     staging_plan sizes;
     uint64_t id = 0;
-    std::shared_ptr<notice_board> board;
+    std::shared_ptr<shared_status> board;
     std::vector<cuda::context> homes;
   };
 
@@ -43,7 +43,7 @@ struct holdings {
     std::optional<buffer_mask> fetched;
   };
 
-  holdings(mailbox& own, setup given);
+  subscriber_state(mailbox& own, setup given);
 
   void hold(content now_live);
 
@@ -64,15 +64,15 @@ struct holdings {
   const subscriber_options options;
   const publisher_handle own_relay;
   const buffer_mask hooked; ///< What the hook may change.
-  const std::shared_ptr<notice_board> board;
+  const std::shared_ptr<shared_status> board;
   const std::vector<cuda::context> homes; ///< Of the weights that are on GPUs.
   landing_area live;
   std::optional<landing_area> shadow;
   landing_slots landing;
   source_set sources;
   lender relay;
-  combination last_combined;
-  combination last_taken; ///< It outlasts the version, which a failed pull gives up.
+  last_pull_sources last_combined;
+  last_pull_sources last_taken; ///< It outlasts the version, which a failed pull gives up.
   content held;
   int64_t failed_pulls = 0;
   std::optional<staged_content> staged;

@@ -1,4 +1,4 @@
-#include "shardwire/transport/tcp/hurried_line.hpp"
+#include "shardwire/transport/tcp/small_read_connection.hpp"
 
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -19,15 +19,15 @@ duration patience_for(int socket) {
   tcp_info info{};
   socklen_t size = sizeof info;
   bool is_near = ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
-                 std::chrono::microseconds{info.tcpi_min_rtt} < hurry_time;
-  return is_near ? 4 * hurry_time : hurry_time;
+                 std::chrono::microseconds{info.tcpi_min_rtt} < poll_time;
+  return is_near ? 4 * poll_time : poll_time;
 }
 
 } // namespace
 
-bool hurried_line::try_read(const batch::content& work) {
+bool small_read_connection::try_read(const batch::content& work) {
   std::unique_lock lock{mutex_, std::try_to_lock};
-  if (work.bytes > max_hurried_bytes || !lock || is_closed_ || is_dialling_ || !pacing_.is_due())
+  if (work.bytes > max_small_read_bytes || !lock || is_closed_ || is_dialling_ || !pacing_.is_due())
     return false;
   if (!socket_) {
     dial();
@@ -39,13 +39,13 @@ bool hurried_line::try_read(const batch::content& work) {
   return has_worked;
 }
 
-void hurried_line::close() {
+void small_read_connection::close() {
   std::lock_guard lock{mutex_};
   is_closed_ = true;
   socket_.reset();
 }
 
-void hurried_line::dial() {
+void small_read_connection::dial() {
   is_dialling_ = true;
   auto connected = [self = shared_from_this()](expected<connection> dialled) {
     std::lock_guard lock{self->mutex_};
@@ -64,12 +64,12 @@ void hurried_line::dial() {
   });
 }
 
-bool hurried_line::exchange(const batch::content& work) {
+bool small_read_connection::exchange(const batch::content& work) {
   std::vector<frame_part> parts;
   parts.reserve(work.pieces.size());
   for (const auto& piece : work.pieces)
     parts.push_back(frame_part::of(piece, {0, piece.pattern.bytes()}));
-  auto request = encode_request(frame_kind::hurried_read, parts);
+  auto request = encode_request(frame_kind::small_read, parts);
   if (::send(socket_.get(), request.data(), request.size(), MSG_DONTWAIT | MSG_NOSIGNAL) !=
       std::ssize(request)) {
     socket_.reset();
@@ -89,7 +89,7 @@ bool hurried_line::exchange(const batch::content& work) {
   return true;
 }
 
-bool hurried_line::receive() {
+bool small_read_connection::receive() {
   if (received_ == answer_.size())
     return true;
   auto count = ::recv(socket_.get(), &answer_[received_], answer_.size() - received_, MSG_DONTWAIT);

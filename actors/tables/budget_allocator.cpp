@@ -1,4 +1,4 @@
-#include "shardwire/actors/tables/device_room.hpp"
+#include "shardwire/actors/tables/budget_allocator.hpp"
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
@@ -12,14 +12,14 @@ expected<view> allocate_to_fill(int64_t bytes) {
   return block;
 }
 
-device_room::device_room(cuda::context home, int64_t budget) : home_(home) {
+budget_allocator::budget_allocator(cuda::context home, int64_t budget) : home_(home) {
   // New host pages cost more than the copy into them. Past the budget, there are only gaps.
   constexpr int64_t largest_segment = int64_t{1} << 30;
   if (home == nullptr && budget > 0)
     pool_.emplace(std::min(budget, largest_segment), budget);
 }
 
-expected<view> device_room::allocate_bytes(int64_t bytes) {
+expected<view> budget_allocator::allocate_bytes(int64_t bytes) {
   if (home_ != nullptr)
     return cuda::allocate(home_, bytes);
   if (!pool_)
@@ -28,7 +28,7 @@ expected<view> device_room::allocate_bytes(int64_t bytes) {
   return view::dense(memory.get(), dtype::u8, {bytes}, memory);
 }
 
-expected<view> device_room::allocate(const geometry& dense) {
+expected<view> budget_allocator::allocate(const geometry& dense) {
   auto bytes = dense.bytes();
   SHARDWIRE_TRY(block, allocate_bytes(bytes));
   peak_ = std::max(peak(), used_ += bytes);
@@ -42,7 +42,7 @@ expected<view> device_room::allocate(const geometry& dense) {
   return made;
 }
 
-void device_room::count_release(int64_t bytes) {
+void budget_allocator::count_release(int64_t bytes) {
   std::unique_lock lock{mutex_};
   used_ -= bytes;
   released_.notify_all();
@@ -52,12 +52,12 @@ void device_room::count_release(int64_t bytes) {
     listener();
 }
 
-void device_room::on_release(std::function<void()> listener) {
+void budget_allocator::on_release(std::function<void()> listener) {
   std::lock_guard lock{mutex_};
   listener_ = std::move(listener);
 }
 
-bool device_room::await_at_most(int64_t bytes, duration timeout) {
+bool budget_allocator::await_at_most(int64_t bytes, duration timeout) {
   std::unique_lock lock{mutex_};
   return released_.wait_for(lock, timeout, [&] { return used_ <= bytes; });
 }

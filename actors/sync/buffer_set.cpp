@@ -1,4 +1,4 @@
-#include "shardwire/actors/sync/stock.hpp"
+#include "shardwire/actors/sync/buffer_set.hpp"
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/engine_core.hpp"
@@ -27,12 +27,12 @@ bool is_held_by_pages(const buffer_descriptor& buffer, const pin& memory) {
   return check_pages(memory) != page_state::same;
 }
 
-bool is_all_on_host(const stock& memory) {
+bool is_all_on_host(const buffer_set& memory) {
   return std::ranges::all_of(memory.views,
                              [](const view& one) { return one.device.kind == device_kind::cpu; });
 }
 
-bool check_stock(const buffer_table& table, const stock& kept, host_pages rule) {
+bool check_buffer_set(const buffer_table& table, const buffer_set& kept, host_pages rule) {
   return std::ranges::all_of(kept.exposed, [&](const buffer& one) {
     const auto& about = one.handle().descriptor();
     auto memory = table.memory_of(about);
@@ -44,14 +44,14 @@ bool check_stock(const buffer_table& table, const stock& kept, host_pages rule) 
 
 } // namespace
 
-future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
-                               const weight_catalog* named) {
-  auto made = std::make_shared<stock>(stock{random_id(), views});
+future<buffer_set_ptr> expose_buffer_set(engine& transfers, std::vector<view> views,
+                                         const weight_catalog* named) {
+  auto made = std::make_shared<buffer_set>(buffer_set{random_id(), views});
   made->names.resize(views.size());
   for (size_t i = 0; named != nullptr && i < views.size(); ++i)
     made->names[i] = named->name_of(i);
   auto& core = transfers.core();
-  auto finish = [&core, made](const pin_list& pins) -> expected<stock_ptr> {
+  auto finish = [&core, made](const pin_list& pins) -> expected<buffer_set_ptr> {
     for (size_t i = 0; i < pins.size(); ++i) {
       SHARDWIRE_TRY(
           opened, core.expose(made->views[i], {access_rights::read_only, made->names[i]}, pins[i]));
@@ -65,8 +65,8 @@ future<stock_ptr> expose_stock(engine& transfers, std::vector<view> views,
   return core.with_deadline(core.registrar(std::move(views)).then(finish));
 }
 
-expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tensors) {
-  auto made = std::make_shared<stock>(stock{random_id(), tensors.buffers});
+expected<buffer_set_ptr> expose_locally(engine& transfers, const weight_catalog& tensors) {
+  auto made = std::make_shared<buffer_set>(buffer_set{random_id(), tensors.buffers});
   for (size_t i = 0; i < made->views.size(); ++i)
     made->names.push_back(tensors.name_of(i));
   auto& core = transfers.core();
@@ -88,7 +88,7 @@ expected<stock_ptr> expose_locally(engine& transfers, const weight_catalog& tens
   return made;
 }
 
-future<void> close_stock(engine& transfers, const stock_ptr& ended) {
+future<void> close_buffer_set(engine& transfers, const buffer_set_ptr& ended) {
   for (const auto& one : ended->exposed)
     one.drop();
   if (is_all_on_host(*ended) || ended->released.done())
@@ -100,15 +100,15 @@ future<void> close_stock(engine& transfers, const stock_ptr& ended) {
   return result.get_future();
 }
 
-future<bool> has_same_pages(engine& transfers, const stock_ptr& kept, host_pages rule) {
+future<bool> has_same_pages(engine& transfers, const buffer_set_ptr& kept, host_pages rule) {
   if (!kept->is_held_by_pages)
     return future<bool>::of(true);
   auto& core = transfers.core();
   if (is_all_on_host(*kept))
-    return future<bool>::of(check_stock(*core.buffers, *kept, rule));
+    return future<bool>::of(check_buffer_set(*core.buffers, *kept, rule));
   promise<bool> result;
   core.registering.post([result, table = core.buffers, own = kept, rule]() mutable {
-    bool is_same = check_stock(*table, *std::exchange(own, {}), rule);
+    bool is_same = check_buffer_set(*table, *std::exchange(own, {}), rule);
     result.set(is_same);
   });
   return core.with_deadline(result.get_future());

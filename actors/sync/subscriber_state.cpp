@@ -1,11 +1,11 @@
-#include "shardwire/actors/sync/holdings.hpp"
+#include "shardwire/actors/sync/subscriber_state.hpp"
 
 #include "shardwire/tensor/text.hpp"
 #include "shardwire/transport/engine_core.hpp"
 
 namespace shardwire::sync {
 
-holdings::holdings(mailbox& own, setup given)
+subscriber_state::subscriber_state(mailbox& own, setup given)
     : box(own),
       wanted(std::move(given.wanted)),
       options(std::move(given.options)),
@@ -23,29 +23,29 @@ holdings::holdings(mailbox& own, setup given)
   relay.set_catalog(wanted.contents, is_all_shareable(wanted.buffers));
 }
 
-void holdings::hold(content now_live) {
+void subscriber_state::hold(content now_live) {
   held = std::move(now_live);
   board->version = held.version;
 }
 
-void holdings::hold_nothing() {
+void subscriber_state::hold_nothing() {
   hold({});
   staged.reset();
   relay.withdraw_all();
   relay.expect({});
 }
 
-future<void> holdings::release_weights() {
+future<void> subscriber_state::release_weights() {
   relay.withdraw_all();
   sources.forget_programs();
   return box.watch(live.release());
 }
 
-void holdings::note_taken(const content& taken) {
+void subscriber_state::note_taken(const content& taken) {
   last_taken = {taken.plan->live_ids, taken.version};
 }
 
-bool holdings::is_of_former_trainer(int64_t version, const sync_plan& plan) const {
+bool subscriber_state::is_of_former_trainer(int64_t version, const sync_plan& plan) const {
   return !last_taken.ids.empty() && version <= last_taken.version &&
          std::ranges::none_of(plan.live_ids, [&](uint64_t id) {
            return std::ranges::binary_search(last_taken.ids, id);

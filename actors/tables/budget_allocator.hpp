@@ -10,10 +10,10 @@ expected<view> allocate_to_fill(int64_t bytes);
 
 /// A rank's device memory. Bytes count until the device has them back, which may be well after
 /// their last view has gone. Thread-safe, with one thread at a time in `allocate`.
-class device_room : public std::enable_shared_from_this<device_room> {
+class budget_allocator : public std::enable_shared_from_this<budget_allocator> {
 public:
   /// Null for host memory.
-  device_room(cuda::context home, int64_t budget);
+  budget_allocator(cuda::context home, int64_t budget);
 
   cuda::context home() const { return home_; }
 

@@ -1,14 +1,15 @@
 #pragma once
 
-#include "shardwire/actors/tables/assembly.hpp"
+#include "shardwire/actors/tables/group_state.hpp"
 #include "shardwire/tensor/tables/table_moves.hpp"
 
 namespace shardwire::tables {
 
-/// One call's dealings with the other ranks. Its functions block, but not past the deadline.
-class sitting : public std::enable_shared_from_this<sitting> {
+/// One round of a reshard's commit protocol, on the reshard's thread. Each function blocks until
+/// the other ranks have answered or the deadline has passed.
+class commit_round : public std::enable_shared_from_this<commit_round> {
 public:
-  sitting(std::shared_ptr<assembly> all, duration timeout);
+  commit_round(std::shared_ptr<group_state> all, duration timeout);
 
   /// From any thread.
   void cancel(const error& reason);
@@ -44,10 +45,10 @@ public:
     return waited ? result : unexpected{waited.error()};
   }
 
-  /// For conditions of `wait` that the assembly knows nothing of. From any thread.
+  /// For conditions of `wait` that the group's state knows nothing of. From any thread.
   void stir();
 
-  /// `is_done` runs under the assembly's mutex.
+  /// `is_done` runs under the mutex of the group's state.
   expected<void> wait(std::string_view activity, const std::function<bool()>& is_done);
 
   void cast(const expected<void>& outcome);
@@ -77,7 +78,7 @@ private:
   std::optional<error> trouble() const;
   std::string ranks_where(const std::function<bool(const ballot::voter&)>& test) const;
 
-  std::shared_ptr<assembly> all_;
+  std::shared_ptr<group_state> all_;
   duration timeout_;
   moment deadline_;
   round_id round_;

@@ -10,7 +10,7 @@ std::string actor_name(uint64_t id);
 
 /// What a rank knows of the others. Its actor keeps it current and passes votes on, also while the
 /// reshard's thread is busy or has given up. All members are for holders of `mutex`.
-struct assembly {
+struct group_state {
   ballot& ballot_of(round_id round) {
     return ballots.try_emplace(round, own.rank, ranks.size()).first->second;
   }
@@ -24,7 +24,7 @@ struct assembly {
   error loss_of(size_t rank) const;
 
   /// The actor, which stays until `is_busy` is false.
-  static std::unique_ptr<resident> seat(mailbox& box, std::shared_ptr<assembly> shared);
+  static std::unique_ptr<resident> seat(mailbox& box, std::shared_ptr<group_state> shared);
 
   std::mutex mutex;
   std::condition_variable changed;

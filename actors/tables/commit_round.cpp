@@ -1,4 +1,4 @@
-#include "shardwire/actors/tables/sitting.hpp"
+#include "shardwire/actors/tables/commit_round.hpp"
 
 #include <fmt/format.h>
 
@@ -42,21 +42,21 @@ error blame(size_t rank, error reason) {
 
 } // namespace
 
-sitting::sitting(std::shared_ptr<assembly> all, duration timeout)
+commit_round::commit_round(std::shared_ptr<group_state> all, duration timeout)
     : all_(std::move(all)), timeout_(bounded_wait(timeout)), deadline_(now() + timeout_) {}
 
-void sitting::cancel(const error& reason) {
+void commit_round::cancel(const error& reason) {
   std::lock_guard lock{all_->mutex};
   cancelled_ = reason;
   all_->changed.notify_all();
 }
 
-void sitting::stir() {
+void commit_round::stir() {
   std::lock_guard lock{all_->mutex};
   all_->changed.notify_all();
 }
 
-void sitting::resume(round_id round) {
+void commit_round::resume(round_id round) {
   std::lock_guard lock{all_->mutex};
   round_ = round;
   // Each gets a fresh try before it counts as lost again.
@@ -65,7 +65,7 @@ void sitting::resume(round_id round) {
   all_->wake();
 }
 
-expected<void> sitting::check_step(std::optional<int64_t> step) const {
+expected<void> commit_round::check_step(std::optional<int64_t> step) const {
   std::lock_guard lock{all_->mutex};
   if (auto least = std::max<int64_t>(all_->first_round.step, 0); step && *step < least)
     return fail(errc::invalid_argument,
@@ -73,7 +73,7 @@ expected<void> sitting::check_step(std::optional<int64_t> step) const {
   return {};
 }
 
-void sitting::propose(proposal own, std::optional<int64_t> step) {
+void commit_round::propose(proposal own, std::optional<int64_t> step) {
   resume(round_);
   std::lock_guard lock{all_->mutex};
   has_step_ = step.has_value();
@@ -84,17 +84,17 @@ void sitting::propose(proposal own, std::optional<int64_t> step) {
   enter_round(round, std::move(own));
 }
 
-void sitting::enter_round(round_id round, proposal own) {
+void commit_round::enter_round(round_id round, proposal own) {
   round_ = round;
   votes().voters[all_->own.rank].proposed = std::move(own);
   all_->announce(round_, true);
 }
 
-std::optional<error> sitting::interruption() const {
+std::optional<error> commit_round::interruption() const {
   return all_->closed ? all_->closed : cancelled_;
 }
 
-std::optional<error> sitting::trouble() const {
+std::optional<error> commit_round::trouble() const {
   if (votes().objection)
     return votes().objection;
   for (size_t rank = 0; rank < all_->ranks.size(); ++rank)
@@ -103,7 +103,7 @@ std::optional<error> sitting::trouble() const {
   return interruption();
 }
 
-std::string sitting::ranks_where(const std::function<bool(const voter&)>& test) const {
+std::string commit_round::ranks_where(const std::function<bool(const voter&)>& test) const {
   dims found;
   for (int64_t rank = 0; rank < std::ssize(all_->ranks); ++rank)
     if (test(votes().voters[rank]))
@@ -111,7 +111,7 @@ std::string sitting::ranks_where(const std::function<bool(const voter&)>& test) 
   return fmt::format("rank{} {}", found.size() == 1 ? "" : "s", fmt::join(found, ", "));
 }
 
-expected<void> sitting::wait(std::string_view activity, const std::function<bool()>& is_done) {
+expected<void> commit_round::wait(std::string_view activity, const std::function<bool()>& is_done) {
   std::unique_lock lock{all_->mutex};
   all_->changed.wait_until(lock, deadline_, [&] { return trouble() || is_done(); });
   if (auto reason = trouble())
@@ -122,11 +122,11 @@ expected<void> sitting::wait(std::string_view activity, const std::function<bool
               std::chrono::duration<double>{timeout_}.count(), activity);
 }
 
-expected<void> sitting::check() {
+expected<void> commit_round::check() {
   return wait("moving shards", [] { return true; });
 }
 
-expected<void> sitting::agree(const table_list& tables) {
+expected<void> commit_round::agree(const table_list& tables) {
   auto agreed = compare_proposals(tables);
   while (!agreed && go_on_for_ranks_behind(agreed.error()))
     agreed = compare_proposals(tables);
@@ -146,7 +146,7 @@ expected<void> sitting::agree(const table_list& tables) {
   return agreed;
 }
 
-bool sitting::go_on_for_ranks_behind(const error& failure) {
+bool commit_round::go_on_for_ranks_behind(const error& failure) {
   std::unique_lock lock{all_->mutex};
   if (has_step_ || failure.code != errc::plan || all_->failed_plans.empty())
     return false;
@@ -182,7 +182,7 @@ bool sitting::go_on_for_ranks_behind(const error& failure) {
 }
 
 /// A rank that waits at a later step will not come back to this one.
-std::optional<error> sitting::find_rank_ahead() const {
+std::optional<error> commit_round::find_rank_ahead() const {
   for (auto later = all_->ballots.upper_bound({round_.step, INT64_MAX});
        later != all_->ballots.end(); ++later) {
     const auto& [round, theirs] = *later;
@@ -199,7 +199,7 @@ std::optional<error> sitting::find_rank_ahead() const {
   return std::nullopt;
 }
 
-expected<void> sitting::compare_proposals(const table_list& tables) {
+expected<void> commit_round::compare_proposals(const table_list& tables) {
   auto is_missing = [](const voter& one) { return !one.proposed; };
   std::optional<error> ahead;
   auto waited = wait("waiting for the plans", [&] {
@@ -229,13 +229,13 @@ expected<void> sitting::compare_proposals(const table_list& tables) {
   return waited;
 }
 
-void sitting::offer(const publisher_handle& shards) {
+void commit_round::offer(const publisher_handle& shards) {
   std::lock_guard lock{all_->mutex};
   votes().voters[all_->own.rank].offer = shards;
   all_->announce(round_);
 }
 
-expected<std::vector<publisher_handle>> sitting::offers_of(const dims& ranks) {
+expected<std::vector<publisher_handle>> commit_round::offers_of(const dims& ranks) {
   std::vector<publisher_handle> offers;
   for (auto rank : ranks) {
     std::optional<publisher_handle> offer;
@@ -246,26 +246,26 @@ expected<std::vector<publisher_handle>> sitting::offers_of(const dims& ranks) {
   return offers;
 }
 
-void sitting::tell_sums(replica_sums sums) {
+void commit_round::tell_sums(replica_sums sums) {
   std::lock_guard lock{all_->mutex};
   votes().voters[all_->own.rank].sums = std::move(sums);
   all_->announce(round_);
 }
 
-expected<uint64_t> sitting::sum_of(int64_t rank, uint64_t key) {
+expected<uint64_t> commit_round::sum_of(int64_t rank, uint64_t key) {
   SHARDWIRE_CHECK(wait(fmt::format("waiting to compare replicas with rank {}", rank),
                        [&] { return votes().voters[rank].sums.contains(key); }));
   std::lock_guard lock{all_->mutex};
   return votes().voters[rank].sums.at(key);
 }
 
-void sitting::cast(const expected<void>& outcome) {
+void commit_round::cast(const expected<void>& outcome) {
   std::lock_guard lock{all_->mutex};
   votes().cast(outcome.map_error([&](const error& one) { return blame(all_->own.rank, one); }));
   all_->announce(round_);
 }
 
-expected<bool> sitting::verdict(duration grace) {
+expected<bool> commit_round::verdict(duration grace) {
   std::unique_lock lock{all_->mutex};
   all_->changed.wait_until(lock, deadline_ + std::min(grace, timeout_), [&] {
     return votes().verdict() != vote::unknown || votes().is_stuck(all_->lost) || interruption();
@@ -278,7 +278,7 @@ expected<bool> sitting::verdict(duration grace) {
               ranks_where([](const voter& one) { return one.cast == vote::unknown; }));
 }
 
-expected<bool> sitting::choose(bool commits) {
+expected<bool> commit_round::choose(bool commits) {
   std::unique_lock lock{all_->mutex};
   auto& voters = votes().voters;
   auto& own = voters[all_->own.rank].wished;
@@ -313,12 +313,12 @@ expected<bool> sitting::choose(bool commits) {
   return commits;
 }
 
-error sitting::objection() {
+error commit_round::objection() {
   std::lock_guard lock{all_->mutex};
   return *votes().objection;
 }
 
-void sitting::await_receipts() {
+void commit_round::await_receipts() {
   std::unique_lock lock{all_->mutex};
   all_->changed.wait_for(lock, std::chrono::seconds{1}, [&] {
     for (int64_t rank = 0; rank < std::ssize(all_->ranks); ++rank)

@@ -1,4 +1,4 @@
-#include "shardwire/actors/store/shelf.hpp"
+#include "shardwire/actors/store/blob_store.hpp"
 
 #include "shardwire/tensor/fail.hpp"
 #include "shardwire/transport/background_digest.hpp"
@@ -11,10 +11,10 @@ constexpr int64_t usual_segment = 64 << 20;
 
 } // namespace
 
-shelf::shelf(mailbox& box, switchboard& lines, int64_t limit)
+blob_store::blob_store(mailbox& box, switchboard& lines, int64_t limit)
     : capacity(limit), box_(box), lines_(lines), pool_(std::min(limit, usual_segment), limit) {}
 
-expected<view> shelf::allocate(int64_t bytes) {
+expected<view> blob_store::allocate(int64_t bytes) {
   SHARDWIRE_TRY(memory, pool_.take(bytes));
   *used_ += bytes;
   auto* data = memory.get();
@@ -27,7 +27,7 @@ expected<view> shelf::allocate(int64_t bytes) {
   return view::dense(data, dtype::u8, {bytes}, {data, std::move(release)});
 }
 
-expected<reserve::reply> shelf::grant(const reserve& asked) {
+expected<reserve::reply> blob_store::grant(const reserve& asked) {
   SHARDWIRE_TRY(memory, allocate(asked.bytes));
   SHARDWIRE_TRY(writable, box_.transfers().expose(memory, {access_rights::read_write}));
   SHARDWIRE_TRY(readable, box_.transfers().expose(memory));
@@ -38,7 +38,7 @@ expected<reserve::reply> shelf::grant(const reserve& asked) {
   return reserve::reply{writable.handle().to_bytes(), readable.handle().to_bytes()};
 }
 
-bool shelf::decide(const claim& one) {
+bool blob_store::decide(const claim& one) {
   auto bytes = one.asked.bytes;
   if (bytes < 0 || bytes > capacity - live_) {
     lines_.refuse(one.from,
@@ -60,22 +60,22 @@ bool shelf::decide(const claim& one) {
   return true;
 }
 
-void shelf::handle(const switchboard::caller& from, const reserve& asked) {
+void blob_store::handle(const switchboard::caller& from, const reserve& asked) {
   if (claim one{from, asked, now()}; !decide(one))
     claims_.push_back(std::move(one));
 }
 
-void shelf::handle(const switchboard::caller&, const seal& asked) {
+void blob_store::handle(const switchboard::caller&, const seal& asked) {
   if (auto found = blobs_.find(asked.id); found != blobs_.end())
     found->second.writable = {};
 }
 
-void shelf::handle(const switchboard::caller&, const retire& asked) {
+void blob_store::handle(const switchboard::caller&, const retire& asked) {
   if (auto found = blobs_.find(asked.id); found != blobs_.end())
     live_ -= std::exchange(found->second.is_retired, true) ? 0 : found->second.bytes;
 }
 
-void shelf::handle(const switchboard::caller& from, const free_blob& asked) {
+void blob_store::handle(const switchboard::caller& from, const free_blob& asked) {
   handle(from, retire{asked.id});
   blobs_.erase(asked.id);
   claims_.remove_if([&](const claim& one) {
@@ -86,7 +86,7 @@ void shelf::handle(const switchboard::caller& from, const free_blob& asked) {
   lines_.answer(from, nothing{});
 }
 
-void shelf::handle(const switchboard::caller& from, const digest_boxes& asked) {
+void blob_store::handle(const switchboard::caller& from, const digest_boxes& asked) {
   auto found = blobs_.find(asked.blob);
   if (found == blobs_.end())
     return lines_.refuse(from, {errc::stale_handle, "a writer's shards have gone"});
@@ -102,7 +102,7 @@ void shelf::handle(const switchboard::caller& from, const digest_boxes& asked) {
   digesting_.emplace_back(from, box_.watch(digest_in_background(box_.transfers(), parts)));
 }
 
-void shelf::advance() {
+void blob_store::advance() {
   digesting_.remove_if([&](const auto& one) {
     const auto& [from, pending] = one;
     if (!pending.done())
@@ -114,7 +114,7 @@ void shelf::advance() {
   claims_.remove_if([&](const claim& one) { return decide(one); });
 }
 
-void shelf::drop_if(const std::function<bool(const kept_blob&)>& test) {
+void blob_store::drop_if(const std::function<bool(const kept_blob&)>& test) {
   std::erase_if(blobs_, [&](const auto& entry) {
     const auto& one = entry.second;
     live_ -= test(one) && !one.is_retired ? one.bytes : 0;
@@ -123,8 +123,8 @@ void shelf::drop_if(const std::function<bool(const kept_blob&)>& test) {
 }
 
 /// Nobody else knows a home's blobs, so they end with it.
-void shelf::watch(const volume_handle& home) {
-  lines_.insist(home, ask_usage{}, [this, home](bool lives) {
+void blob_store::watch(const volume_handle& home) {
+  lines_.request_with_retry(home, ask_usage{}, [this, home](bool lives) {
     if (lives)
       return lines_.ask(home, await_end{}, [this, home](const auto&) { watch(home); });
     watched_.erase(home.id);
