@@ -19,7 +19,7 @@ struct weight_catalog {
 
   /// For each buffer, whether any of its names is one for which `test` holds.
   template <class Test>
-  std::vector<bool> buffers_named(Test test) const {
+  std::vector<bool> buffers_named(const Test& test) const {
     std::vector<bool> found(buffers.size());
     for (const auto& entry : contents.entries)
       if (!found[entry.buffer] && test(contents.name_of(entry)))

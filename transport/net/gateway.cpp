@@ -164,12 +164,12 @@ void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback
 }
 
 void gateway::dial_unix(const peer_id& peer, const std::string& purpose,
-                        callback<connection> done) {
-  dial_locally(peer, purpose, std::move(done), 0);
+                        const callback<connection>& done) {
+  dial_locally(peer, purpose, done, 0);
 }
 
 void gateway::dial_locally(const peer_id& peer, const std::string& purpose,
-                           callback<connection> done, int tries) {
+                           const callback<connection>& done, int tries) {
   auto socket = tcp_ ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
   if (socket)
     prove(std::move(*socket), peer.incarnation, purpose, done, tries,

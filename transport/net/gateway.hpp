@@ -32,14 +32,14 @@ public:
   void serve(const std::string& purpose, handler accepted);
 
   void dial(const peer_id& peer, const std::string& purpose, callback<connection> done);
-  void dial_unix(const peer_id& peer, const std::string& purpose, callback<connection> done);
+  void dial_unix(const peer_id& peer, const std::string& purpose, const callback<connection>& done);
 
 private:
   void greet(unique_fd socket);
   void dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done,
                 int tries = 0);
-  void dial_locally(const peer_id& peer, const std::string& purpose, callback<connection> done,
-                    int tries);
+  void dial_locally(const peer_id& peer, const std::string& purpose,
+                    const callback<connection>& done, int tries);
   /// If the peer turns this dialler away, `again` runs after a pause in place of `done`.
   void prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
              callback<connection> done, int tries, task again);
