@@ -163,6 +163,14 @@ def test_a_failed_stage_leaves_the_old_weights(llm, held):
     assert serves(llm, held)
 
 
+def test_a_commit_never_serves_another_trainers_version_of_that_number(llm):
+    with WeightSync(model := new_model(), llm, snapshot=True) as sync:
+        sync.stage()
+        with offer(llm, new_model()):
+            assert sync.commit() == 1
+    assert serves(llm, model)
+
+
 def test_a_stage_mends_incomplete_weights(llm):
     llm.collective_rpc("reset_weights")
     with pytest.raises(sw.Error, match="left the weights incomplete"):

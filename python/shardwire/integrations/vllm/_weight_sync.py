@@ -110,6 +110,7 @@ class WeightSync:
         self._staged = None
 
         def commit(client: Client) -> None:
+            self._connect(client)
             self._wait_for_stage(client, number)
             self._send(client, number, stage=False)
 
@@ -169,7 +170,7 @@ class WeightSync:
         self._together(drive)
 
     def _connect(self, client: Client) -> None:
-        """It costs nothing where the sources are known, and an engine may have been restarted."""
+        """The engine may have restarted or been given other sources. If not, this costs nothing."""
         client.call("init_weight_transfer_engine", init_info=self._init_info)
 
     def _send(self, client: Client, version: int, stage: bool) -> None:
