@@ -1,6 +1,6 @@
 find_package(CAF REQUIRED)
 
-shardwire_find_sources(sources . store sync tables)
+shardwire_find_sources(sources . buffers remote)
 shardwire_add_layer(actors ${sources})
 shardwire_optimise_lightly(shardwire_actors)
 target_compile_definitions(shardwire_actors PUBLIC SHARDWIRE_FIRST_TYPE_ID=${SHARDWIRE_FIRST_TYPE_ID})

@@ -3,7 +3,7 @@
 #include <caf/default_attachable.hpp>
 
 #include "shardwire/actors/inline_actor.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,14 +2,13 @@
 
 // Shardwire's types as CAF messages. `configure` registers them.
 
-#include "shardwire/actors/advertisement.hpp"
+#include "shardwire/actors/buffers/advertisement.hpp"
 #include "shardwire/actors/compat.hpp"
-#include "shardwire/actors/publisher_handle.hpp"
-#include "shardwire/transport/buffer.hpp"
-#include "shardwire/transport/counters.hpp"
-#include "shardwire/transport/future.hpp"
-#include "shardwire/transport/locality.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/transport/buffers/buffer.hpp"
+#include "shardwire/transport/engine/counters.hpp"
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/transport/engine/locality.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 
@@ -28,8 +27,9 @@ using actor_task_ptr = std::shared_ptr<actor_task>;
 using held_tensors = std::vector<held_tensor>;
 
 template <class T>
-concept has_own_bytes = std::is_same_v<T, handle> || std::is_same_v<T, advertisement> ||
-    std::is_same_v<T, publisher_handle>;
+concept has_own_bytes = requires(const T& value) {
+  T::from_bytes(value.to_bytes());
+};
 
 template <class T>
 concept has_wire_bytes = std::is_same_v<T, error> || std::is_same_v<T, peer_id> ||
@@ -81,5 +81,4 @@ CAF_ADD_TYPE_ID(shardwire, (shardwire::transfer_report))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::view))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::write_notice))
 CAF_ADD_TYPE_ID(shardwire, (shardwire::actor_task_ptr))
-CAF_ADD_TYPE_ID(shardwire, (shardwire::publisher_handle))
 CAF_END_TYPE_ID_BLOCK(shardwire)

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "shardwire/tensor/core/weights.hpp"
-#include "shardwire/transport/future.hpp"
-#include "shardwire/transport/gpu.hpp"
-#include "shardwire/transport/peer.hpp"
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/transport/device/gpu.hpp"
+#include "shardwire/net/peer.hpp"
 
 namespace shardwire {
 

@@ -5,10 +5,10 @@
 
 #include "shardwire/tensor/core/view.hpp"
 #include "shardwire/tensor/tables/table_plan.hpp"
-#include "shardwire/transport/counters.hpp"
-#include "shardwire/transport/future.hpp"
-#include "shardwire/transport/gpu.hpp"
-#include "shardwire/transport/peer.hpp"
+#include "shardwire/transport/engine/counters.hpp"
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/transport/device/gpu.hpp"
+#include "shardwire/net/peer.hpp"
 
 namespace shardwire {
 

@@ -13,8 +13,8 @@
 #include <random>
 #include <thread>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/engine.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

@@ -8,9 +8,9 @@
 #include <csignal>
 #include <iostream>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/json.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

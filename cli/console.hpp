@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

@@ -8,8 +8,8 @@
 #include <CLI/CLI.hpp>
 
 #include "shardwire/cli/commands.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 

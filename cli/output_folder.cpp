@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

@@ -3,9 +3,9 @@
 #include <fstream>
 #include <random>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/safetensors.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

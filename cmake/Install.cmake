@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardwire)
 set(data_folder ${CMAKE_INSTALL_DATADIR}/shardwire)
 
-foreach(layer tensor transport actors runtime)
+foreach(layer base tensor net transport actors services runtime)
   set_target_properties(shardwire_${layer} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS shardwire_${layer} EXPORT shardwire
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 template <class T>
 T or_throw(shardwire::expected<T> result) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 
 namespace shardwire {
 

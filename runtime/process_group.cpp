@@ -9,8 +9,8 @@
 #include <cstring>
 
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/future.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/async/future.hpp"
 
 namespace shardwire {
 namespace {

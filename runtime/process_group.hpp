@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "shardwire/tensor/error.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/error.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 

@@ -5,14 +5,15 @@
 #include <caf/io/middleman.hpp>
 
 #include "shardwire/actors/await.hpp"
-#include "shardwire/actors/buffer_actor.hpp"
-#include "shardwire/actors/links.hpp"
-#include "shardwire/actors/registration_actor.hpp"
-#include "shardwire/actors/sync/actor_host.hpp"
-#include "shardwire/actors/tables/services.hpp"
+#include "shardwire/actors/buffers/buffer_actor.hpp"
+#include "shardwire/actors/remote/links.hpp"
+#include "shardwire/actors/buffers/registration_actor.hpp"
+#include "shardwire/services/host/actor_host.hpp"
+#include "shardwire/services/tables/services.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/engine_core.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/services/messages.hpp"
 
 namespace shardwire {
 namespace {
@@ -56,6 +57,7 @@ struct runtime_ref::state {
 
 void configure(caf::actor_system_config& config) {
   compat::register_types<caf::id_block::shardwire, caf::io::middleman>(config);
+  compat::register_types<caf::id_block::shardwire_services, caf::io::middleman>(config);
   config.load<caf::io::middleman>();
 }
 
@@ -267,7 +269,7 @@ runtime::runtime(caf::actor_system& system, const settings& options) {
 }
 
 expected<void> runtime::start(caf::actor_system& system, const settings& options) {
-  if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>(); !clash.empty())
+  if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>() + compat::clash_of_type_ids<caf::id_block::shardwire_services>(); !clash.empty())
     return fail(
         errc::invalid_argument,
         "{}, and Shardwire needs it; move that type, or build with another SHARDWIRE_FIRST_TYPE_ID",
@@ -282,12 +284,12 @@ expected<void> runtime::start(caf::actor_system& system, const settings& options
   state_->address = transfers->self();
   state_->registration = spawn_registration_actor(system, *transfers);
   state_->peers =
-      std::make_shared<links>(system, core.loop, core.door, options.connect_timeout, core.log);
+      std::make_shared<links>(system, core.links, options.connect_timeout, core.log);
   state_->peers->open();
   state_->transfers = std::move(transfers);
   state_->residents.emplace(system, state_->transfers, state_->peers);
   state_->meshes = std::make_shared<mesh_host>(
-      system, options, courier::open(core.loop, core.door, options), core.log);
+      system, options, rpc_endpoint::open(core.links, options), core.log);
   return {};
 }
 

@@ -6,14 +6,14 @@
 #include <caf/actor_cast.hpp>
 #include <caf/fwd.hpp>
 
-#include "shardwire/actors/checkpoint_source.hpp"
-#include "shardwire/actors/publisher.hpp"
+#include "shardwire/services/sync/checkpoint_source.hpp"
+#include "shardwire/services/sync/publisher.hpp"
 #include "shardwire/actors/store.hpp"
-#include "shardwire/actors/subscriber.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
 #include "shardwire/actors/table_set.hpp"
-#include "shardwire/actors/weight_stream.hpp"
+#include "shardwire/services/sync/weight_stream.hpp"
 #include "shardwire/runtime/metrics.hpp"
-#include "shardwire/transport/engine.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire {
 
@@ -62,7 +62,7 @@ public:
   expected<void> set_scanner(const std::shared_ptr<segment_scanner>& scanner) const;
   expected<void> release_idle_registrations() const;
 
-  /// See "shardwire/actors/buffer_actor.hpp" for its messages. It ends with the runtime.
+  /// See "shardwire/actors/buffers/buffer_actor.hpp" for its messages. It ends with the runtime.
   expected<caf::actor> spawn_buffer_actor() const;
 
   /// The two ends of a weight sync. They close with the runtime.

@@ -8,3 +8,4 @@
 #include "shardwire/runtime/mesh/stores.hpp"
 #include "shardwire/runtime/runtime.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
+#include "shardwire/services/messages.hpp"

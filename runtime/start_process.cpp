@@ -7,7 +7,7 @@
 
 #include <filesystem>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -7,12 +7,8 @@ foreach(source IN LISTS sources)
     set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   endif()
 endforeach()
-find_package(OpenSSL REQUIRED COMPONENTS Crypto) # For Base64.
-target_link_libraries(shardwire_tensor
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json tl::expected
-  PRIVATE hwy::hwy OpenSSL::Crypto)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED) # It is inlined.
-find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED) # It has only headers.
+# OpenSSL is for Base64.
+target_link_libraries(shardwire_tensor PUBLIC shardwire::base PRIVATE hwy::hwy OpenSSL::Crypto)
 target_include_directories(shardwire_tensor SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR}
                                                            ${RAPIDJSON_INCLUDE_DIR})
 

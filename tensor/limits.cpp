@@ -1,7 +1,7 @@
 #include "shardwire/tensor/limits.hpp"
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

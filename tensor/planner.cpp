@@ -1,6 +1,6 @@
 #include "shardwire/tensor/planner.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire {

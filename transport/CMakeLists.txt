@@ -1,20 +1,17 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(spdlog REQUIRED)
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
 # Only its header: libibverbs is loaded at run time.
 find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 
-shardwire_find_sources(sources . local memory net shm staging tcp verbs)
+shardwire_find_sources(sources . buffers device engine executor local memory shm staging tcp verbs)
 shardwire_add_layer(transport ${sources} cuda/allocation_scanner.cpp cuda/views.cpp)
 # The chaos checker's own test has the linker replace calls into this file.
-set_source_files_properties(guard_table.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-shardwire_embed_text(shardwire_transport settings FILES ${PROJECT_SOURCE_DIR}/config/settings.json)
+set_source_files_properties(buffers/generation_table.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(shardwire_transport SYSTEM
-  PRIVATE ${HWLOC_INCLUDE_DIR} ${VERBS_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
+  PRIVATE ${HWLOC_INCLUDE_DIR} ${VERBS_INCLUDE_DIR})
 target_link_libraries(shardwire_transport
-  PUBLIC shardwire::tensor Threads::Threads
-  PRIVATE Boost::headers OpenSSL::Crypto spdlog::spdlog ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
+  PUBLIC shardwire::tensor shardwire::net
+  PRIVATE ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 
 if(NOT SHARDWIRE_CUDA_ROOT)
   target_sources(shardwire_transport PRIVATE cuda/absent.cpp)
@@ -38,6 +35,7 @@ add_custom_command(OUTPUT ${kernels}
           ../tensor/kernels/digest_terms.hpp ../tensor/kernels/rounding.hpp ../cmake/Kernels.cmake)
 add_custom_target(shardwire_kernels DEPENDS ${kernels})
 add_dependencies(shardwire_transport shardwire_kernels)
+target_include_directories(shardwire_transport PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 shardwire_find_sources(with_toolkit cuda)
 list(REMOVE_ITEM with_toolkit cuda/absent.cpp)
 target_sources(shardwire_transport PRIVATE ${with_toolkit})

@@ -1,6 +1,6 @@
 #include "shardwire/transport/backend.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
 
 namespace shardwire {

@@ -4,14 +4,14 @@
 #include <array>
 #include <mutex>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/backend.hpp"
 
 namespace shardwire {
 namespace {
 
 /// A setting's value, and the purposes of connections that belong to no back end.
-constexpr std::array<std::string_view, 5> reserved{"auto", "calls", "link", "service", "staging"};
+constexpr std::array<std::string_view, 2> reserved{"auto", "link"};
 
 struct registry {
   std::mutex mutex;
@@ -46,6 +46,7 @@ expected<void> register_backend(std::string name, backend_maker make) {
   if (all.find(name) != all.backends.end() ||
       std::count(reserved.begin(), reserved.end(), name) > 0)
     return fail(errc::invalid_argument, "the name {} is taken; give the back end another", name);
+  add_transport_name(name);
   all.backends.insert(all.find("verbs"), {std::move(name), std::move(make)});
   return {};
 }

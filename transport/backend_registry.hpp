@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "shardwire/transport/backend.hpp"
-#include "shardwire/transport/buffer.hpp"
-#include "shardwire/transport/guard_table.hpp"
+#include "shardwire/transport/buffers/buffer.hpp"
+#include "shardwire/transport/buffers/generation_table.hpp"
 
 namespace shardwire {
 
@@ -72,7 +72,7 @@ private:
   backend_list backends_;
   std::function<void(uint64_t)> on_revoke_;
   mutable std::mutex mutex_;
-  guard_table guards_;
+  generation_table guards_;
   std::vector<std::shared_ptr<buffer_record>> slots_;
   uint64_t last_generation_ = 0;
   int64_t live_ = 0;

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "shardwire/cli/console.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

@@ -6,7 +6,7 @@
 
 #include "shardwire/runtime/process_group.hpp"
 #include "shardwire/tensor/core/view.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 

@@ -1,6 +1,6 @@
 #include "gpu_baseline.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 #if SHARDWIRE_WITH_CUDA
 #include "shardwire/transport/cuda/driver.hpp"

@@ -8,8 +8,8 @@
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "table_workload.hpp"
 
 namespace shardwire {

@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "benchmarks.hpp"
-#include "shardwire/actors/sync/staging.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire {
@@ -69,7 +69,7 @@ struct plan_trial {
     for (const auto& one : sources)
       offers.push_back(&one);
     plan_options options;
-    options.shortest_direct_runs.assign(source_count, sync::shortest_direct_run("verbs", true));
+    options.shortest_direct_runs.assign(source_count, shortest_direct_run("verbs", true));
     options.ignore.emplace();
     ::malloc_trim(0); // A real plan is made once, in memory that it has to fault in.
     auto started = std::chrono::steady_clock::now();

@@ -4,9 +4,9 @@
 #include <random>
 
 #include "benchmarks.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/engine.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/transport/engine/engine.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "system_calls.hpp"
 
 namespace shardwire {

@@ -8,9 +8,9 @@
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/sample_model.hpp"
 #include "shardwire/runtime/calls/call_results.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -11,8 +11,8 @@
 #include <atomic>
 #include <thread>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 namespace {

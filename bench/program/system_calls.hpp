@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

@@ -9,10 +9,10 @@
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/tables/table_json.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "table_workload.hpp"
 
 namespace shardwire {

@@ -2,11 +2,11 @@
 
 #include <iostream>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/transport/cuda/sharing.hpp"
-#include "shardwire/transport/engine.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/transport/engine/engine.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/tensor/json.hpp"
-#include "shardwire/transport/settings.hpp"
+#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/settings.hpp"
 
 namespace shardwire {
 

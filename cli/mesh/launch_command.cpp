@@ -4,7 +4,7 @@
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/launch/launch_plan.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -8,7 +8,7 @@
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_record.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

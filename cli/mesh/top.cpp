@@ -10,8 +10,8 @@
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

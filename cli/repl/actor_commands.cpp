@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "shardwire/cli/repl/session.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::repl {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "shardwire/cli/repl/session.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::repl {
 namespace {

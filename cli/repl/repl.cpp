@@ -6,9 +6,9 @@
 
 #include "shardwire/cli/repl/line_editor.hpp"
 #include "shardwire/cli/repl/session.hpp"
-#include "shardwire/runtime/line_reader.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/system/line_reader.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::repl {
 namespace {

@@ -3,8 +3,8 @@
 #include "shardwire/cli/repl/session.hpp"
 #include "shardwire/cli/repl/tensor_text.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::repl {
 namespace {

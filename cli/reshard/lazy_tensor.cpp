@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardwire/cli/reshard/reference_cast.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 
 namespace shardwire {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

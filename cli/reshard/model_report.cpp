@@ -7,7 +7,7 @@
 #include "shardwire/cli/console.hpp"
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/layout/layout_report.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <bit>
 
-#include "shardwire/actors/sync/source_set.hpp"
-#include "shardwire/actors/sync/staging.hpp"
+#include "shardwire/services/sync/reader/source_set.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 #include "shardwire/cli/console.hpp"
 #include "shardwire/cli/reshard/representatives.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
@@ -27,10 +27,10 @@ expected<void> for_each_rank(const checkpoint& model, const layout& where, Use u
     SHARDWIRE_CHECK(check_interrupt());
     SHARDWIRE_TRY(tensors, local_tensors(model, where, groups, rank));
     std::vector<view> memory;
-    intptr_t address = sync::aligned_for_any_dtype(1);
+    intptr_t address = aligned_for_any_dtype(1);
     for (const auto& one : tensors) {
       memory.push_back({std::bit_cast<std::byte*>(address), one.memory, owner});
-      address += sync::aligned_for_any_dtype(one.memory.bytes());
+      address += aligned_for_any_dtype(one.memory.bytes());
     }
     SHARDWIRE_CHECK(use(rank, weights_of(model, tensors, memory)));
   }
@@ -39,11 +39,11 @@ expected<void> for_each_rank(const checkpoint& model, const layout& where, Use u
 
 class tally {
 public:
-  tally(const representatives& chosen, std::string transport, sync::staging_plan sizes)
+  tally(const representatives& chosen, std::string transport, staging_plan sizes)
       : transport_(std::move(transport)), sizes_(sizes) {
     for (size_t i = 0; i < chosen.counts.size(); ++i)
       counts_[chosen.model.tensors[i].name] = chosen.counts[i];
-    figures.shortest_direct_run = sync::shortest_direct_run(transport_, true);
+    figures.shortest_direct_run = shortest_direct_run(transport_, true);
   }
 
   expected<void> add_source(const weights& held) {
@@ -68,13 +68,13 @@ public:
         twins_.try_emplace(sync::signature_of(wanted.contents), rank).first->second);
     figures.destination_staging.push_back(0);
     for (auto& form : made.forms)
-      if (sync::is_cast_by_reader(form.from, form.to, transport_, true))
+      if (is_cast_by_reader(form.from, form.to, transport_, true))
         form.why = pack_reason::none;
     dims runs;
     for (const auto& form : made.forms)
       runs.push_back(form.why == pack_reason::none
                          ? copy_pattern::between(form.from, form.to).runs()
-                         : sync::runs_of(form.to));
+                         : runs_of(form.to));
     for (size_t source = 0; source < offers.size(); ++source)
       add_pair(source, made, wanted.contents, runs);
     return {};
@@ -98,7 +98,7 @@ private:
     if (!is_packed)
       return reads;
     auto slots = per(sizes_.slot_bytes); // Each takes a request to fill it.
-    if (!sync::needs_landing(transport_, all.bytes, all.runs))
+    if (!needs_landing(transport_, all.bytes, all.runs))
       return slots + std::max(slots, reads);
     figures.destination_staging.back() = sizes_.landing_slots * sizes_.slot_bytes;
     return 2 * slots;
@@ -128,7 +128,7 @@ private:
   }
 
   std::string transport_;
-  sync::staging_plan sizes_;
+  staging_plan sizes_;
   std::unordered_map<std::string, int64_t> counts_;
   std::vector<catalog> sources_;
   std::map<std::string, size_t> twins_;
@@ -172,7 +172,7 @@ expected<plan_figures> work_out_plan(const checkpoint& model, const layout_pair&
     return fail(errc::invalid_argument,
                 "{} sources and {} destinations make too large a matrix; plan for one replica",
                 sources, destinations);
-  SHARDWIRE_TRY(sizes, sync::staging_plan::within(staging_budget));
+  SHARDWIRE_TRY(sizes, staging_plan::within(staging_budget));
   auto shards = std::max<int64_t>(std::ssize(model.tensors) * (sources + destinations), 1);
   SHARDWIRE_TRY(chosen,
                 choose_representatives(model, layouts, most_shards / static_cast<double>(shards)));

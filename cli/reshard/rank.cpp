@@ -5,7 +5,7 @@
 #include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/rank_protocol.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -6,9 +6,9 @@
 #include "shardwire/cli/console.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardwire/cli/reshard/rank_protocol.hpp"
-#include "shardwire/transport/settings.hpp"
+#include "shardwire/base/settings.hpp"
 
 namespace shardwire {
 

@@ -5,10 +5,10 @@
 
 #include <string>
 
-#include "shardwire/actors/subscriber.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
 #include "shardwire/cli/reshard/rank_assignment.hpp"
 #include "shardwire/tensor/io/rank_metadata.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 

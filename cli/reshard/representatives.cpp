@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "shardwire/cli/reshard/rank_protocol.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {

@@ -4,8 +4,8 @@
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/reshard/hf_export.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -8,9 +8,9 @@
 #include "shardwire/cli/peak_memory.hpp"
 #include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/gpu.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,6 +1,6 @@
 #include "shardwire/cli/reshard/reshard_request.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

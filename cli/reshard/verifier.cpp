@@ -7,7 +7,7 @@
 #include <xxhash.h>
 
 #include "shardwire/cli/reshard/lazy_tensor.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {

@@ -16,7 +16,7 @@ struct python_actor {
   }
 
   std::shared_ptr<mailbox> box;
-  std::shared_ptr<parcel_office> office;
+  std::shared_ptr<attachment_service> office;
   int device = -1;
   json description;
 };
@@ -31,7 +31,7 @@ T or_refuse(expected<T> result) {
 actor_type type_of(void* object) {
   const auto& description = static_cast<python_actor*>(object)->description;
   actor_type type{.label = "python:" + description.at("class").get<std::string>()};
-  type.returns_at_once = [](std::string_view arguments) { return !may_have_parcel(arguments); };
+  type.returns_at_once = [](std::string_view arguments) { return !may_have_attachment(arguments); };
   for (const auto& [name, parameters] : description.at("endpoints").get<json::object_t>())
     type.endpoints[name] = {
         parameters,
@@ -47,16 +47,16 @@ actor_type type_of(void* object) {
 }
 
 /// A rank that another launcher started has no keeper, and is not respawned.
-std::optional<parcel_cache> cache_of(const actor_context& context) {
+std::optional<attachment_cache> cache_of(const actor_context& context) {
   const auto& record = mesh_access::directory(context.procs)->record;
   if (record.keepers.empty())
     return std::nullopt;
   auto rank = context.peers.processes().at(context.rank);
-  return parcel_cache{record.keepers[record.keeper_of(rank)], rank};
+  return attachment_cache{record.keepers[record.keeper_of(rank)], rank};
 }
 
 actor_types python_types(const std::shared_ptr<mailbox>& makers,
-                         const std::shared_ptr<parcel_office>& office) {
+                         const std::shared_ptr<attachment_service>& office) {
   actor_types types;
   auto& type = types.by_name["python"];
   type.of_object = type_of;
@@ -88,7 +88,7 @@ actor_types python_types(const std::shared_ptr<mailbox>& makers,
 
 void bind_hosting(nb::module_& core) {
   core.def("join_mesh", [](const runtime_object& runtime, const mailbox_object& makers) {
-    return wrap(join_mesh(runtime->wire, python_types(*makers, runtime->parcels)),
+    return wrap(join_mesh(runtime->wire, python_types(*makers, runtime->attachments)),
                 [](const membership& joined) { return nb::cast(wrap(joined.ended)); });
   });
 }

@@ -8,8 +8,8 @@
 #include <functional>
 #include <memory>
 
-#include "shardwire/transport/forks.hpp"
-#include "shardwire/transport/future.hpp"
+#include "shardwire/base/system/forks.hpp"
+#include "shardwire/base/async/future.hpp"
 
 namespace shardwire::python {
 

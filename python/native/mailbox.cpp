@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::python {
 

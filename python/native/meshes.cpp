@@ -6,14 +6,14 @@
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::python {
 namespace {
 
 using namespace nb::literals;
 
-using parcel_object = own<parcel>;
+using attachment_object = own<attachment>;
 
 template <class Mesh>
 nb::object to_object(const Mesh& mesh) {
@@ -55,12 +55,12 @@ auto bind_basic_mesh(nb::module_& core, const char* name) {
       });
 }
 
-/// One message on its way. Its parcel lives until every callee has answered.
+/// One message on its way. Its attachment lives until every callee has answered.
 struct sending {
-  sending(const runtime_object& runtime, nb::handle value, const parcel_object* packed)
-      : office(runtime->parcels),
+  sending(const runtime_object& runtime, nb::handle value, const attachment_object* packed)
+      : office(runtime->attachments),
         arguments(from_python(value)),
-        kept(packed != nullptr ? **packed : parcel{}) {
+        kept(packed != nullptr ? **packed : attachment{}) {
     kept.attach_to(arguments);
     if (arguments.contains("$python")) // So that a large result is freed if this process is lost.
       arguments["caller"] = runtime->wire.address().incarnation;
@@ -72,9 +72,9 @@ struct sending {
     });
   }
 
-  std::shared_ptr<parcel_office> office;
+  std::shared_ptr<attachment_service> office;
   json arguments;
-  parcel kept;
+  attachment kept;
 };
 
 using ranked_answers = std::vector<std::pair<int64_t, expected<message>>>;
@@ -122,10 +122,10 @@ void def_sender(nb::class_<own<actor_mesh>>& type, const char* name, Send send) 
   type.def(
       name,
       [send](const own<actor_mesh>& self, const runtime_object& runtime,
-             const std::string& endpoint, nb::handle value, const parcel_object* packed) {
+             const std::string& endpoint, nb::handle value, const attachment_object* packed) {
         return send(*self, endpoint, sending{runtime, value, packed});
       },
-      "runtime"_a, "endpoint"_a, "value"_a.none(), "parcel"_a.none());
+      "runtime"_a, "endpoint"_a, "value"_a.none(), "attachment"_a.none());
 }
 
 void bind_actor_mesh(nb::module_& core) {
@@ -151,7 +151,7 @@ void bind_actor_mesh(nb::module_& core) {
     return all;
   });
   def_sender(type, "broadcast", [](mesh_type mesh, text endpoint, const sending& out) {
-    return wrap(mesh.broadcast(endpoint, out.arguments, std::make_shared<parcel>(out.kept)));
+    return wrap(mesh.broadcast(endpoint, out.arguments, std::make_shared<attachment>(out.kept)));
   });
 }
 
@@ -169,11 +169,11 @@ void bind_proc_mesh(nb::module_& core) {
       .def(
           "spawn",
           [](self_type self, const runtime_object& runtime, text name, text type, nb::handle value,
-             const parcel_object* packed) {
+             const attachment_object* packed) {
             return wrap(self->spawn(name, type, sending{runtime, value, packed}.arguments),
                         to_object<actor_mesh>);
           },
-          "runtime"_a, "name"_a, "type"_a, "value"_a.none(), "parcel"_a.none())
+          "runtime"_a, "name"_a, "type"_a, "value"_a.none(), "attachment"_a.none())
       .def("actors", [](self_type self,
                         text name) { return wrap(self->actors(name), to_object<actor_mesh>); })
       .def("list_actors",
@@ -223,26 +223,26 @@ expected<launch_options> launch_options_of(const json& given) try {
               problem.what());
 }
 
-parcel_object pack(const runtime_object& runtime,
+attachment_object pack(const runtime_object& runtime,
                    const std::vector<std::pair<const tensor_object*, intptr_t>>& given,
                    bool is_for_other_hosts) {
   std::vector<std::pair<view, gpu_stream>> tensors;
   tensors.reserve(given.size());
   for (auto [tensor, stream] : given)
     tensors.emplace_back((*tensor)->memory, stream_at(stream));
-  return parcel_object{or_raise(without_gil(
-      [&, &office = *runtime->parcels] { return office.pack(tensors, is_for_other_hosts); }))};
+  return attachment_object{or_raise(without_gil(
+      [&, &office = *runtime->attachments] { return office.pack(tensors, is_for_other_hosts); }))};
 }
 
 } // namespace
 
 void bind_meshes(nb::module_& core) {
-  nb::class_<parcel_object>(core, "Parcel")
+  nb::class_<attachment_object>(core, "Attachment")
       .def_static("pack", pack)
-      .def("leave_with", [](const parcel_object& self, const runtime_object& runtime,
+      .def("leave_with", [](const attachment_object& self, const runtime_object& runtime,
                             nb::handle value, uint64_t caller) {
         auto answer = from_python(value);
-        runtime->parcels->hold_for_pickup(*self, caller).attach_to(answer);
+        runtime->attachments->hold_for_pickup(*self, caller).attach_to(answer);
         return to_python(answer);
       });
   bind_actor_mesh(core);

@@ -3,8 +3,8 @@
 #include "objects.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/member/placement.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/net/sockets.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -27,10 +27,10 @@ expected<running> start(const std::map<std::string, std::string>& changes, bool 
   if (is_for_other_hosts && may_listen_widely)
     options.listen = any_address();
   auto hosted = std::make_unique<hosted_runtime>(options);
-  SHARDWIRE_TRY(parcels, parcel_office::open(hosted->wire, may_listen_widely));
+  SHARDWIRE_TRY(attachments, attachment_service::open(hosted->wire, may_listen_widely));
   auto wire = hosted->wire.ref();
   // Only `close` ends it. A process that skips that is about to end anyway.
-  return running{wire, parcels, [whole = hosted.release()] { delete whole; }};
+  return running{wire, attachments, [whole = hosted.release()] { delete whole; }};
 }
 
 void bind_runtime(nb::module_& core) {

@@ -67,7 +67,7 @@ future_object wrap(const future<T>& pending) {
 /// A runtime and the actor system that it alone uses.
 struct running {
   runtime_ref wire;
-  std::shared_ptr<parcel_office> parcels;
+  std::shared_ptr<attachment_service> attachments;
   std::function<void()> close;
 };
 

@@ -3,9 +3,9 @@
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
-#include "shardwire/actors/store/exit_lines.hpp"
+#include "shardwire/services/store/exit_lines.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::python {
 namespace {

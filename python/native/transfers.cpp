@@ -2,7 +2,7 @@
 
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/allocation_scanner.hpp"
 
 namespace shardwire::python {

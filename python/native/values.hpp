@@ -4,7 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire::python {
 

@@ -126,10 +126,10 @@ class Endpoint:
 
         If it fails on a rank later, that rank's next answer to this process is the error.
         """
-        runtime, name, value, parcel = self._message(args, kwargs)
+        runtime, name, value, attachment = self._message(args, kwargs)
         if self._is_python:
             value["unheard"] = True
-        return Future(self._mesh.broadcast(runtime, name, value, parcel), result_of)
+        return Future(self._mesh.broadcast(runtime, name, value, attachment), result_of)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Calls every rank, and gives their results as they come."""
@@ -137,7 +137,7 @@ class Endpoint:
 
     def _message(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_core.Runtime, str, Any, _core.Parcel | None]:
+    ) -> tuple[_core.Runtime, str, Any, _core.Attachment | None]:
         runtime = _runtime.current().native
         if self._is_python:
             return runtime, self._name, *_messages.pack((args, kwargs), to=self._mesh)

@@ -57,10 +57,10 @@ class _Call:
         elif not self._is_pickled:
             self._request.answer(_messages.to_plain(result))
         else:
-            value, parcel = _messages.pack(result)
+            value, attachment = _messages.pack(result)
             runtime = _runtime.current().native
-            if parcel:
-                value = parcel.leave_with(runtime, value, self._value["caller"])
+            if attachment:
+                value = attachment.leave_with(runtime, value, self._value["caller"])
             self._request.answer(value)
 
     def fail(self, failure: BaseException) -> None:

@@ -23,7 +23,7 @@ _SMALLEST_BUFFER_APART = 1024
 
 class Packed(NamedTuple):
     value: Any
-    parcel: _core.Parcel | None = None
+    attachment: _core.Attachment | None = None
 
 
 def _rebuild_tensor(memory: _core.Tensor, requires_grad: bool, is_parameter: bool) -> Any:
@@ -133,8 +133,8 @@ def pack(
     pieces.append(borrow(pickled))
     streams = [(memory, current_stream([gpu])) for memory, gpu in pieces]
     is_for_other_hosts = to is not None and not all(map(_is_this_host, to.hosts))
-    parcel = _core.Parcel.pack(_runtime.current().native, streams, is_for_other_hosts)
-    return Packed({"$python": None, "typed": typed}, parcel)
+    attachment = _core.Attachment.pack(_runtime.current().native, streams, is_for_other_hosts)
+    return Packed({"$python": None, "typed": typed}, attachment)
 
 
 def unpack(value: Mapping[str, Any], pieces: list[_core.Tensor]) -> Any:

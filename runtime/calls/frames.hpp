@@ -1,42 +1,58 @@
 #pragma once
 
-// Calls on the wire. A caller dials one connection to each callee, and numbers its calls on it from
-// 1. A call may arrive by way of other callees, but its answer always takes that connection.
+// Calls on the wire. A caller numbers its calls on its link to each callee from 1. A call may arrive
+// by way of other callees, but its answer always takes that link.
 
 #include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/transport/peer.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/net/peer.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire::calls {
 
-inline const std::string purpose = "calls";
-
-/// One callee's place in a call that goes through a tree.
-struct stop {
-  peer_id peer;
-  uint64_t session = 0; ///< The id of the caller's connection to it; 0 for the one that this is on.
-  uint64_t number = 0;
-
-  static void fields(auto& self, auto& visit) { visit(self.peer, self.session, self.number); }
+/// The last byte of a message on `topic::calls`.
+enum class frame_kind : uint8_t {
+  call,    ///< A `call_frame`, and then the encoded `call_request`.
+  receipt, ///< How many calls have arrived.
 };
 
-struct call_frame {
-  uint64_t session = 0;
+/// One call's place on its caller's link to one callee.
+struct call_id {
+  uint64_t caller = 0; ///< Its incarnation.
+  uint64_t link = 0;   ///< The id of that link; 0 for the one that the frame is on.
   uint64_t number = 0;
-  std::vector<stop> onward;
-  std::string letter;
+  uint64_t request = 0; ///< What the link knows the answer by.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.session, self.number, self.onward, self.letter);
+    visit(self.caller, self.link, self.number, self.request);
   }
 };
 
-struct letter {
+/// A callee of a call that goes through a tree.
+struct stop {
+  peer_id peer;
+  call_id id;
+
+  static void fields(auto& self, auto& visit) { visit(self.peer, self.id); }
+};
+
+struct call_frame {
+  call_id id;
+  std::vector<stop> onward;
+
+  static void fields(auto& self, auto& visit) { visit(self.id, self.onward); }
+};
+
+struct call_request {
   std::string actor;
   std::string endpoint;
   std::string arguments;
 
   static void fields(auto& self, auto& visit) { visit(self.actor, self.endpoint, self.arguments); }
+};
+
+struct encoded_call {
+  std::string bytes;          ///< Of a `call_request`.
+  int64_t attached_bytes = 0; ///< Of the tensors that the caller keeps until it has the answer.
 };
 
 struct answer {

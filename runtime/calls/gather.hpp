@@ -3,7 +3,8 @@
 // Putting futures together.
 
 #include "shardwire/runtime/calls/call_results.hpp"
-#include "shardwire/transport/future.hpp"
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire {
 
@@ -16,11 +17,6 @@ auto chain(const future<T>& first, const Step& step) {
     step(outcome).on_done([result](const second& last) { result.set(last); });
   });
   return result.get_future();
-}
-
-template <class T>
-future<T> failed_future(error reason) {
-  return future<T>::of(unexpected{std::move(reason)});
 }
 
 using each_result = std::function<void(size_t index, expected<json>)>;

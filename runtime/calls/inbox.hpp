@@ -8,55 +8,48 @@ namespace shardwire::calls {
 /// loop.
 class inbox {
 public:
-  /// A caller's connection. Thread-safe, so that an answer need not wake the loop.
-  struct way_back {
-    std::shared_ptr<control_connection> link;
-    int64_t most_unsent = 0;
-    std::atomic<uint64_t> received = 0;
-    std::atomic<uint64_t> confirmed = 0;
-
-    void confirm();
-  };
-
+  /// Where an answer goes. Thread-safe, so that an answer need not wake the loop.
   struct origin {
-    uint64_t caller = 0; ///< Its incarnation.
-    std::shared_ptr<way_back> way;
-    uint64_t number = 0;
+    link_ptr link;
+    uint64_t request = 0;
+    int64_t most_unsent = 0;
 
     void reply(const answer& said) const;
   };
 
-  using letter_handler = std::function<void(const origin&, letter)>;
+  using call_handler = std::function<void(const origin&, call_request)>;
 
-  inbox(event_loop& loop, std::shared_ptr<outbox> onward, int64_t most_unsent,
-        letter_handler deliver)
-      : loop_(loop),
-        onward_(std::move(onward)),
+  inbox(std::shared_ptr<link_table> links, outbox& onward, int64_t most_unsent, call_handler deliver)
+      : links_(std::move(links)),
+        onward_(onward),
         most_unsent_(most_unsent),
         deliver_(std::move(deliver)) {}
 
-  void accept(connection proved);
-  void close();
-  bool has_caller(uint64_t caller) const;
+  /// False if it cannot be read.
+  bool receive(const link_ptr& from, std::string_view bytes);
 
-  /// Hears of each caller whose connection has ended.
+  void lose(const link_ptr& link);
+  void close();
+  bool has_caller(uint64_t incarnation) const;
+
+  /// Hears of each caller whose link has ended.
   std::function<void(uint64_t caller)> on_loss;
 
 private:
-  struct session {
-    uint64_t caller = 0;
-    std::shared_ptr<way_back> way;
-    std::map<uint64_t, std::string> early; ///< These overtook a call that took the tree.
+  struct caller {
+    uint64_t received = 0;
+    bool needs_receipt = false;
+    /// These overtook a call that took the tree. Each has the number of its request.
+    std::map<uint64_t, std::pair<uint64_t, std::string>> early;
   };
 
-  bool hear(uint64_t id, const control_message& message);
-  bool take(uint64_t id, call_frame frame);
+  void send_receipts();
 
-  event_loop& loop_;
-  std::shared_ptr<outbox> onward_;
+  std::shared_ptr<link_table> links_;
+  outbox& onward_;
   int64_t most_unsent_;
-  letter_handler deliver_;
-  std::unordered_map<uint64_t, session> sessions_;
+  call_handler deliver_;
+  std::map<link_ptr, caller> callers_;
   std::optional<timer> confirmer_;
 };
 

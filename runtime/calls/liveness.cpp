@@ -3,8 +3,8 @@
 namespace shardwire {
 namespace {
 
-/// "wait" is never answered, so the courier keeps pinging for it.
-void watch(const std::shared_ptr<courier>& calls, const peer_id& process, bool is_frozen,
+/// "wait" is never answered, so the endpoint keeps pinging for it.
+void watch(const std::shared_ptr<rpc_endpoint>& calls, const peer_id& process, bool is_frozen,
            std::function<bool(liveness)> changed) {
   calls->ask(process, process_service, is_frozen ? "ping" : "wait")
       .on_done([=, changed = std::move(changed)](const expected<json>& result) {
@@ -27,7 +27,7 @@ void watch(const std::shared_ptr<courier>& calls, const peer_id& process, bool i
 
 } // namespace
 
-void watch_liveness(const std::shared_ptr<courier>& calls, const peer_id& process,
+void watch_liveness(const std::shared_ptr<rpc_endpoint>& calls, const peer_id& process,
                     std::function<bool(liveness)> changed) {
   watch(calls, process, false, std::move(changed));
 }

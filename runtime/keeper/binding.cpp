@@ -7,8 +7,8 @@
 #include <fstream>
 #include <map>
 
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 namespace {

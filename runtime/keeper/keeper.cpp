@@ -6,7 +6,7 @@
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/keeper/rank_specs.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -55,24 +55,24 @@ json news_since(int64_t asked, int64_t now, const std::map<int64_t, kept_rank>& 
 
 } // namespace
 
-keeper::keeper(std::shared_ptr<courier> calls, keeper_orders orders, task released)
+keeper::keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, task released)
     : orders_(std::move(orders)),
       log_(calls->loop()),
       around_{std::move(calls), log_, job_, orders_.token,
               [this](kept_rank& rank) { note_change(rank); }},
       released_(std::move(released)) {
-  around_.calls->serve(keeper_service, [this](const courier::call& asked) { answer(asked); });
-  around_.calls->serve(process_service, [](const courier::call& asked) {
+  around_.calls->serve(keeper_service, [this](const rpc_endpoint::call& asked) { answer(asked); });
+  around_.calls->serve(process_service, [](const rpc_endpoint::call& asked) {
     if (asked.endpoint == "ping")
       asked.reply(json{});
   });
-  around_.calls->serve(arguments_service, [this](const courier::call& asked) {
+  around_.calls->serve(arguments_service, [this](const rpc_endpoint::call& asked) {
     asked.reply(arguments_.answer(asked));
   });
   around_.calls->on_loss([this](uint64_t caller) { lose(caller); });
 }
 
-void keeper::answer(const courier::call& asked) {
+void keeper::answer(const rpc_endpoint::call& asked) {
   const auto& endpoint = asked.endpoint;
   auto arguments = asked.arguments();
   if (asked.caller == owner_)
@@ -136,7 +136,7 @@ expected<json> keeper::answer_rank(const std::string& endpoint, const json& argu
   return json{};
 }
 
-expected<json> keeper::start(const courier::call& asked) {
+expected<json> keeper::start(const rpc_endpoint::call& asked) {
   if (!ranks_.empty() || is_ending_)
     return fail(errc::invalid_argument, "this keeper has had its job; launch another");
   job_ = asked.arguments();

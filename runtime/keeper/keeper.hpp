@@ -9,7 +9,7 @@ namespace shardwire {
 class keeper {
 public:
   /// `released` runs when the mesh is detached from its launcher.
-  keeper(std::shared_ptr<courier> calls, keeper_orders orders, task released);
+  keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, task released);
 
   future<void> ended() const { return ended_.get_future(); }
 
@@ -19,9 +19,9 @@ public:
   void reap_children();
 
 private:
-  void answer(const courier::call& asked);
+  void answer(const rpc_endpoint::call& asked);
   expected<json> answer_rank(const std::string& endpoint, const json& arguments);
-  expected<json> start(const courier::call& asked);
+  expected<json> start(const rpc_endpoint::call& asked);
   void lose(uint64_t caller);
   void give_up_on_owner();
   void note_change(kept_rank& rank);
@@ -43,7 +43,7 @@ private:
   bool is_hurried_ = false;
   int64_t version_ = 1;
   /// For each watcher, its open question, unless it has yet to ask again.
-  std::map<uint64_t, std::optional<courier::call>> watchers_;
+  std::map<uint64_t, std::optional<rpc_endpoint::call>> watchers_;
   std::optional<timer> news_timer_;
   std::optional<timer> owners_grace_;
   /// From when it ends whether or not its ranks have gone and its news has been heard.

@@ -10,9 +10,9 @@
 
 #include "shardwire/runtime/keeper/keeper.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/net/sockets.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 
 namespace shardwire {
 namespace {
@@ -108,7 +108,7 @@ void kill_orphans() {
 /// Tells the keeper of signals, and of the end of standard input.
 class senses {
 public:
-  senses(const std::shared_ptr<courier>& calls, keeper_orders orders, const sigset_t& signals,
+  senses(const std::shared_ptr<rpc_endpoint>& calls, keeper_orders orders, const sigset_t& signals,
          unique_fd parent)
       : service(calls, std::move(orders), [this] { release(); }),
         parent_(std::move(parent)),
@@ -161,7 +161,7 @@ expected<void> run_keeper() {
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  SHARDWIRE_TRY(office, post_office::open(options));
+  SHARDWIRE_TRY(office, standalone_endpoint::open(options));
   auto& loop = office->calls->loop();
   std::optional<senses> running;
   loop.run_and_wait([&] { running.emplace(office->calls, orders, signals, std::move(parent)); });

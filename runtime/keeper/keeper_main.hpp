@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

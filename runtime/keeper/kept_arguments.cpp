@@ -2,22 +2,22 @@
 
 #include <sstream>
 
-#include "shardwire/runtime/calls/parcels.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/runtime/calls/attachments.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
 
-std::set<int64_t> parcels_of_actors(const json& orders) {
+std::set<int64_t> attachments_of_actors(const json& orders) {
   std::set<int64_t> ids;
   for (const auto& order : orders)
-    ids.insert(parcel_id(order.at("arguments")));
+    ids.insert(attachment_id(order.at("arguments")));
   return ids;
 }
 
 } // namespace
 
-expected<json> kept_arguments::answer(const courier::call& asked) {
+expected<json> kept_arguments::answer(const rpc_endpoint::call& asked) {
   std::string verb;
   int64_t id = 0;
   int64_t rank = 0;
@@ -44,17 +44,17 @@ expected<json> kept_arguments::answer(const courier::call& asked) {
 }
 
 void kept_arguments::note_actors(int64_t rank, const json& before, const json& now) {
-  auto needed = parcels_of_actors(now);
+  auto needed = attachments_of_actors(now);
   for (auto id : needed)
     if (auto found = copies_.find(id); found != copies_.end())
       found->second.ranks_with_actor.insert(rank);
-  for (auto id : parcels_of_actors(before))
+  for (auto id : attachments_of_actors(before))
     if (!needed.contains(id))
       release(id, rank);
 }
 
 void kept_arguments::keep_only(int64_t rank, const json& actors) {
-  auto needed = parcels_of_actors(actors);
+  auto needed = attachments_of_actors(actors);
   for (auto next = copies_.begin(); next != copies_.end();)
     if (auto id = (next++)->first; !needed.contains(id))
       release(id, rank);

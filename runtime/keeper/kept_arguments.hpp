@@ -2,21 +2,21 @@
 
 #include <set>
 
-#include "shardwire/runtime/calls/courier.hpp"
+#include "shardwire/runtime/calls/rpc_endpoint.hpp"
 
 namespace shardwire {
 
-/// The bytes of constructors' parcels, for the later lives of a host's ranks. Ranks that were given
-/// the same parcel share one copy. It lives on the loop.
+/// The bytes of constructors' attachments, for the later lives of a host's ranks. Ranks that were given
+/// the same attachment share one copy. It lives on the loop.
 class kept_arguments {
 public:
   /// For `arguments_service`.
-  expected<json> answer(const courier::call& asked);
+  expected<json> answer(const rpc_endpoint::call& asked);
 
-  /// Lets go of the parcels of actors that a rank has stopped. Both are lists of spawn orders.
+  /// Lets go of the attachments of actors that a rank has stopped. Both are lists of spawn orders.
   void note_actors(int64_t rank, const json& before, const json& now);
 
-  /// Lets go of the parcels of actors that a rank's last life did not finish making.
+  /// Lets go of the attachments of actors that a rank's last life did not finish making.
   void keep_only(int64_t rank, const json& actors);
 
 private:

@@ -4,7 +4,7 @@
 
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -9,7 +9,7 @@ namespace shardwire {
 class kept_rank {
 public:
   struct surroundings {
-    std::shared_ptr<courier> calls;
+    std::shared_ptr<rpc_endpoint> calls;
     output_log& log;
     const keeper_job& job;
     std::string token;

@@ -19,7 +19,7 @@ void output_log::add(rank_line line) {
     sender_.emplace(loop_, std::chrono::milliseconds{2}, [this] { send(); });
 }
 
-void output_log::follow(const courier::call& asked) {
+void output_log::follow(const rpc_endpoint::call& asked) {
   follower who{asked.caller, asked.arguments().at("follower")};
   int64_t next = asked.arguments().at("next");
   followers_[who] = next < 0 ? end() : next;

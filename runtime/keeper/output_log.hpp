@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "shardwire/runtime/calls/courier.hpp"
+#include "shardwire/runtime/calls/rpc_endpoint.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
 
 namespace shardwire {
@@ -15,7 +15,7 @@ public:
   void add(rank_line line);
 
   /// Answers with the lines from a number on, once there are any. -1 begins with the next line.
-  void follow(const courier::call& asked);
+  void follow(const rpc_endpoint::call& asked);
   void forget(uint64_t caller);
 
   /// The owner misses no line: ranks wait for it, as they would for a terminal. 0 is nobody.
@@ -41,7 +41,7 @@ private:
   int64_t bytes_ = 0;
   uint64_t owner_ = 0;
   std::map<follower, int64_t> followers_; ///< The next line that each wants.
-  std::map<follower, courier::call> waiting_;
+  std::map<follower, rpc_endpoint::call> waiting_;
   std::vector<task> paused_;
   std::optional<timer> sender_;
 };

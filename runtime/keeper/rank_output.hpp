@@ -3,7 +3,7 @@
 #include <array>
 
 #include "shardwire/runtime/keeper/output_log.hpp"
-#include "shardwire/runtime/line_reader.hpp"
+#include "shardwire/base/system/line_reader.hpp"
 
 namespace shardwire {
 

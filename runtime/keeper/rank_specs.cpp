@@ -1,8 +1,8 @@
 #include "shardwire/runtime/keeper/rank_specs.hpp"
 
 #include "shardwire/runtime/keeper/binding.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/run.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/services/run.hpp"
 
 namespace shardwire {
 

@@ -4,11 +4,11 @@
 
 #include <csignal>
 
-#include "shardwire/runtime/launch/carriers.hpp"
+#include "shardwire/runtime/launch/launcher_processes.hpp"
 #include "shardwire/runtime/launch/output_follower.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/runtime/mesh/mesh_names.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -17,14 +17,14 @@ using namespace std::chrono_literals;
 using clock = std::chrono::steady_clock;
 
 /// One mesh that this runtime started, and the thread that sees it through.
-class launched_mesh final : public mesh_host::tenant {
+class launched_mesh final : public mesh_host::component {
 public:
   launched_mesh(mesh_host& host, launch_plan plan, launch_options options)
       : host_(host),
         plan_(std::move(plan)),
         options_(std::move(options)),
         output_(host.calls, options_.on_output, options_.fold),
-        carriers_([this](std::string text) {
+        launchers_([this](std::string text) {
           output_.add({-1, true, std::move(text)});
         }) {}
 
@@ -54,8 +54,8 @@ public:
 private:
   void wake() const { ::eventfd_write(wake_->get(), 1); }
 
-  expected<void> pump() {
-    carriers_.pump(wake_->get());
+  expected<void> read_output() {
+    launchers_.read_output(wake_->get());
     eventfd_t count = 0;
     ::eventfd_read(wake_->get(), &count);
     std::lock_guard lock{mutex_};
@@ -66,7 +66,7 @@ private:
   expected<T> wait(const future<T>& pending) {
     pending.on_done([wake = wake_](const auto&) { ::eventfd_write(wake->get(), 1); });
     while (!pending.done())
-      SHARDWIRE_CHECK(pump());
+      SHARDWIRE_CHECK(read_output());
     return pending.get();
   }
 
@@ -84,8 +84,8 @@ private:
     while (greeted_ < keepers.size()) {
       if (!since && (options_.on != launcher::slurm || greeted_ > 0))
         since = clock::now();
-      SHARDWIRE_CHECK(pump());
-      for (const auto& [index, address, port] : carriers_.take_greetings()) {
+      SHARDWIRE_CHECK(read_output());
+      for (const auto& [index, address, port] : launchers_.take_greetings()) {
         if (index < 0 || index >= std::ssize(keepers) || keepers[index].incarnation != 0)
           return fail(
               errc::invalid_argument,
@@ -94,7 +94,7 @@ private:
         plan_.job.torch_port = index == 0 && options_.torch_env ? port : plan_.job.torch_port;
         ++greeted_;
       }
-      SHARDWIRE_CHECK(carriers_.check());
+      SHARDWIRE_CHECK(launchers_.check());
       if (since && greeted_ < keepers.size() && clock::now() - *since > options_.start_timeout)
         return fail(errc::deadline,
                     "{} did not answer within {:g} s; check that it is up, or allow more time",
@@ -113,8 +113,8 @@ private:
     const auto& record = plan_.job.record;
     if (!record.name.empty())
       SHARDWIRE_CHECK(wait(free_name(host_.calls, record.name)));
-    for (const auto& spec : plan_.carriers)
-      SHARDWIRE_CHECK(carriers_.start(spec, options_.detach));
+    for (const auto& spec : plan_.launchers)
+      SHARDWIRE_CHECK(launchers_.start(spec, options_.detach));
     SHARDWIRE_CHECK(await_greetings());
     if (!record.name.empty())
       SHARDWIRE_CHECK(mesh_files::store(record));
@@ -128,20 +128,20 @@ private:
     return procs;
   }
 
-  bool await_carriers(duration patience) {
-    for (auto deadline = clock::now() + patience; !carriers_.are_gone() && clock::now() < deadline;)
-      carriers_.pump();
-    return carriers_.are_gone();
+  bool await_launchers(duration patience) {
+    for (auto deadline = clock::now() + patience; !launchers_.are_gone() && clock::now() < deadline;)
+      launchers_.read_output();
+    return launchers_.are_gone();
   }
 
   void end_mesh() {
-    carriers_.hang_up();
+    launchers_.hang_up();
     // One that waits in a queue or for a host reads no input.
-    if (greeted_ < plan_.job.record.keepers.size() || !await_carriers(4s))
-      carriers_.signal(SIGTERM);
-    if (!await_carriers(1s))
-      carriers_.signal(SIGKILL);
-    await_carriers(1s);
+    if (greeted_ < plan_.job.record.keepers.size() || !await_launchers(4s))
+      launchers_.signal(SIGTERM);
+    if (!await_launchers(1s))
+      launchers_.signal(SIGKILL);
+    await_launchers(1s);
     if (!options_.name.empty())
       mesh_files::remove(plan_.job.record);
   }
@@ -151,7 +151,7 @@ private:
     if (started)
       result.set(started);
     bool is_detached = started && options_.detach;
-    while (started && (is_detached ? !output_.is_over() : !carriers_.are_gone()) && pump()) {
+    while (started && (is_detached ? !output_.is_over() : !launchers_.are_gone()) && read_output()) {
     }
     if (!is_detached)
       end_mesh();
@@ -169,7 +169,7 @@ private:
   launch_plan plan_;
   launch_options options_;
   output_follower output_;
-  carriers carriers_;
+  launcher_processes launchers_;
   size_t greeted_ = 0;
   std::shared_ptr<unique_fd> wake_ =
       std::make_shared<unique_fd>(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));

@@ -2,9 +2,9 @@
 
 #include "shardwire/runtime/member/placement.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {
@@ -140,10 +140,10 @@ expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& o
   plan.job.is_detached = options.detach;
   auto keeper = find_keeper_program(options);
   if (options.on == launcher::local)
-    plan.carriers.push_back({"the keeper", {keeper, "keeper"}, orders});
+    plan.launchers.push_back({"the keeper", {keeper, "keeper"}, orders});
   for (const auto& host : options.hosts) {
     // Ranks' hosts are too many to answer prompts for.
-    plan.carriers.push_back(
+    plan.launchers.push_back(
         {"ssh to " + host,
          joined({"ssh", "-T"}, options.launcher_arguments,
                 {"-oBatchMode=yes", "--", host, shell_quoted(keeper) + " keeper"}),
@@ -152,7 +152,7 @@ expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& o
   }
   orders.index = -1;
   if (options.on == launcher::slurm)
-    plan.carriers.push_back(
+    plan.launchers.push_back(
         {"srun",
          joined({"srun", "--job-name=" + (options.name.empty() ? "shardwire" : options.name),
                  "--whole", "--cpu-bind=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"},

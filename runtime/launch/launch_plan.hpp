@@ -6,14 +6,14 @@
 namespace shardwire {
 
 /// A command that starts keepers: one itself, ssh for one, or srun for all.
-struct carrier_spec {
+struct launcher_spec {
   std::string name; ///< For errors.
   std::vector<std::string> arguments;
   keeper_orders orders;
 };
 
 struct launch_plan {
-  std::vector<carrier_spec> carriers;
+  std::vector<launcher_spec> launchers;
   keeper_job job; ///< With one empty address for each keeper.
 };
 

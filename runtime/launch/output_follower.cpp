@@ -2,7 +2,7 @@
 
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/launch/line_folder.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 
@@ -66,7 +66,7 @@ struct output_follower::state : std::enable_shared_from_this<state> {
       handler(shown[i]);
   }
 
-  std::shared_ptr<courier> calls;
+  std::shared_ptr<rpc_endpoint> calls;
   output_handler handler;
   bool folds = true;
   uint64_t id = 0;
@@ -81,7 +81,7 @@ struct output_follower::state : std::enable_shared_from_this<state> {
   bool is_closing = false;
 };
 
-output_follower::output_follower(std::shared_ptr<courier> calls, output_handler handler, bool folds)
+output_follower::output_follower(std::shared_ptr<rpc_endpoint> calls, output_handler handler, bool folds)
     : state_(std::make_shared<state>()) {
   state_->calls = std::move(calls);
   state_->handler = std::move(handler);

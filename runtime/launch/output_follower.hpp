@@ -6,9 +6,9 @@
 namespace shardwire {
 
 /// Brings the ranks' output from their keepers to a handler, on a thread of its own. Thread-safe.
-class output_follower final : public mesh_host::tenant {
+class output_follower final : public mesh_host::component {
 public:
-  output_follower(std::shared_ptr<courier> calls, output_handler handler, bool folds);
+  output_follower(std::shared_ptr<rpc_endpoint> calls, output_handler handler, bool folds);
   ~output_follower() override { finish_closing(); }
 
   /// From line `first` on: 0 for the launcher, or -1 for the next one. Call it once.

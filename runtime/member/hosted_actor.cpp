@@ -1,8 +1,8 @@
 #include "shardwire/runtime/member/hosted_actor.hpp"
 
 #include "shardwire/actors/await.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 
@@ -15,7 +15,7 @@ struct hosted_actor::state {
     tell(receiver, std::make_shared<actor_task>(actor_task{std::move(work)}));
   }
 
-  std::shared_ptr<courier> calls;
+  std::shared_ptr<rpc_endpoint> calls;
   actor_type type;
   actor_context context;
   promise<void> made;
@@ -50,7 +50,7 @@ error current_failure() {
 /// Answers once, and with an error if the actor drops it.
 class open_call {
 public:
-  open_call(std::shared_ptr<state> callee, courier::call taken)
+  open_call(std::shared_ptr<state> callee, rpc_endpoint::call taken)
       : asked(std::move(taken)), callee_(std::move(callee)) {
     ++callee_->backlog;
     callee_->calls->count_call();
@@ -83,7 +83,7 @@ public:
     asked.answer(unexpected{failure}, --callee_->backlog);
   }
 
-  const courier::call asked;
+  const rpc_endpoint::call asked;
 
 private:
   std::shared_ptr<state> callee_;
@@ -157,7 +157,7 @@ private:
 
 } // namespace
 
-hosted_actor::hosted_actor(caf::actor_system& system, std::shared_ptr<courier> calls,
+hosted_actor::hosted_actor(caf::actor_system& system, std::shared_ptr<rpc_endpoint> calls,
                            actor_type type, actor_context context, json arguments)
     : state_(new state{std::move(calls), std::move(type), std::move(context)}) {
   state_->actor = system.spawn<object_actor, caf::detached + caf::hidden>(state_);
@@ -190,7 +190,7 @@ json hosted_actor::describe(const std::string& type_name) const {
           {"endpoints", type.describe_endpoints()}};
 }
 
-void hosted_actor::take(const courier::call& asked) const {
+void hosted_actor::take(const rpc_endpoint::call& asked) const {
   auto work = [own = state_, call = std::make_shared<open_call>(state_, asked)](auto&&...) {
     if (own->is_abandoned)
       return;

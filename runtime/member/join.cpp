@@ -7,7 +7,7 @@
 #include "shardwire/runtime/member/tensor_actor.hpp"
 #include "shardwire/runtime/member/volume_actor.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 /// What a rank learns before it opens: the record, and the actors of its last life.
 using welcome = std::pair<mesh_record, json>;
 
-json card_of(const rank_placement& own, const courier& calls) {
+json card_of(const rank_placement& own, const rpc_endpoint& calls) {
   return {{"rank", own.rank}, {"generation", own.generation}, {"address", calls.self()}};
 }
 

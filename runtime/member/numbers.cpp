@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 
 namespace shardwire {

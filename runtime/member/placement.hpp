@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "shardwire/transport/peer.hpp"
+#include "shardwire/net/peer.hpp"
 
 namespace shardwire {
 

@@ -1,9 +1,9 @@
 #include "shardwire/runtime/member/process_agent.hpp"
 
-#include "shardwire/actors/store/exit_lines.hpp"
+#include "shardwire/services/store/exit_lines.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {
@@ -28,7 +28,7 @@ process_agent::process_agent(runtime_ref wire, const mesh_host& host, actor_type
 void process_agent::open(const json& earlier) {
   if (ended().done())
     return;
-  calls_->serve(process_service, [self = shared_from_this()](const courier::call& asked) {
+  calls_->serve(process_service, [self = shared_from_this()](const rpc_endpoint::call& asked) {
     if (asked.endpoint != "wait")
       self->answer(asked.endpoint, asked.arguments()).on_done([asked](const auto& said) {
         asked.reply(said);
@@ -128,7 +128,7 @@ expected<hosted_actor> process_agent::make_actor(const json& order) {
                      {wire_, peers, rank, procs_, own_.rank, own_.generation, own_.device},
                      order.at("arguments")};
   actors_.push_back({order, actor});
-  calls_->serve(name, [actor](const courier::call& asked) { actor.take(asked); });
+  calls_->serve(name, [actor](const rpc_endpoint::call& asked) { actor.take(asked); });
   return actor;
 }
 

@@ -14,7 +14,7 @@ struct rank_identity {
 
 /// Makes and ends a process's actors, and answers questions about the process. It lives on the
 /// loop.
-class process_agent final : public mesh_host::tenant,
+class process_agent final : public mesh_host::component,
                             public std::enable_shared_from_this<process_agent> {
 public:
   process_agent(runtime_ref wire, const mesh_host& host, actor_types types, proc_mesh procs,
@@ -29,7 +29,7 @@ public:
   void finish_closing() override;
 
 private:
-  struct resident_object {
+  struct hosted_object {
     json order;
     hosted_actor actor;
     bool is_made = false; ///< In this life or an earlier one.
@@ -44,13 +44,13 @@ private:
 
   runtime_ref wire_;
   caf::actor_system& system_;
-  std::shared_ptr<courier> calls_;
+  std::shared_ptr<rpc_endpoint> calls_;
   std::shared_ptr<logger> log_;
   std::shared_ptr<std::atomic<bool>> has_stuck_actors_;
   actor_types types_;
   proc_mesh procs_;
   rank_identity own_;
-  std::vector<resident_object> actors_; ///< Oldest first.
+  std::vector<hosted_object> actors_; ///< Oldest first.
   std::vector<hosted_actor> stopping_;
   promise<void> ended_;
 };

@@ -2,8 +2,8 @@
 
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/mesh/mesh_names.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {
@@ -13,14 +13,14 @@ using namespace std::chrono_literals;
 const std::string meeting_service = "$meeting";
 
 /// Rank 0's side, on a port and a loop of its own.
-class meeting final : public mesh_host::tenant {
+class meeting final : public mesh_host::component {
 public:
-  meeting(std::unique_ptr<post_office> office, mesh_record draft, std::string job, duration timeout)
+  meeting(std::unique_ptr<standalone_endpoint> office, mesh_record draft, std::string job, duration timeout)
       : office_(std::move(office)), record_(std::move(draft)), job_(std::move(job)) {
     record_.id = fmt::format("{:016x}", random_id());
     record_.processes.resize(record_.shape.ranks());
     loop().run_and_wait([&] {
-      office_->calls->serve(meeting_service, [this](const courier::call& asked) { admit(asked); });
+      office_->calls->serve(meeting_service, [this](const rpc_endpoint::call& asked) { admit(asked); });
       deadline_ = {loop(), timeout, [this] { give_up(); }};
     });
   }
@@ -39,7 +39,7 @@ public:
 private:
   event_loop& loop() { return office_->calls->loop(); }
 
-  void admit(const courier::call& asked) {
+  void admit(const rpc_endpoint::call& asked) {
     auto guest = asked.arguments();
     if (guest.at("job") != job_ || guest.at("mesh") != json(record_.shape))
       return asked.reply(
@@ -77,16 +77,16 @@ private:
     guests_.clear();
   }
 
-  std::unique_ptr<post_office> office_;
+  std::unique_ptr<standalone_endpoint> office_;
   mesh_record record_;
   std::string job_;
-  std::map<int64_t, courier::call> guests_;
+  std::map<int64_t, rpc_endpoint::call> guests_;
   bool is_concluded_ = false;
   timer deadline_;
 };
 
 /// Every rank's side. It knocks until rank 0 is there.
-struct guest final : mesh_host::tenant, std::enable_shared_from_this<guest> {
+struct guest final : mesh_host::component, std::enable_shared_from_this<guest> {
   void knock() {
     calls->ask(where, meeting_service, "join", card)
         .on_done([self = shared_from_this()](const expected<json>& said) {
@@ -117,7 +117,7 @@ struct guest final : mesh_host::tenant, std::enable_shared_from_this<guest> {
 
   void finish_closing() override {}
 
-  std::shared_ptr<courier> calls;
+  std::shared_ptr<rpc_endpoint> calls;
   peer_id where;
   json card;
   std::chrono::steady_clock::time_point deadline;
@@ -133,7 +133,7 @@ expected<void> open_meeting(mesh_host& host, const rank_placement& own, mesh_rec
       own.is_one_host && own.rendezvous.is_loopback() ? own.rendezvous.host : any_address(),
       own.rendezvous.port});
   options.advertise.clear();
-  auto office = post_office::open(options);
+  auto office = standalone_endpoint::open(options);
   if (!office)
     return fail(errc::invalid_argument,
                 "rank 0 cannot wait for the others: {}; set SHARDWIRE_RENDEZVOUS to HOST:PORT with "

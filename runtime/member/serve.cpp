@@ -1,6 +1,6 @@
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

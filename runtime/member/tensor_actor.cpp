@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "shardwire/runtime/member/numbers.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

@@ -1,5 +1,6 @@
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/calls/attachments.hpp"
 
 namespace shardwire {
 namespace {
@@ -7,8 +8,8 @@ namespace {
 using clock = std::chrono::steady_clock;
 
 /// On the loop. A rank that is known to be gone, or whose queue is full, fails before this returns.
-void send_letter(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
-                 const std::string& actor, std::string letter, each_result each) {
+void send_encoded(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
+                 const std::string& actor, calls::encoded_call encoded, each_result each) {
   struct callees {
     std::vector<peer_id> addresses;
     std::vector<std::tuple<size_t, int64_t, mesh_directory::load*>> places;
@@ -27,7 +28,7 @@ void send_letter(const std::shared_ptr<mesh_directory>& mesh, std::span<const in
     all->places.emplace_back(i, ranks[i], &load);
   }
   mesh->calls->send(
-      all->addresses, std::move(letter),
+      all->addresses, std::move(encoded),
       [mesh, all, each = std::move(each)](size_t callee, expected<json> result, int64_t backlog) {
         auto [index, rank, load] = all->places[callee];
         load->of_others = std::max<int64_t>(backlog - --load->open, 0);
@@ -87,9 +88,9 @@ struct open_answers : std::enable_shared_from_this<open_answers> {
 
 /// For messages whose results somebody reads.
 void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
-          const std::string& actor, std::string letter, each_result each) {
+          const std::string& actor, calls::encoded_call encoded, each_result each) {
   auto answers = std::make_shared<open_answers>(mesh, ranks, actor, std::move(each));
-  send_letter(mesh, ranks, actor, std::move(letter), std::bind_front(&open_answers::take, answers));
+  send_encoded(mesh, ranks, actor, std::move(encoded), std::bind_front(&open_answers::take, answers));
 }
 
 int64_t least_loaded(mesh_directory& mesh, const dims& ranks, const std::string& actor) {
@@ -107,19 +108,20 @@ int64_t least_loaded(mesh_directory& mesh, const dims& ranks, const std::string&
   return best;
 }
 
-/// Writes the letter on the caller's thread, and runs `work(letter, result)` on the loop.
+/// Encodes the call on the caller's thread, and runs `work(encoded, result)` on the loop.
 template <class T, class Work>
 future<T> post(const actor_mesh& to, const std::string& endpoint, const json& arguments,
                Work work) {
-  auto letter = courier::write_letter(to.name(), endpoint, arguments);
-  if (!letter)
-    return failed_future<T>(letter.error());
+  auto encoded = rpc_endpoint::encode_call(to.name(), endpoint, arguments);
+  if (!encoded)
+    return failed_future<T>(encoded.error());
+  encoded->attached_bytes = attachment_bytes(arguments);
   promise<T> result;
   mesh_access::directory(to)->calls->loop().post(
-      [to, result, work = std::move(work), letter = std::move(*letter)]() mutable {
+      [to, result, work = std::move(work), encoded = std::move(*encoded)]() mutable {
         mesh_access::directory(to)->in_turn(
-            to.processes(), [result, work = std::move(work), letter = std::move(letter)]() mutable {
-              work(std::move(letter), result);
+            to.processes(), [result, work = std::move(work), encoded = std::move(encoded)]() mutable {
+              work(std::move(encoded), result);
             });
       });
   return result.get_future();
@@ -137,8 +139,8 @@ proc_mesh actor_mesh::procs() const {
 
 future<call_results> actor_mesh::call(const std::string& endpoint, const json& arguments) const {
   return post<call_results>(
-      *this, endpoint, arguments, [*this](std::string letter, const auto& result) {
-        send(directory_, processes(), actor_, std::move(letter), collect(size(), result));
+      *this, endpoint, arguments, [*this](calls::encoded_call encoded, const auto& result) {
+        send(directory_, processes(), actor_, std::move(encoded), collect(size(), result));
       });
 }
 
@@ -148,26 +150,26 @@ future<json> actor_mesh::call_one(const std::string& endpoint, const json& argum
         make_failure(errc::invalid_argument,
                      "call_one needs one rank, and {} has {}; slice it, or use call or choose",
                      to_string(shape()), size()));
-  return post<json>(*this, endpoint, arguments, [*this](std::string letter, const auto& result) {
-    send(directory_, processes(), actor_, std::move(letter), into(result));
+  return post<json>(*this, endpoint, arguments, [*this](calls::encoded_call encoded, const auto& result) {
+    send(directory_, processes(), actor_, std::move(encoded), into(result));
   });
 }
 
 future<json> actor_mesh::choose(const std::string& endpoint, const json& arguments) const {
-  return post<json>(*this, endpoint, arguments, [*this](std::string letter, const auto& result) {
+  return post<json>(*this, endpoint, arguments, [*this](calls::encoded_call encoded, const auto& result) {
     auto rank = least_loaded(*directory_, processes(), actor_);
-    send(directory_, {&rank, 1}, actor_, std::move(letter), into(result));
+    send(directory_, {&rank, 1}, actor_, std::move(encoded), into(result));
   });
 }
 
 future<void> actor_mesh::broadcast(const std::string& endpoint, const json& arguments,
                                    const std::shared_ptr<void>& kept) const {
   return post<void>(
-      *this, endpoint, arguments, [*this, endpoint, kept](std::string letter, const auto& result) {
+      *this, endpoint, arguments, [*this, endpoint, kept](calls::encoded_call encoded, const auto& result) {
         for (auto rank : processes())
           ++directory_->open_broadcasts[rank];
         auto is_queued = std::make_shared<bool>(false);
-        send_letter(directory_, processes(), actor_, std::move(letter),
+        send_encoded(directory_, processes(), actor_, std::move(encoded),
                     [*this, result, kept, is_queued, what = actor_ + "." + endpoint](
                         size_t index, const expected<json>& said) {
                       --directory_->open_broadcasts[processes()[index]];
@@ -191,8 +193,8 @@ future<void> actor_mesh::broadcast(const std::string& endpoint, const json& argu
 future<void> actor_mesh::stream(const std::string& endpoint, const json& arguments,
                                 result_handler each) const {
   return post<void>(*this, endpoint, arguments,
-                    [*this, each = std::move(each)](std::string letter, const auto& result) {
-                      send(directory_, processes(), actor_, std::move(letter),
+                    [*this, each = std::move(each)](calls::encoded_call encoded, const auto& result) {
+                      send(directory_, processes(), actor_, std::move(encoded),
                            [each, result, missing = std::make_shared<int64_t>(size())](
                                size_t rank, const expected<json>& said) {
                              each(static_cast<int64_t>(rank), said);

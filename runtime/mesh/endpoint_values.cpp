@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::detail {
 

@@ -6,7 +6,7 @@
 
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
@@ -15,7 +15,7 @@ std::string rank_name(const mesh_shape& shape, int64_t rank) {
                                 : fmt::format("rank {} ({})", rank, coordinates_text(shape, rank));
 }
 
-mesh_directory::mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs,
+mesh_directory::mesh_directory(std::shared_ptr<rpc_endpoint> through, std::shared_ptr<logger> logs,
                                mesh_record about, duration patience)
     : calls(std::move(through)),
       log(std::move(logs)),

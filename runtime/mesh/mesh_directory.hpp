@@ -2,9 +2,9 @@
 
 #include <list>
 
-#include "shardwire/runtime/calls/courier.hpp"
+#include "shardwire/runtime/calls/rpc_endpoint.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
-#include "shardwire/transport/log.hpp"
+#include "shardwire/base/system/log.hpp"
 
 namespace shardwire {
 
@@ -20,10 +20,10 @@ public:
   /// Gives nothing for as long as it has to wait.
   using condition = std::function<std::optional<expected<void>>()>;
 
-  mesh_directory(std::shared_ptr<courier> through, std::shared_ptr<logger> logs, mesh_record about,
+  mesh_directory(std::shared_ptr<rpc_endpoint> through, std::shared_ptr<logger> logs, mesh_record about,
                  duration patience);
 
-  const std::shared_ptr<courier> calls;
+  const std::shared_ptr<rpc_endpoint> calls;
   const std::shared_ptr<logger> log;
   const mesh_record record;
   const duration frozen_after;

@@ -1,6 +1,6 @@
 #include "shardwire/runtime/mesh/mesh_host.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
@@ -14,12 +14,12 @@ std::shared_ptr<mesh_directory> mesh_host::directory_of(const mesh_record& recor
   return found;
 }
 
-expected<void> mesh_host::keep(std::shared_ptr<tenant> one) {
+expected<void> mesh_host::keep(std::shared_ptr<component> one) {
   std::lock_guard lock{mutex_};
   if (is_closed_)
     return fail(errc::cancelled, "the runtime has ended");
-  std::erase_if(tenants_, [](const auto& old) { return old->is_over(); });
-  tenants_.push_back(std::move(one));
+  std::erase_if(components_, [](const auto& old) { return old->is_over(); });
+  components_.push_back(std::move(one));
   return {};
 }
 
@@ -42,12 +42,12 @@ void mesh_host::deliver_broadcasts() {
 void mesh_host::close() {
   std::unique_lock lock{mutex_};
   is_closed_ = true;
-  auto tenants = std::exchange(tenants_, {});
+  auto components = std::exchange(components_, {});
   lock.unlock();
   deliver_broadcasts();
-  for (const auto& one : tenants)
+  for (const auto& one : components)
     one->begin_closing();
-  for (const auto& one : tenants)
+  for (const auto& one : components)
     one->finish_closing();
   calls->close();
   lock.lock();

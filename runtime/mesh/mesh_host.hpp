@@ -11,9 +11,9 @@ namespace shardwire {
 class mesh_host {
 public:
   /// Something that ends with the runtime, such as a mesh that it launched.
-  class tenant {
+  class component {
   public:
-    virtual ~tenant() = default;
+    virtual ~component() = default;
 
     /// Begins to end, and then waits for that a bounded time.
     virtual void begin_closing() = 0;
@@ -21,7 +21,7 @@ public:
     virtual bool is_over() const { return false; }
   };
 
-  mesh_host(caf::actor_system& actors, settings chosen, std::shared_ptr<courier> opened,
+  mesh_host(caf::actor_system& actors, settings chosen, std::shared_ptr<rpc_endpoint> opened,
             std::shared_ptr<logger> logs)
       : system(actors),
         options(std::move(chosen)),
@@ -30,7 +30,7 @@ public:
 
   caf::actor_system& system;
   const settings options;
-  const std::shared_ptr<courier> calls;
+  const std::shared_ptr<rpc_endpoint> calls;
   const std::shared_ptr<logger> log;
   /// Set if the runtime had to end without one of them.
   const std::shared_ptr<std::atomic<bool>> has_stuck_actors = std::make_shared<std::atomic<bool>>();
@@ -38,7 +38,7 @@ public:
   std::shared_ptr<mesh_directory> directory_of(const mesh_record& record);
 
   /// Fails once the runtime is ending.
-  expected<void> keep(std::shared_ptr<tenant> one);
+  expected<void> keep(std::shared_ptr<component> one);
 
   /// False if this process has joined a mesh before.
   bool claim_membership() { return !is_member_.exchange(true); }
@@ -51,7 +51,7 @@ private:
 
   std::mutex mutex_;
   std::map<std::string, std::weak_ptr<mesh_directory>> directories_;
-  std::vector<std::shared_ptr<tenant>> tenants_;
+  std::vector<std::shared_ptr<component>> components_;
   std::atomic<bool> is_member_ = false;
   bool is_closed_ = false;
 };

@@ -3,11 +3,11 @@
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/mesh/mesh_record.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
-future<void> free_name(const std::shared_ptr<courier>& calls, const std::string& name) {
+future<void> free_name(const std::shared_ptr<rpc_endpoint>& calls, const std::string& name) {
   if (auto fits = check_name(name, "a mesh"); !fits)
     return future<void>::of(fits);
   auto old = mesh_files::load(name);

@@ -2,7 +2,7 @@
 
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,6 +1,6 @@
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

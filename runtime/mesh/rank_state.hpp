@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/transport/peer.hpp"
+#include "shardwire/net/peer.hpp"
 
 namespace shardwire {
 

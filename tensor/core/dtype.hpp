@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 
@@ -45,6 +45,11 @@ struct dtype_traits {
 };
 
 std::span<const dtype_traits> all_dtypes();
+
+/// Whether a number that came from a peer names a dtype.
+inline bool is_known_value(dtype type) {
+  return static_cast<size_t>(type) < all_dtypes().size();
+}
 
 const dtype_traits& traits_of(dtype type);
 

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

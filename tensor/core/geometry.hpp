@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardwire/tensor/core/dtype.hpp"
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 
@@ -38,6 +38,10 @@ struct geometry {
   dims shape;
   dims strides;       ///< In elements; negative and zero strides are allowed.
   int64_t offset = 0; ///< Of the first element, in elements.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.type, self.shape, self.strides, self.offset);
+  }
 
   /// Row-major with no gaps.
   static geometry dense(dtype type, dims shape);

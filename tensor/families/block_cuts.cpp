@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

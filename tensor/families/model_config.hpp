@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {

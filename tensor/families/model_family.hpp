@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/families/parallelism.hpp"
 
 namespace shardwire {

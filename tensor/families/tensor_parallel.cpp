@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/families/block_cuts.hpp"
 #include "shardwire/tensor/families/parallelism.hpp"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardwire/tensor/io/safetensors.hpp"
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/layout/placement.hpp"
 
 namespace shardwire {

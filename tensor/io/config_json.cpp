@@ -5,8 +5,8 @@
 #include <charconv>
 #include <limits>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/json_text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/json_text.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,7 +2,7 @@
 
 // A model's `config.json` is written by Python, whose JSON is wider than the standard's.
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 

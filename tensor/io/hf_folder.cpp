@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 
 namespace shardwire {

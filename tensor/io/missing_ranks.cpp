@@ -10,7 +10,7 @@
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/layout/layout_report.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/rank_metadata.hpp"
 #include "shardwire/tensor/io/stored_pieces.hpp"
 #include "shardwire/tensor/limits.hpp"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/model_files.hpp"
 #include "shardwire/tensor/limits.hpp"
 

@@ -11,7 +11,7 @@
 
 #include "shardwire/tensor/core/box.hpp"
 #include "shardwire/tensor/core/view.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 

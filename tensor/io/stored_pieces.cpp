@@ -4,7 +4,7 @@
 #include <cstring>
 #include <map>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 
 namespace shardwire {

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <functional>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/read_ahead.hpp"
 #include "shardwire/tensor/kernels/rounding.hpp"
 

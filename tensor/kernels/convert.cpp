@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 

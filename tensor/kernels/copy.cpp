@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/read_ahead.hpp"
 
 // Highway compiles this file once per instruction set and picks one at run time.

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/kernels/digest_kernels.hpp"
 #include "shardwire/tensor/kernels/digest_loops.hpp"

@@ -2,7 +2,7 @@
 
 // A layout file as it is written, before it meets a model.
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/layout/layout.hpp"
 
 namespace shardwire {

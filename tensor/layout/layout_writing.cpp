@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "shardwire/tensor/families/parallelism.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 
 namespace shardwire {

@@ -1,6 +1,6 @@
 #include "shardwire/tensor/plan/read_plan.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/plan/coverage.hpp"
 #include "shardwire/tensor/plan/name_matching.hpp"

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "shardwire/tensor/core/aliasing.hpp"
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/limits.hpp"
 #include "shardwire/tensor/plan/coverage.hpp"
 #include "shardwire/tensor/planner.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

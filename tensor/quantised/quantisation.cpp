@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/quantised/quantised_formats.hpp"
 

@@ -1,6 +1,6 @@
 #include "shardwire/tensor/tables/table_json.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,7 +2,7 @@
 
 // Tables and plans as docs/tables.md writes them in JSON.
 
-#include "shardwire/tensor/json.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/tables/table_plan.hpp"
 
 namespace shardwire {

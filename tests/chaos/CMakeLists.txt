@@ -1,6 +1,6 @@
 # The Python package once more, in build/tests/unguarded, with a protection switched off.
-set(word _ZNK9shardwire11guard_table4wordEj)
-set(give_back _ZN9shardwire11guard_table9give_backEj)
+set(word _ZNK9shardwire16generation_table4wordEj)
+set(give_back _ZN9shardwire16generation_table9give_backEj)
 add_library(unguarded MODULE unguarded.cpp $<TARGET_OBJECTS:shardwire_python>)
 target_compile_definitions(unguarded PRIVATE WORD="${word}" GIVE_BACK="${give_back}")
 target_link_libraries(unguarded PRIVATE $<TARGET_PROPERTY:shardwire_python,LINK_LIBRARIES>)

@@ -4,20 +4,20 @@
 
 #include <set>
 
-#include "shardwire/transport/guard_table.hpp"
+#include "shardwire/transport/buffers/generation_table.hpp"
 
-using shardwire::guard_table;
+using shardwire::generation_table;
 
-std::atomic_ref<uint64_t> real_word(const guard_table*, uint32_t) asm("__real_" WORD);
-std::atomic_ref<uint64_t> wrapped_word(const guard_table*, uint32_t) asm("__wrap_" WORD);
-std::shared_ptr<void> wrapped_give_back(guard_table*, uint32_t) asm("__wrap_" GIVE_BACK);
+std::atomic_ref<uint64_t> real_word(const generation_table*, uint32_t) asm("__real_" WORD);
+std::atomic_ref<uint64_t> wrapped_word(const generation_table*, uint32_t) asm("__wrap_" WORD);
+std::shared_ptr<void> wrapped_give_back(generation_table*, uint32_t) asm("__wrap_" GIVE_BACK);
 
-std::atomic_ref<uint64_t> wrapped_word(const guard_table* table, uint32_t id) {
+std::atomic_ref<uint64_t> wrapped_word(const generation_table* table, uint32_t id) {
   static uint64_t decoy = 0;
   static std::set<uint32_t> written;
   return written.insert(id).second ? real_word(table, id) : std::atomic_ref{decoy};
 }
 
-std::shared_ptr<void> wrapped_give_back(guard_table* /*table*/, uint32_t /*id*/) {
+std::shared_ptr<void> wrapped_give_back(generation_table* /*table*/, uint32_t /*id*/) {
   return nullptr;
 }

@@ -91,9 +91,9 @@ def test_the_manual_runs_the_conformance_suite_on_a_back_end(prefix, tmp_path):
 @pytest.mark.parametrize(
     "file, header",
     [
-        ("tensor/a.cpp", '"shardwire/transport/wire.hpp"'),
+        ("tensor/a.cpp", '"shardwire/net/peer.hpp"'),
         ("tensor/a.hpp", '"../actors/store.hpp"'),
-        ("transport/net/a.cpp", "<caf/all.hpp>"),
+        ("net/link/a.cpp", "<caf/all.hpp>"),
         ("runtime/a.cpp", '"shardwire/cli/console.hpp"'),
     ],
 )

@@ -2,7 +2,8 @@ add_library(fake_cuda SHARED fake_driver/contexts.cpp fake_driver/memory.cpp fak
                              fake_driver/streams.cpp)
 shardwire_test_options(fake_cuda)
 target_compile_options(fake_cuda PRIVATE -O2 -fno-strict-aliasing)
-target_include_directories(fake_cuda PRIVATE ${PROJECT_BINARY_DIR}/include/tensor
+target_include_directories(fake_cuda PRIVATE ${PROJECT_BINARY_DIR}/include/base
+                                             ${PROJECT_BINARY_DIR}/include/tensor
                                              ${PROJECT_BINARY_DIR}/include/transport)
 target_include_directories(fake_cuda SYSTEM PRIVATE ${SHARDWIRE_CUDA_ROOT}/include)
 set(double ${PROJECT_BINARY_DIR}/tests/fake_cuda)

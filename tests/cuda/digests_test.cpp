@@ -1,7 +1,7 @@
 #include "support/digests.hpp"
 
 #include "cuda/fixture.hpp"
-#include "shardwire/transport/background_digest.hpp"
+#include "shardwire/transport/device/background_digest.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "shardwire/transport/cuda/driver.hpp"
-#include "shardwire/transport/gpu.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 #include "support/expect.hpp"
 
 #define SHARDWIRE_TEST_QUOTE(name) #name

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "shardwire/transport/gpu.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 #include "support/tensors.hpp"
 
 #if SHARDWIRE_TEST_CUDA

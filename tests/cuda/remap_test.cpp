@@ -1,7 +1,7 @@
 // GPU memory that is unmapped and mapped again at the same address, as an engine's sleep mode does.
 
 #include "cuda/fixture.hpp"
-#include "sync/start_node.hpp"
+#include "services/sync/start_node.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

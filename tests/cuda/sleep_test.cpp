@@ -6,7 +6,7 @@
 
 #include "cuda/fixture.hpp"
 #include "shardwire/runtime/process_group.hpp"
-#include "sync/remap_scenario.hpp"
+#include "services/sync/remap_scenario.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

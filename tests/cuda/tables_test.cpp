@@ -1,8 +1,8 @@
 // Embedding tables and the store, with tensors on GPUs.
 
 #include "cuda/fixture.hpp"
-#include "store/fixture.hpp"
-#include "tables/crew.hpp"
+#include "services/store/fixture.hpp"
+#include "services/tables/crew.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -3,7 +3,7 @@
 #include "cuda/fixture.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
-#include "sync/start_node.hpp"
+#include "services/sync/start_node.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

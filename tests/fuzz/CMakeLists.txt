@@ -8,11 +8,12 @@ if(NOT SHARDWIRE_SANITIZE MATCHES fuzzer)
 endif()
 
 # The parsers of the upper layers need no CAF, and the whole layers would take half an hour.
-set(parsers actors/publisher_handle.cpp actors/sync/protocol.cpp cli/console.cpp
+set(parsers services/sync/publisher_handle.cpp services/sync/protocol.cpp cli/console.cpp
             cli/repl/syntax.cpp runtime/mesh/json_values.cpp runtime/mesh/rank_state.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(fuzzer ${targets} ${parsers})
 target_include_directories(fuzzer PRIVATE ${PROJECT_BINARY_DIR}/include/actors
+                                          ${PROJECT_BINARY_DIR}/include/services
                                           ${PROJECT_BINARY_DIR}/include/runtime
                                           ${PROJECT_BINARY_DIR}/include/cli)
 target_link_libraries(fuzzer PRIVATE fuzzer_main shardwire::transport)

@@ -5,7 +5,7 @@
 
 #include "fuzz/targets.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire::fuzz {
 namespace {

@@ -7,9 +7,9 @@
 #include <array>
 
 #include "fuzz/targets.hpp"
-#include "shardwire/transport/engine.hpp"
-#include "shardwire/transport/engine_core.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/transport/engine/engine.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire::fuzz {
 namespace {
@@ -43,6 +43,7 @@ struct owner {
 
   std::unique_ptr<engine> own =
       engine::start({.token = "fuzz", .transport = "shm,tcp", .log_level = "off"}).value();
+  std::unique_ptr<engine> member = engine::start({.token = "fuzz", .log_level = "off"}).value();
   view memory = view::allocate(dtype::u8, {4, size}).value();
   std::vector<buffer> buffers;
 };
@@ -69,7 +70,7 @@ int64_t converse(const unique_fd& socket, std::string_view input) {
 
 template <class Start>
 expected<connection> on_loop(Start start) {
-  auto& core = the_owner().own->core();
+  auto& core = the_owner().member->core();
   expected<connection> result;
   promise<void> ended;
   core.loop->post([&] {
@@ -82,18 +83,34 @@ expected<connection> on_loop(Start start) {
   return result;
 }
 
+/// A member sends it as one message on its link, and then a request that has to end.
+void send_on_link(topic about, const std::string& message) {
+  auto& core = the_owner().member->core();
+  auto ended = start_on(*core.loop, [&] {
+    auto link = core.links->link_to(the_owner().own->self());
+    link->send(about, message, UINT64_MAX);
+    return link->request(about, {}, peer_link::if_frozen::wait);
+  });
+  require(ended.wait_for(std::chrono::seconds{20}), "a message that cannot be read ends the link");
+}
+
 } // namespace
 
 void frames(std::string_view input) {
-  constexpr std::array purposes{"tcp", "service", "shm", "staging"};
   if (input.empty())
     return;
-  const char* purpose = purposes[static_cast<uint8_t>(input[0]) % purposes.size()];
-  auto proved = on_loop([&](engine_core& core, const callback<connection>& done) {
-    core.door.dial_unix(core.door.self(), purpose, done);
-  });
-  require(proved.has_value(), "the next connection works");
-  converse(proved->socket, the_owner().with_generations(std::string{input.substr(1)}));
+  auto bytes = the_owner().with_generations(std::string{input.substr(1)});
+  auto choice = static_cast<uint8_t>(input[0]) % 5;
+  if (choice % 2 == 1) {
+    send_on_link(choice == 1 ? topic::engine : topic::staging, bytes);
+  } else {
+    constexpr std::array purposes{"tcp", "shm", "link"};
+    auto proved = on_loop([&](engine_core& core, const callback<connection>& done) {
+      core.door.dial_unix(the_owner().own->self(), purposes[choice / 2], done);
+    });
+    require(proved.has_value(), "the next connection works");
+    converse(proved->socket, bytes);
+  }
   require(the_owner().is_intact(), "only a writable buffer is written");
 }
 

@@ -3,10 +3,10 @@
 #include <array>
 
 #include "fuzz/targets.hpp"
-#include "shardwire/actors/sync/protocol.hpp"
+#include "shardwire/services/sync/protocol.hpp"
 #include "shardwire/cli/repl/syntax.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
-#include "shardwire/transport/sealed.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
 
 namespace shardwire::fuzz {
 namespace {

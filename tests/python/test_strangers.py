@@ -129,7 +129,7 @@ def greeted(door):
     return connection, connection.recv(GREETING, socket.MSG_WAITALL)
 
 
-def request(greeting, token, purpose="calls"):
+def request(greeting, token, purpose="link"):
     body = purpose.encode().ljust(16, b"\0") + struct.pack("<QQ", 1, 0) + os.urandom(32)
     return body + hmac.digest(token.encode(), b"dial" + greeting + body, "sha256")
 
@@ -162,7 +162,7 @@ def test_a_wrong_or_replayed_token_is_refused(doors, session_token):
         assert all_that_follows(greeted(door)[0], recorded) == REFUSAL
 
 
-@pytest.mark.parametrize("purpose", ["tcp", "service", "staging", "calls"])
+@pytest.mark.parametrize("purpose", ["tcp", "link"])
 def test_a_huge_length_from_a_member_ends_only_its_connection(doors, session_token, purpose):
     verdicts = []
     for door in doors:

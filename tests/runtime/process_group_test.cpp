@@ -3,7 +3,7 @@
 #include <csignal>
 #include <fstream>
 
-#include "shardwire/transport/future.hpp"
+#include "shardwire/base/async/future.hpp"
 #include "support/expect.hpp"
 #include "support/processes.hpp"
 #include "support/temp_folder.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/transport/engine.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 #include "support/expect.hpp"
 
 namespace shardwire::test {

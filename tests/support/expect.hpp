@@ -13,7 +13,7 @@
 
 #include <gtest/gtest.h>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire::test {
 

@@ -9,7 +9,7 @@
 
 #include "cuda/gpu_memory.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

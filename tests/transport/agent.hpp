@@ -8,9 +8,9 @@
 #include <memory>
 #include <string>
 
-#include "shardwire/tensor/json.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
-#include "shardwire/transport/engine.hpp"
+#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire::test {
 

@@ -1,6 +1,6 @@
-#include "shardwire/transport/background_digest.hpp"
+#include "shardwire/transport/device/background_digest.hpp"
 
-#include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 #include "support/digests.hpp"
 
 namespace shardwire::test {

@@ -1,6 +1,6 @@
 // Notifications, atomics, locality, and resources that must come back.
 
-#include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 #include "transport/conformance.hpp"
 
 namespace shardwire::test {

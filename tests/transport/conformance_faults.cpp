@@ -2,7 +2,7 @@
 
 #include <sys/wait.h>
 
-#include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 #include "transport/conformance.hpp"
 
 namespace shardwire::test {

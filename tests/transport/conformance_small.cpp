@@ -1,6 +1,6 @@
 // Small reads that have been repeated until the caller's own thread makes them.
 
-#include "shardwire/transport/engine_core.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 #include "transport/conformance.hpp"
 
 namespace shardwire::test {

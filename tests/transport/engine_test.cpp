@@ -3,7 +3,7 @@
 
 #include <fstream>
 
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "shardwire/transport/tcp/frame.hpp"
 #include "support/scoped_variable.hpp"

@@ -1,9 +1,9 @@
 // A program of its own, since what is registered stays for the whole process.
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/backend.hpp"
 #include "shardwire/transport/backend_registry.hpp"
-#include "shardwire/transport/engine.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 #include "support/expect.hpp"
 
 namespace shardwire::test {
@@ -14,7 +14,7 @@ expected<std::shared_ptr<backend>> make_nothing(const backend_context&) {
 }
 
 TEST(registry, refuses_names_that_are_taken_or_cannot_be_a_setting) {
-  for (const char* name : {"tcp", "auto", "service"})
+  for (const char* name : {"tcp", "auto", "link"})
     EXPECT_TRUE(fails_with(register_backend(name, make_nothing), errc::invalid_argument, "taken"));
   for (const char* name : {"", "Upper", "a,b", "seventeen_letters"})
     EXPECT_TRUE(fails_with(register_backend(name, make_nothing), errc::invalid_argument, "16"));

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "support/expect.hpp"
 #include "transport/growing_allocator.hpp"
@@ -229,7 +229,7 @@ TEST_F(segments, old_pages_are_never_served_whatever_the_allocator_does) {
     if (mode == 8)
       map->set_scanner(nullptr);
     std::vector<std::shared_ptr<const pin>> live;
-    std::deque<std::pair<view, std::shared_ptr<const survey>>> surveyed; // As between two actors.
+    std::deque<std::pair<view, std::shared_ptr<const segment_scan>>> is_scanned; // As between two actors.
     int checked = 0;
     for (int step = 0; step < 4000; ++step) {
       auto index = static_cast<int>(pick(random, 0, 14));
@@ -241,12 +241,12 @@ TEST_F(segments, old_pages_are_never_served_whatever_the_allocator_does) {
       auto size = pick(random, 1, pick(random, 0, 1) == 0 ? 3000 : chunk);
       if (memory->is_mapped(offset / chunk) && memory->is_mapped((offset + size - 1) / chunk)) {
         auto tensor = memory->tensor(offset, size);
-        surveyed.emplace_back(tensor, map->look_at({&tensor, 1}));
+        is_scanned.emplace_back(tensor, map->look_at({&tensor, 1}));
       }
-      while (std::ssize(surveyed) > pick(random, 0, 2)) {
-        auto next = surveyed.begin() + pick(random, 0, std::ssize(surveyed) - 1);
+      while (std::ssize(is_scanned) > pick(random, 0, 2)) {
+        auto next = is_scanned.begin() + pick(random, 0, std::ssize(is_scanned) - 1);
         auto held = map->acquire({&next->first, 1}, next->second).front();
-        surveyed.erase(next);
+        is_scanned.erase(next);
         if (!held) {
           ASSERT_TRUE(fails_with(held, errc::limit));
           continue;

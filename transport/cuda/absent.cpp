@@ -1,6 +1,6 @@
 // Takes the place of the files that need the CUDA Toolkit. With no context, most are never called.
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/sharing.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 

@@ -4,14 +4,14 @@
 
 namespace shardwire::cuda {
 
-std::shared_ptr<const survey> allocation_scanner::look_at(std::span<const view> tensors) {
+std::shared_ptr<const segment_scan> allocation_scanner::look_at(std::span<const view> tensors) {
   std::erase_if(known_, [](const auto& entry) {
     const auto& [address, old] = entry;
     return old.backing == 0 || allocation_at(address).value_or(allocation{}).id != old.backing;
   });
   for (const auto& tensor : tensors)
     add(range_of(tensor));
-  auto seen = std::make_shared<survey>();
+  auto seen = std::make_shared<segment_scan>();
   for (const auto& [address, one] : known_)
     seen->segments.push_back(one);
   return seen;

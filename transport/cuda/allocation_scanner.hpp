@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "shardwire/transport/memory/survey.hpp"
+#include "shardwire/transport/memory/segment_scan.hpp"
 
 namespace shardwire::cuda {
 
@@ -10,7 +10,7 @@ namespace shardwire::cuda {
 class allocation_scanner {
 public:
   /// Also has the allocations of earlier surveys, unless they have been freed since.
-  std::shared_ptr<const survey> look_at(std::span<const view> tensors);
+  std::shared_ptr<const segment_scan> look_at(std::span<const view> tensors);
 
 private:
   void add(address_range range);

@@ -2,11 +2,11 @@
 
 #include <map>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/digest_loops.hpp"
 #include "shardwire/transport/cuda/digest_kernel.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
-#include "shardwire/transport/when_all.hpp"
+#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire::cuda {
 namespace {
@@ -83,7 +83,7 @@ private:
     if (auto stopped = stop_.get_future(); stopped.done())
       return unexpected{stopped.get().error()};
     if (!kernels_) {
-      SHARDWIRE_TRY(own, workshop::of(home_));
+      SHARDWIRE_TRY(own, context_state::of(home_));
       kernels_ = (shop_ = own)->kernels();
     }
     if (!kernels_->done() || shop_->is_digest_table_taken)
@@ -157,13 +157,13 @@ private:
   uint64_t seed_;
   std::span<digest> sums_;
   promise<void> stop_;
-  workshop* shop_ = nullptr;
+  context_state* shop_ = nullptr;
   std::optional<future<kernel_set>> kernels_;
   digest_table* table_ = nullptr;
   size_t next_ = 0;
   int64_t units_done_ = 0;
   std::vector<size_t> owners_; ///< The part of each task in the table.
-  std::optional<marker> end_;
+  std::optional<stream_event> end_;
 };
 
 } // namespace

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::cuda {
 namespace {

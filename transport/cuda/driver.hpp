@@ -5,7 +5,7 @@
 #include <cuda.h>
 
 #include "shardwire/transport/cuda/memory.hpp"
-#include "shardwire/transport/net/event_loop.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
 
 // cuda.h turns some of these names into versioned ones, such as cuMemAlloc_v2.
 // clang-format off

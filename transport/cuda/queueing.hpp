@@ -2,9 +2,9 @@
 
 // What the files that launch kernels share.
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/kernels.hpp"
-#include "shardwire/transport/cuda/pump.hpp"
+#include "shardwire/transport/cuda/progress_thread.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 
 namespace shardwire::cuda {
@@ -21,12 +21,12 @@ inline number_format format_of(dtype type) {
 
 /// Queues work on a lane of the current context, and marks its end.
 template <class Work>
-expected<marker> queue(context home, lane where, Work work) {
+expected<stream_event> queue(context home, lane where, Work work) {
   entered in{home};
   SHARDWIRE_CHECK(in.status);
-  SHARDWIRE_TRY(shop, workshop::of(home));
+  SHARDWIRE_TRY(shop, context_state::of(home));
   SHARDWIRE_TRY(stream, shop->stream(static_cast<size_t>(where)));
-  auto end = work(stream).and_then([&, on = stream] { return marker::at_end_of(on, home); });
+  auto end = work(stream).and_then([&, on = stream] { return stream_event::at_end_of(on, home); });
   if (!end) // Part of it may be queued, with nothing to say when it has ended.
     api().cuStreamSynchronize(stream);
   return end;

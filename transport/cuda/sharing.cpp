@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/driver.hpp"
 
 namespace shardwire::cuda {

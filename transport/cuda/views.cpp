@@ -1,6 +1,6 @@
 // The parts of work.hpp that need no driver.
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 
 namespace shardwire::cuda {

@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
 
@@ -49,7 +49,7 @@ bool needs_kernel(const device_copy& copy) {
 }
 
 future<kernel_set> kernels_in(context home) {
-  auto shop = workshop::of(home);
+  auto shop = context_state::of(home);
   return shop ? (*shop)->kernels() : future<kernel_set>::of(unexpected{shop.error()});
 }
 
@@ -85,7 +85,7 @@ public:
 
 private:
   struct batch {
-    marker end;
+    stream_event end;
     int64_t bytes = 0;
     int64_t requests = 0;
     std::vector<std::pair<const device_copy*, std::shared_ptr<double>>> overflows;
@@ -178,7 +178,7 @@ struct atomic_job {
   expected<bool> advance() {
     if (end)
       return end->has_passed();
-    SHARDWIRE_TRY(own, workshop::of(home));
+    SHARDWIRE_TRY(own, context_state::of(home));
     if (!kernels.done() || own->is_mailbox_taken)
       return false;
     SHARDWIRE_TRY(loaded, kernels.get());
@@ -206,27 +206,27 @@ struct atomic_job {
   atomic_arguments arguments;
   future<kernel_set> kernels;
   promise<uint64_t> result;
-  workshop* shop = nullptr;
-  std::optional<marker> end;
+  context_state* shop = nullptr;
+  std::optional<stream_event> end;
 };
 
-expected<marker> mark(CUstream stream, context home) {
+expected<stream_event> mark(CUstream stream, context home) {
   entered in{home};
   SHARDWIRE_CHECK(in.status);
   auto capture = CU_STREAM_CAPTURE_STATUS_NONE;
   SHARDWIRE_CHECK(check(api().cuStreamIsCapturing(stream, &capture), "use the stream"));
   if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
     return fail(errc::invalid_argument, "the stream is capturing a graph; call this outside of it");
-  return marker::at_end_of(stream, home);
+  return stream_event::at_end_of(stream, home);
 }
 
-expected<std::vector<marker>> mark_all(CUstream stream, std::span<const context> homes) {
+expected<std::vector<stream_event>> mark_all(CUstream stream, std::span<const context> homes) {
   context own = nullptr;
   if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
     SHARDWIRE_CHECK(check(api().cuStreamGetCtx(stream, &own), "use the stream"));
     homes = {&own, 1};
   }
-  std::vector<marker> ends;
+  std::vector<stream_event> ends;
   for (auto* home : homes) {
     SHARDWIRE_TRY(end, mark(stream, home));
     ends.push_back(end);

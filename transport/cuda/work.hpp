@@ -8,7 +8,7 @@
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
-#include "shardwire/transport/gpu.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire::cuda {
 

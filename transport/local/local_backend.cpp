@@ -1,8 +1,8 @@
 // Transfers whose buffer belongs to this very engine.
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/buffer_table.hpp"
-#include "shardwire/transport/parallel_copy.hpp"
+#include "shardwire/transport/device/parallel_copy.hpp"
 
 namespace shardwire {
 namespace {

@@ -9,7 +9,7 @@
 #include <mutex>
 #include <utility>
 
-#include "shardwire/transport/forks.hpp"
+#include "shardwire/base/system/forks.hpp"
 
 namespace shardwire {
 

@@ -7,7 +7,7 @@
 #include <chrono>
 #include <thread>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "shardwire/transport/cuda/memory.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

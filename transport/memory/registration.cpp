@@ -1,6 +1,6 @@
 #include "shardwire/transport/memory/registration.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

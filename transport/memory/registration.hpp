@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardwire/tensor/core/view.hpp"
-#include "shardwire/transport/descriptor.hpp"
+#include "shardwire/transport/buffers/descriptor.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #include "shardwire/transport/memory/segment_map.hpp"
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
@@ -46,7 +46,7 @@ public:
 
   /// `company` is what this tensor and the others of its batch span in a segment.
   expected<std::shared_ptr<const pin>> in_scanned(
-      span_index& index, const survey& seen,
+      span_index& index, const segment_scan& seen,
       const std::map<const segment*, address_range>& company) {
     for (const auto& whole : seen.within(range_)) {
       // What can never be confirmed is worth registering only where tensors are about to hold it.
@@ -227,19 +227,19 @@ void segment_map::unpin(const pin& ended, span_index* holder, address_range held
     pool_.stop_using(*part.home, gone);
 }
 
-bool segment_map::needs_survey(const view& tensor) const {
-  return surveyor_.has_scanner() && !shareable_home(tensor);
+bool segment_map::needs_scan(const view& tensor) const {
+  return scans_.has_scanner() && !shareable_home(tensor);
 }
 
-std::shared_ptr<const survey> segment_map::look_at(std::span<const view> tensors) {
+std::shared_ptr<const segment_scan> segment_map::look_at(std::span<const view> tensors) {
   std::vector<view> unknown;
   for (const auto& tensor : tensors)
-    if (tensor.geometry.elements() > 0 && needs_survey(tensor))
+    if (tensor.geometry.elements() > 0 && needs_scan(tensor))
       unknown.push_back(tensor);
-  return surveyor_.look_at(unknown);
+  return scans_.look_at(unknown);
 }
 
-void segment_map::reconcile(span_index& index, const survey& seen) {
+void segment_map::reconcile(span_index& index, const segment_scan& seen) {
   region_pool::released gone;
   std::lock_guard lock{mutex_};
   // They pin pages that their allocator has given back.
@@ -248,8 +248,8 @@ void segment_map::reconcile(span_index& index, const survey& seen) {
     pool_.retire(*gone[i], gone);
 }
 
-std::shared_ptr<const survey> segment_map::ask_driver(std::span<const view> tensors,
-                                                      const survey* seen) {
+std::shared_ptr<const segment_scan> segment_map::ask_driver(std::span<const view> tensors,
+                                                      const segment_scan* seen) {
   std::vector<view> unknown;
   for (const auto& tensor : tensors)
     if (tensor.device.kind == device_kind::cuda &&
@@ -275,7 +275,7 @@ void segment_map::forget_freed_allocations() {
 }
 
 std::vector<expected<std::shared_ptr<const pin>>> segment_map::acquire(
-    std::span<const view> tensors, const std::shared_ptr<const survey>& seen) {
+    std::span<const view> tensors, const std::shared_ptr<const segment_scan>& seen) {
   std::vector<expected<std::shared_ptr<const pin>>> pins;
   pins.reserve(tensors.size());
   std::lock_guard one_at_a_time{registering_};
@@ -382,7 +382,7 @@ void segment_map::add_counters(counters& figures) const {
   std::lock_guard lock{mutex_};
   figures.registrations = registrations_;
   figures.evictions = evictions_;
-  figures.scans = surveyor_.scans();
+  figures.scans = scans_.scans();
   figures.registered_bytes = pool_.bytes();
   figures.idle_registered_bytes = pool_.idle_bytes();
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <unordered_map>
 
-#include "shardwire/transport/counters.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/transport/cuda/allocation_scanner.hpp"
 #include "shardwire/transport/memory/region_pool.hpp"
 
@@ -27,9 +27,9 @@ public:
       : make_region_(std::move(make_region)),
         budget_(budget),
         log_(log),
-        surveyor_(std::move(log)) {}
+        scans_(std::move(log)) {}
 
-  void set_scanner(std::shared_ptr<segment_scanner> scanner) { surveyor_.use(std::move(scanner)); }
+  void set_scanner(std::shared_ptr<segment_scanner> scanner) { scans_.use(std::move(scanner)); }
 
   /// Pins a view if that takes no scan and no registration. It never waits for either.
   std::shared_ptr<const pin> find(const view& tensor) { return find(tensor, INT64_MAX); }
@@ -48,12 +48,12 @@ public:
   int64_t last_region() const { return registrations_; }
 
   /// Whether `look_at` would call the scanner for a view that `find` has missed.
-  bool needs_survey(const view& tensor) const;
-  std::shared_ptr<const survey> look_at(std::span<const view> tensors);
+  bool needs_scan(const view& tensor) const;
+  std::shared_ptr<const segment_scan> look_at(std::span<const view> tensors);
 
   /// Pins views, and registers what is missing. They must have lived since before `seen` was made.
   std::vector<expected<std::shared_ptr<const pin>>> acquire(
-      std::span<const view> tensors, const std::shared_ptr<const survey>& seen);
+      std::span<const view> tensors, const std::shared_ptr<const segment_scan>& seen);
 
   /// `find`, `look_at` and `acquire` in one, on the caller's thread.
   std::vector<expected<std::shared_ptr<const pin>>> pin_all(std::span<const view> tensors);
@@ -89,9 +89,9 @@ private:
   std::shared_ptr<const pin> make_pin(const view& tensor, std::vector<pin::part> parts,
                                       span_index* holder);
   void unpin(const pin& ended, span_index* holder, address_range held);
-  void reconcile(span_index& index, const survey& seen);
+  void reconcile(span_index& index, const segment_scan& seen);
   /// Null if no tensor needs it.
-  std::shared_ptr<const survey> ask_driver(std::span<const view> tensors, const survey* seen);
+  std::shared_ptr<const segment_scan> ask_driver(std::span<const view> tensors, const segment_scan* seen);
   /// An `optional` range is more than the tensor needs.
   expected<region> register_within_budget(const memory_range& range, bool optional = false);
   span_index& index_of(const std::shared_ptr<shareable_segment>& segment);
@@ -100,9 +100,9 @@ private:
   registrar make_region_;
   int64_t budget_;
   std::shared_ptr<logger> log_;
-  surveyor surveyor_;
+  scan_cache scans_;
   std::mutex registering_; // Held throughout, so that no segment is registered twice.
-  std::shared_ptr<const survey> reconciled_;
+  std::shared_ptr<const segment_scan> reconciled_;
   cuda::allocation_scanner driver_scanner_;
   /// Half of what the system refused with nothing left to evict. More is not worth evicting for.
   int64_t too_large_ = INT64_MAX;

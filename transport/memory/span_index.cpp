@@ -119,7 +119,7 @@ bool span_index::is_held(address_range range) const {
   return boost::icl::contains(holds_->counts, to_interval(range));
 }
 
-std::vector<address_range> span_index::confirmed_parts(const span& old, const survey& seen) const {
+std::vector<address_range> span_index::confirmed_parts(const span& old, const segment_scan& seen) const {
   bool same_scanner = old.scanner == seen.scanner;
   if (same_scanner && seen.releases && old.releases == seen.releases)
     return {old.range};
@@ -137,7 +137,7 @@ std::vector<address_range> span_index::confirmed_parts(const span& old, const su
   return parts;
 }
 
-std::vector<std::shared_ptr<const region>> span_index::reconcile(const survey& seen) {
+std::vector<std::shared_ptr<const region>> span_index::reconcile(const segment_scan& seen) {
   std::vector<std::shared_ptr<const region>> damaged;
   for (auto& [begin, old] : std::exchange(spans_, {})) {
     auto parts = confirmed_parts(old, seen);

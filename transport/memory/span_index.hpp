@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardwire/transport/memory/survey.hpp"
+#include "shardwire/transport/memory/segment_scan.hpp"
 
 namespace shardwire {
 
@@ -46,15 +46,15 @@ public:
   void release(address_range range);
   bool is_held(address_range range) const;
 
-  /// Keeps only what is held, or what the survey confirms. Gives the regions that lost something.
-  std::vector<std::shared_ptr<const region>> reconcile(const survey& seen);
+  /// Keeps only what is held, or what the scan confirms. Gives the regions that lost something.
+  std::vector<std::shared_ptr<const region>> reconcile(const segment_scan& seen);
 
 private:
   struct holds;
   using span_map = std::map<std::byte*, span>;
 
   span_map::const_iterator first_ending_after(std::byte* address) const;
-  std::vector<address_range> confirmed_parts(const span& old, const survey& seen) const;
+  std::vector<address_range> confirmed_parts(const span& old, const segment_scan& seen) const;
 
   span_map spans_;
   std::unique_ptr<holds> holds_;

@@ -1,6 +1,6 @@
 #include "shardwire/transport/shm/arena.hpp"
 
-#include "shardwire/transport/forks.hpp"
+#include "shardwire/base/system/forks.hpp"
 
 namespace shardwire {
 

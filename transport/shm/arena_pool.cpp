@@ -1,6 +1,6 @@
 #include "shardwire/transport/shm/arena_pool.hpp"
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -5,7 +5,7 @@
 
 #include "shardwire/transport/shm/peer_process.hpp"
 #include "shardwire/transport/shm/segment_mapping.hpp"
-#include "shardwire/transport/shortcut.hpp"
+#include "shardwire/transport/engine/shortcut.hpp"
 
 namespace shardwire {
 

@@ -8,11 +8,11 @@
 
 #include <array>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/forks.hpp"
-#include "shardwire/transport/iovec_list.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/forks.hpp"
+#include "shardwire/transport/memory/iovec_list.hpp"
 #include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/transport/shm/life_sign.hpp"
+#include "shardwire/transport/shm/liveness_page.hpp"
 
 namespace shardwire {
 namespace {
@@ -42,13 +42,13 @@ expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {
   return result;
 }
 
-void peer_process::watch_life_sign(const unique_fd& page) {
-  life_sign_ = segment_mapping::of(page).value_or(nullptr);
+void peer_process::watch_liveness_page(const unique_fd& page) {
+  liveness_page_ = segment_mapping::of(page).value_or(nullptr);
 }
 
 bool peer_process::shows_life() const {
-  auto* sign = life_sign_ ? life_sign_->locate(0, sizeof(uint32_t), direction::read) : nullptr;
-  return (sign != nullptr && life_sign::is_shown(sign)) || alive();
+  auto* sign = liveness_page_ ? liveness_page_->locate(0, sizeof(uint32_t), direction::read) : nullptr;
+  return (sign != nullptr && liveness_page::is_shown(sign)) || alive();
 }
 
 bool peer_process::alive() const {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "shardwire/transport/shm/segment_mapping.hpp"
-#include "shardwire/transport/transfer.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
 
 namespace shardwire {
 
@@ -18,7 +18,7 @@ public:
   static expected<std::shared_ptr<peer_process>> behind(int socket);
 
   /// Before other threads use this.
-  void watch_life_sign(const unique_fd& page);
+  void watch_liveness_page(const unique_fd& page);
 
   /// Also false once it has hung up.
   bool alive() const;
@@ -46,7 +46,7 @@ private:
   unique_fd socket_;
   unique_fd pidfd_;
   pid_t pid_ = 0;
-  std::shared_ptr<segment_mapping> life_sign_;
+  std::shared_ptr<segment_mapping> liveness_page_;
 };
 
 /// Whether the socket is a Unix socket whose other end belongs to this user.

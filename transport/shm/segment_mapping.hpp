@@ -3,9 +3,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
-#include "shardwire/transport/batch.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
+#include "shardwire/transport/engine/batch.hpp"
 #include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/forks.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/forks.hpp"
 #include "shardwire/transport/shm/arena.hpp"
 
 namespace shardwire {

@@ -8,8 +8,8 @@
 #include <atomic>
 #include <map>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/forks.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/forks.hpp"
 #include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire {

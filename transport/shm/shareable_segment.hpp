@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "shardwire/tensor/error.hpp"
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/error.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 

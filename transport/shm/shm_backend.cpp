@@ -4,13 +4,13 @@
 
 #include <unordered_map>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
-#include "shardwire/transport/shm/life_sign.hpp"
+#include "shardwire/transport/shm/liveness_page.hpp"
 #include "shardwire/transport/shm/peer_process.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
-#include "shardwire/transport/wire.hpp"
-#include "shardwire/transport/write_grants.hpp"
+#include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {
@@ -86,7 +86,7 @@ public:
         grants_(context.buffers, control_) {}
 
   /// The peer proves its access to both kinds of memory with words that hold the incarnation.
-  void start(const uint64_t* ordinary_word, const extent& shareable_word, const life_sign& life) {
+  void start(const uint64_t* ordinary_word, const extent& shareable_word, const liveness_page& life) {
     auto self = shared_from_this();
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) {
@@ -96,7 +96,7 @@ public:
                       self->close();
                     });
     if (life.page())
-      control_->send(control_type::life_sign, {}, duplicate(life.page()));
+      control_->send(control_type::liveness_page, {}, duplicate(life.page()));
     control_->send(control_type::hello,
                    encode(uint64_t{reinterpret_cast<uintptr_t>(ordinary_word)}, shareable_word),
                    duplicate(exports_->share(shareable_word.keys.front(), control_)));
@@ -185,7 +185,7 @@ private:
   backend_context context_;
   std::shared_ptr<event_loop> loop_;
   std::shared_ptr<export_table> exports_ = std::make_shared<export_table>();
-  std::optional<life_sign> life_{std::in_place};
+  std::optional<liveness_page> life_{std::in_place};
 };
 
 } // namespace

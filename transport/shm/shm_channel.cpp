@@ -2,12 +2,12 @@
 
 #include <set>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/parallel_copy.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/transport/device/parallel_copy.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
 #include "shardwire/transport/shm/peer_memory.hpp"
-#include "shardwire/transport/wire.hpp"
-#include "shardwire/transport/write_grants.hpp"
+#include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {
@@ -127,9 +127,9 @@ private:
     bool exists = false;
     switch (message.type) {
       case control_type::hello: return opened_ && prove_access(message);
-      case control_type::life_sign:
+      case control_type::liveness_page:
         if (opened_)
-          process_->watch_life_sign(message.file);
+          process_->watch_liveness_page(message.file);
         return static_cast<bool>(opened_);
       case control_type::segment_reply:
         if (!decode(message.payload, value, exists))

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/transport/staging/slot_pool.hpp"
+#include "shardwire/transport/executor/staging_pool.hpp"
 
 namespace shardwire::staging {
 
@@ -16,8 +16,8 @@ struct chunk_part {
   geometry packed() const;
 
   /// The packed block as the CPU sees it, and as a GPU does. Neither keeps the slot taken.
-  view on_host(const slot& in) const { return in->host.with(packed()); }
-  view on_device(const slot& in) const { return {in->on_device, packed()}; }
+  view on_host(const staging_slot& in) const { return in->bytes.with(packed()); }
+  view on_device(const staging_slot& in) const { return {in->on_device, packed()}; }
 };
 
 /// What one slot carries.

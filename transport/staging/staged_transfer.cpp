@@ -1,22 +1,16 @@
 #include "shardwire/transport/staging/staged_transfer.hpp"
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
-#include "shardwire/transport/operation.hpp"
-#include "shardwire/transport/staging/borrower.hpp"
-#include "shardwire/transport/staging/pipeline.hpp"
+#include "shardwire/transport/engine/operation.hpp"
+#include "shardwire/transport/staging/chunks.hpp"
+#include "shardwire/transport/staging/protocol.hpp"
 
 namespace shardwire::staging {
+
 namespace {
 
-struct staged {
-  engine_core& core;
-  direction way;
-  std::vector<transfer_piece*> pieces;
-
-  const peer_id& peer() const { return pieces.front()->remote.owner(); }
-};
-
-future<void> copy_on_gpu(const staged& work, const chunk& parts, const slot& memory) {
+future<void> copy_on_gpu(const staged_work& work, const chunk& parts, const staging_slot& memory) {
   bool is_read = work.way == direction::read;
   std::vector<cuda::device_copy> copies;
   for (const auto& part : parts) {
@@ -29,99 +23,95 @@ future<void> copy_on_gpu(const staged& work, const chunk& parts, const slot& mem
   return cuda::run_copies(std::move(copies), is_read ? cuda::lane::from_host : cuda::lane::to_host);
 }
 
-void pass_through_own_slot(const staged& work, trip& one, const slot& memory) {
-  one.held.push_back(memory);
-  auto move = [&work, &one, memory] {
-    std::vector<transfer_item> items;
-    for (const auto& part : one.parts)
-      items.push_back({*work.pieces[part.item]->remote.with(part.leading), part.on_host(memory)});
-    return operation::post_part(work.core, work.way, items);
-  };
-  if (work.way == direction::read)
-    one.after_transfer(move(),
-                       [&, memory] { one.end_after(copy_on_gpu(work, one.parts, memory)); });
-  else
-    one.after(copy_on_gpu(work, one.parts, memory),
-              [&one, move](const auto&) { one.after_transfer(move(), [] {}); });
-}
-
-std::vector<std::string> names_in(const staged& work, const chunk& parts) {
-  std::vector<std::string> names;
+future<void> pass_through_own_slot(const staged_work& work, const chunk& parts,
+                                   transfer_report& report) {
+  device_context home{work.pieces[parts.front().item]->home};
+  SHARDWIRE_CO_TRY(memory, work.core.own_slots->take(work.peer().incarnation, home));
+  std::vector<transfer_item> items;
   for (const auto& part : parts)
-    names.push_back(work.pieces[part.item]->buffer().name);
-  return names;
+    items.push_back({*work.pieces[part.item]->remote.with(part.leading), part.on_host(memory)});
+  if (work.way == direction::write)
+    SHARDWIRE_CO_CHECK(copy_on_gpu(work, parts, memory));
+  SHARDWIRE_CO_TRY(moved, operation::post_part(work.core, work.way, items, work.progress));
+  report.add(moved);
+  if (work.way == direction::read)
+    SHARDWIRE_CO_CHECK(copy_on_gpu(work, parts, memory));
+  co_return {};
 }
 
-/// A slot that has gone stale was taken back, and says nothing about the caller's handle.
-future<transfer_report> move_lent_slot(const staged& work, const chunk& parts, const handle& slot) {
+/// Gives the handle of the slot, if the reply has one.
+future<std::string> ask_owner(const staged_work& work, const chunk& parts, peer_link& owner,
+                              const request& asked) {
+  return owner.request(topic::staging, encode_variant(asked), peer_link::if_frozen::wait)
+      .then([&work, &parts](const std::string& bytes) -> expected<std::string> {
+        SHARDWIRE_TRY(reply, decode_as<loan_reply>(bytes));
+        if (reply.refusal != errc{})
+          return refused(reply.refusal, work.pieces[parts[reply.part % parts.size()].item]->buffer());
+        return std::move(reply.slot_handle);
+      });
+}
+
+future<void> pass_through_lent_slot(const staged_work& work, const chunk& parts, peer_link& owner,
+                                    transfer_report& report) {
+  loan_request wanted{random_id(), work.way};
+  for (const auto& part : parts) {
+    const auto& buffer = work.pieces[part.item]->buffer();
+    wanted.parts.push_back({{buffer.id, buffer.generation}, part.other, part.position});
+  }
+  std::shared_ptr<void> ends_loan{nullptr, [&owner, number = wanted.number](void*) {
+                                    owner.send(topic::staging, encode_variant(request{loan_end{number}}));
+                                  }};
+  SHARDWIRE_CO_TRY(lent, ask_owner(work, parts, owner, wanted));
+  SHARDWIRE_CO_TRY(slot, handle::from_bytes(lent));
   std::vector<transfer_item> items;
   for (const auto& part : parts) {
-    auto packed = slot.with(part.packed());
-    if (!packed)
-      return future<transfer_report>::of(unexpected{packed.error()});
-    items.push_back({*packed, work.pieces[part.item]->local.with(part.leading)});
+    SHARDWIRE_CO_TRY(packed, slot.with(part.packed()));
+    items.push_back({packed, work.pieces[part.item]->local.with(part.leading)});
   }
-  auto moved = operation::post_part(work.core, work.way, items);
-  promise<transfer_report> result;
-  result.on_cancel(moved.weak_cancel());
-  moved.on_done([result](const expected<transfer_report>& outcome) {
-    bool was_taken_back = !outcome && outcome.error().code == errc::stale_handle;
-    result.set(was_taken_back ? unexpected{connection_lost()} : outcome);
-  });
-  return result.get_future();
-}
-
-void pass_through_lent_slot(const staged& work, borrower& from, trip& one) {
-  std::vector<loan_part> parts;
-  for (const auto& part : one.parts) {
-    const auto& buffer = work.pieces[part.item]->buffer();
-    parts.push_back({{buffer.id, buffer.generation}, part.other, part.position});
-  }
-  one.after(from.borrow(work.way, std::move(parts), names_in(work, one.parts)),
-            [&](const expected<borrower::loan>& lent) {
-              one.held.push_back(lent->token);
-              one.after_transfer(move_lent_slot(work, one.parts, lent->slot), [&, lent] {
-                if (work.way == direction::write)
-                  one.end_after(from.commit(*lent, names_in(work, one.parts)));
-              });
-            });
+  SHARDWIRE_AWAIT(moved, operation::post_part(work.core, work.way, items, work.progress));
+  // A slot that has gone stale was taken back, and says nothing about the caller's handle.
+  if (!moved)
+    co_return unexpected{moved.error().code == errc::stale_handle ? connection_lost() : moved.error()};
+  report.add(*moved);
+  if (work.way == direction::read)
+    co_return {};
+  SHARDWIRE_AWAIT(committed, ask_owner(work, parts, owner, loan_commit{wanted.number}));
+  if (!committed) // The owner may still be copying, which a later write must not overtake.
+    work.core.routes->note_unfenced(owner.incarnation(), wanted.number);
+  co_return committed.map([](const auto&) {});
 }
 
 } // namespace
 
-future<transfer_report> stage_here(engine_core& core, direction way,
-                                   std::vector<transfer_piece*> pieces) {
-  chunk_list cut{core.own_slots->slot_bytes};
-  for (size_t i = 0; i < pieces.size(); ++i)
-    cut.add(i, pieces[i]->remote.geometry(), pieces[i]->local.geometry);
-  return pipeline::run(
-      core.loop, std::move(cut.chunks), [work = staged{core, way, std::move(pieces)}](trip& one) {
-        auto home = work.pieces[one.parts.front().item]->home;
-        one.after(work.core.own_slots->take(work.peer().incarnation, home),
-                  [&](const expected<slot>& taken) { pass_through_own_slot(work, one, *taken); });
-      });
+future<transfer_report> stage_here(staged_work work) {
+  chunk_list cut{work.core.own_slots->slot_bytes};
+  for (size_t i = 0; i < work.pieces.size(); ++i)
+    cut.add(i, work.pieces[i]->remote.geometry(), work.pieces[i]->local.geometry);
+  transfer_report report;
+  SHARDWIRE_CO_CHECK(in_parallel(cut.chunks.size(), staging_pool::window, [&](size_t i, size_t) {
+    return pass_through_own_slot(work, cut.chunks[i], report);
+  }));
+  co_return report;
 }
 
-future<transfer_report> stage_at_owner(engine_core& core, direction way,
-                                       std::vector<transfer_piece*> pieces) {
-  staged work{core, way, std::move(pieces)};
-  auto from = core.routes->borrower_of(work.peer());
-  if (!from)
-    return future<transfer_report>::of(unexpected{from.error()});
-  // One trip, whose first step connects and whose second is the whole transfer.
-  return pipeline::run(core.loop, {chunk{}}, [work, from = *from](trip& whole) {
-    promise<int64_t> connected; // Its own, since a cancel must not reach other transfers.
-    from->slot_bytes().on_done([connected](const auto& bytes) { connected.set(bytes); });
-    whole.after(connected.get_future(), [&](const expected<int64_t>& bytes) {
-      chunk_list cut{*bytes};
-      for (size_t i = 0; i < work.pieces.size(); ++i)
-        cut.add(i, work.pieces[i]->local.geometry, work.pieces[i]->remote.geometry());
-      whole.after_transfer(
-          pipeline::run(work.core.loop, std::move(cut.chunks),
-                        [&](trip& one) { pass_through_lent_slot(work, *from, one); }),
-          [] {});
-    });
-  });
+future<transfer_report> stage_at_owner(staged_work work) {
+  SHARDWIRE_CO_TRY(owner, work.core.links->connect(work.peer()));
+  auto slot_bytes = work.core.routes->slot_size_at(owner->incarnation());
+  if (slot_bytes == 0) {
+    SHARDWIRE_CO_TRY(said, owner->request(topic::staging, encode_variant(request{ask_slot_size{}}),
+                                          peer_link::if_frozen::wait));
+    if (!decode(said, slot_bytes) || slot_bytes < 1)
+      co_return unexpected{unreadable_message()};
+    work.core.routes->slot_size_at(owner->incarnation()) = slot_bytes;
+  }
+  chunk_list cut{slot_bytes};
+  for (size_t i = 0; i < work.pieces.size(); ++i)
+    cut.add(i, work.pieces[i]->local.geometry, work.pieces[i]->remote.geometry());
+  transfer_report report;
+  SHARDWIRE_CO_CHECK(in_parallel(cut.chunks.size(), staging_pool::window, [&](size_t i, size_t) {
+    return pass_through_lent_slot(work, cut.chunks[i], *owner, report);
+  }));
+  co_return report;
 }
 
 } // namespace shardwire::staging

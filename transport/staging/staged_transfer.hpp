@@ -1,24 +1,24 @@
 #pragma once
 
-// GPU memory that no back end can reach goes through pinned host memory. Each chunk is a transfer
-// of its own, which finds its own back end. Both functions run on the loop; the pieces must outlive
-// their result, which comes once memory is quiet.
-
-#include "shardwire/transport/counters.hpp"
-#include "shardwire/transport/transfer.hpp"
-
-namespace shardwire {
-struct engine_core;
-}
+#include "shardwire/transport/engine/engine.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
 
 namespace shardwire::staging {
 
-/// For pieces of one peer whose local side is on a GPU.
-future<transfer_report> stage_here(engine_core& core, direction way,
-                                   std::vector<transfer_piece*> pieces);
+/// Pieces of one peer's that no back end can move as they are. They must outlive the transfer.
+struct staged_work {
+  engine_core& core;
+  direction way;
+  std::vector<transfer_piece*> pieces;
+  std::shared_ptr<transfer_progress> progress;
 
-/// For pieces of one peer whose remote side is on a GPU. Worth another try after `connection_lost`.
-future<transfer_report> stage_at_owner(engine_core& core, direction way,
-                                       std::vector<transfer_piece*> pieces);
+  const peer_id& peer() const { return pieces.front()->remote.owner(); }
+};
+
+/// On the loop, for local memory on a GPU: through this engine's pinned slots.
+future<transfer_report> stage_here(staged_work work);
+
+/// On the loop, for a peer's memory on a GPU: through slots that the peer lends.
+future<transfer_report> stage_at_owner(staged_work work);
 
 } // namespace shardwire::staging

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "shardwire/transport/tcp/page_pipe.hpp"
-#include "shardwire/transport/transfer.hpp"
-#include "shardwire/transport/wire.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/tensor/unique_fd.hpp"
-#include "shardwire/transport/iovec_list.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
+#include "shardwire/transport/memory/iovec_list.hpp"
 
 namespace shardwire {
 

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <utility>
 
-#include "shardwire/transport/shortcut.hpp"
+#include "shardwire/transport/engine/shortcut.hpp"
 
 namespace shardwire {
 

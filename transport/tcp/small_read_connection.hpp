@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "shardwire/transport/backend.hpp"
-#include "shardwire/transport/shortcut.hpp"
+#include "shardwire/transport/engine/shortcut.hpp"
 
 namespace shardwire {
 

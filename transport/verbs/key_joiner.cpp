@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

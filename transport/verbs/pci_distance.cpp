@@ -8,7 +8,7 @@
 
 #include <hwloc.h>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

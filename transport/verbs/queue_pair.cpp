@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shardwire/tensor/fail.hpp"
-#include "shardwire/transport/net/token.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/transport/settings.hpp"
+#include "shardwire/base/settings.hpp"
 #include "shardwire/transport/verbs/verbs_api.hpp"
 
 namespace shardwire {

@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/transport/log.hpp"
-#include "shardwire/transport/net/event_loop.hpp"
+#include "shardwire/base/system/log.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
 #include "shardwire/transport/verbs/rail.hpp"
 
 namespace shardwire {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardwire/transport/net/event_loop.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
 #include "shardwire/transport/verbs/queue_pair.hpp"
 
 namespace shardwire {

@@ -3,7 +3,7 @@
 #include <array>
 #include <mutex>
 
-#include "shardwire/transport/shortcut.hpp"
+#include "shardwire/transport/engine/shortcut.hpp"
 #include "shardwire/transport/verbs/queue_pair.hpp"
 
 namespace shardwire {

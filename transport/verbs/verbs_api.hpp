@@ -5,7 +5,7 @@
 #include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 
-#include "shardwire/tensor/error.hpp"
+#include "shardwire/base/error.hpp"
 
 namespace shardwire {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <list>
 
-#include "shardwire/tensor/fail.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/verbs/small_read_queue.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
-#include "shardwire/transport/wire.hpp"
-#include "shardwire/transport/write_grants.hpp"
+#include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {
@@ -77,7 +77,7 @@ public:
       lose_rail(*one, port.usable ? port.name + " has a new address" : port.usable.error().cause);
     else if (port.usable && !opened_) {
       lacks_a_rail_ = true;
-      pump();
+      progress_thread();
     }
   }
 
@@ -218,7 +218,7 @@ private:
       opening_ = {};
       std::exchange(opened_, {})(shared_from_this());
     }
-    pump();
+    progress_thread();
   }
 
   lane* lane_on(const rail& port) {
@@ -258,7 +258,7 @@ private:
 
   void begin(const std::shared_ptr<transfer>& work) {
     jobs_.emplace_front(work);
-    pump();
+    progress_thread();
   }
 
   send_queue* least_busy_queue() {
@@ -270,7 +270,7 @@ private:
     return best;
   }
 
-  void pump() {
+  void progress_thread() {
     jobs_.remove_if([](verbs_job& job) {
       auto result = job.advance();
       if (result)

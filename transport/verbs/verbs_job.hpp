@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardwire/transport/transfer.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/transport/verbs/send_queue.hpp"
 
 namespace shardwire {

@@ -18,7 +18,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 struct CUstream_st;
 

@@ -10,7 +10,7 @@
 #include <optional>
 #include <thread>
 
-#include "shardwire/tensor/unique_fd.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/transport/verbs/verbs_api.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 

@@ -1,0 +1,179 @@
+#include "shardwire/base/encoding/json.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <sstream>
+
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/ostreamwrapper.h>
+
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/json_text.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr size_t max_nesting = 64;
+/// Bounds the memory that a text can take. A safetensors header has about eight for each tensor.
+constexpr size_t max_values = 16'000'000;
+constexpr size_t max_file_size = 256 << 20;
+
+/// Stops at deep nesting, which would overflow the stack when a value is copied or printed, and
+/// if asked at a repeated key, which would silently lose the first value.
+class strict_parser : public nlohmann::detail::json_sax_dom_parser<json> {
+public:
+  strict_parser(json& result, repeated_keys repeats)
+      : json_sax_dom_parser(result, false), repeats_(repeats) {}
+
+  bool start_object(size_t size) { return enter() && json_sax_dom_parser::start_object(size); }
+  bool start_array(size_t size) { return enter() && json_sax_dom_parser::start_array(size); }
+  bool end_object() { return leave() && json_sax_dom_parser::end_object(); }
+  bool end_array() { return leave() && json_sax_dom_parser::end_array(); }
+
+  bool key(std::string& name) {
+    if (repeats_ == repeated_keys::keep_last || keys_.back().insert(name).second)
+      return json_sax_dom_parser::key(name);
+    problem = fmt::format("the key \"{}\" appears twice in one object", name);
+    return false;
+  }
+
+  bool parse_error(size_t, const std::string&, const json::exception& failure) {
+    std::string_view text = failure.what();
+    text = text.substr(0, text.find("; last read")); // That could be a secret.
+    problem = text.substr(text.find("] ") + 2, 240);
+    return false;
+  }
+
+  std::string problem;
+
+private:
+  bool enter() {
+    keys_.emplace_back();
+    if (keys_.size() > max_nesting)
+      problem = fmt::format("values nest more than {} deep", max_nesting);
+    return problem.empty();
+  }
+
+  bool leave() {
+    keys_.pop_back();
+    return true;
+  }
+
+  repeated_keys repeats_;
+  std::vector<std::set<std::string>> keys_;
+};
+
+/// Counts values and builds none, so that too many are refused before they take any memory.
+class value_counter : public nlohmann::detail::json_sax_acceptor<json> {
+public:
+  bool null() { return count(); }
+  bool boolean(bool) { return count(); }
+  bool number_integer(int64_t) { return count(); }
+  bool number_unsigned(uint64_t) { return count(); }
+  bool number_float(double, const std::string&) { return count(); }
+  bool string(std::string&) { return count(); }
+  bool start_object(size_t) { return count(); }
+  bool start_array(size_t) { return count(); }
+
+  static bool finds_too_many(std::string_view text) {
+    value_counter counter;
+    if (text.size() > max_values)
+      json::sax_parse(text, &counter, json::input_format_t::json, true, true);
+    return counter.values_ > max_values;
+  }
+
+private:
+  bool count() { return ++values_ <= max_values; }
+
+  size_t values_ = 0;
+};
+
+} // namespace
+
+expected<std::string> read_file_bytes(const std::filesystem::path& path, std::string_view what) {
+  unique_fd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  std::string bytes;
+  std::array<char, 65536> block{};
+  while (file && bytes.size() <= max_file_size) {
+    auto count = ::read(file.get(), block.data(), block.size());
+    if (count == 0)
+      return bytes;
+    if (count < 0 && errno != EINTR)
+      break;
+    bytes.append(block.data(), std::max<ssize_t>(count, 0));
+  }
+  return fail(errc::invalid_argument, "cannot read {} {}: {}; check the path", what, path.string(),
+              bytes.size() > max_file_size ? "it is larger than 256 MiB" : errno_text(errno));
+}
+
+expected<std::string> decode_json_text(std::string_view bytes) {
+  using transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
+  rapidjson::MemoryStream raw{bytes.data(), bytes.size()};
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> encoded{raw};
+  if (encoded.GetType() == rapidjson::kUTF8) // As it is, since a comment may hold any bytes.
+    return std::string{bytes};
+  std::ostringstream text;
+  rapidjson::OStreamWrapper out{text};
+  while (encoded.Peek() != 0)
+    if (!transcoder::Transcode(encoded, out))
+      return fail(errc::invalid_argument, "it is neither UTF-8 nor UTF-16 text");
+  return std::move(text).str();
+}
+
+expected<json> parse_json_with(std::string_view text, repeated_keys repeats) {
+  if (value_counter::finds_too_many(text))
+    return fail(errc::invalid_argument, "it has more than {} values", max_values);
+  json result;
+  strict_parser parser{result, repeats};
+  if (!json::sax_parse(text, &parser, json::input_format_t::json, true, true))
+    return fail(errc::invalid_argument, "{}", parser.problem);
+  return result;
+}
+
+expected<json> parse_json(std::string_view text) {
+  return parse_json_with(text, repeated_keys::refuse);
+}
+
+expected<json> read_json_file(const std::filesystem::path& path, std::string_view what) {
+  SHARDWIRE_TRY(bytes, read_file_bytes(path, what));
+  auto result = decode_json_text(bytes).and_then(parse_json);
+  if (!result)
+    return fail(errc::invalid_argument, "{} {} is not valid JSON: {}; correct it there", what,
+                path.string(), result.error().cause);
+  return result;
+}
+
+expected<void> check_keys(const json& object, const std::vector<std::string>& known) {
+  if (!object.is_object())
+    return fail(errc::invalid_argument, "found {}; write an object with keys such as \"{}\"",
+                excerpt(object), known.front());
+  for (const auto& [key, value] : object.items())
+    if (std::find(known.begin(), known.end(), key) == known.end())
+      return fail(errc::invalid_argument, "unknown key \"{}\"; did you mean \"{}\"?", key,
+                  nearest_names(key, known, 1).front());
+  return {};
+}
+
+const json& member(const json& object, const std::string& key) {
+  static const json none;
+  auto found = object.find(key);
+  return found == object.end() ? none : *found;
+}
+
+std::string dump(const json& value) {
+  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+std::string excerpt(const json& value) {
+  constexpr size_t length = 80;
+  auto text = value.dump(-1, ' ', true, json::error_handler_t::replace);
+  return text.size() > length ? text.substr(0, length) + "..." : text;
+}
+
+} // namespace shardwire

@@ -1,0 +1,194 @@
+#include "shardwire/net/auth/gateway.hpp"
+
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/net/auth/token.hpp"
+
+namespace shardwire {
+namespace {
+
+/// Beyond this many, the oldest makes room, so that silent strangers can neither lock members out
+/// nor take the descriptors that they need.
+size_t max_unproved_connections() {
+  rlimit descriptors{RLIM_INFINITY, RLIM_INFINITY};
+  ::getrlimit(RLIMIT_NOFILE, &descriptors);
+  return std::clamp<rlim_t>(descriptors.rlim_cur / 2, 1, 512);
+}
+
+std::string unix_name(uint64_t incarnation) {
+  return fmt::format("shardwire-{:016x}", incarnation);
+}
+
+uint64_t loopback_network() {
+  std::string boot;
+  std::ifstream{"/proc/sys/kernel/random/boot_id"} >> boot;
+  struct stat space {};
+  ::stat("/proc/self/ns/net", &space);
+  return std::hash<std::string>{}(boot) ^ space.st_ino;
+}
+
+error ended() {
+  return {errc::cancelled, "the runtime has ended"};
+}
+
+} // namespace
+
+expected<void> gateway::open(const settings& options) {
+  SHARDWIRE_TRY(token, options.token.empty() ? user_token() : options.token);
+  SHARDWIRE_TRY(where, endpoint::parse(options.listen));
+  SHARDWIRE_TRY(bound,
+                listener::on_tcp(loop_, where, [this](unique_fd s) { greet(std::move(s)); }));
+  self_ = {random_id(), bound->endpoints, loopback_network()};
+  if (!options.advertise.empty()) {
+    self_.endpoints.clear();
+    for (auto text : split(options.advertise, ',')) {
+      SHARDWIRE_TRY(advertised, endpoint::parse(text));
+      if (advertised.port == 0)
+        advertised.port = bound->endpoints.front().port;
+      self_.endpoints.push_back(advertised);
+    }
+  }
+  own_ = {token, self_.incarnation};
+  timeout_ = options.connect_timeout;
+  tcp_ = bound;
+  return {};
+}
+
+expected<void> gateway::open_unix() {
+  SHARDWIRE_TRY(bound, listener::on_unix(loop_, unix_name(self_.incarnation),
+                                         [this](unique_fd s) { greet(std::move(s)); }));
+  unix_ = bound;
+  return {};
+}
+
+void gateway::close() {
+  tcp_.reset();
+  unix_.reset();
+  handlers_.clear();
+  for (auto* attempts : {&incoming_, &outgoing_})
+    for (const auto& [number, abandon] : std::exchange(*attempts, {}))
+      abandon();
+}
+
+void gateway::serve(const std::string& purpose, handler accepted) {
+  handlers_[purpose] = std::move(accepted);
+}
+
+void gateway::greet(unique_fd socket) {
+  if (incoming_.size() >= max_unproved_connections())
+    incoming_.extract(incoming_.begin()).mapped()();
+  auto number = ++last_attempt_;
+  auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_,
+                                             [this, number](expected<connection> proved) {
+                                               incoming_.erase(number);
+                                               if (proved)
+                                                 handlers_.at(proved->purpose)(std::move(*proved));
+                                             });
+  incoming_[number] = [attempt] { attempt->abandon(ended()); };
+  attempt->accept([this](const std::string& purpose) {
+    auto found = handlers_.find(purpose);
+    if (found == handlers_.end())
+      return service_state::not_offered;
+    return found->second ? service_state::offered : service_state::ended;
+  });
+}
+
+void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpose,
+                    callback<connection> done, int tries, task again) {
+  constexpr int most_tries = 8;
+  auto number = ++last_attempt_;
+  auto own = std::make_shared<std::weak_ptr<handshake>>();
+  auto attempt = std::make_shared<handshake>(
+      loop_, std::move(socket), own_, timeout_,
+      [=, this, done = std::move(done), again = std::move(again)](expected<connection> proved) {
+        outgoing_.erase(number);
+        if (!own->lock()->was_turned_away() || tries + 1 == most_tries)
+          return done(std::move(proved));
+        // A random pause, so that a crowd of members does not come back all at once.
+        std::chrono::milliseconds pause{random_id() % (20U << tries)};
+        auto waiting = std::make_shared<timer>(loop_, pause, [this, number, again] {
+          outgoing_.erase(number);
+          again();
+        });
+        outgoing_[number] = [waiting, done] { done(unexpected{ended()}); };
+      });
+  *own = attempt;
+  outgoing_[number] = [attempt] { attempt->abandon(ended()); };
+  attempt->dial(purpose, wanted);
+}
+
+void gateway::dial(const peer_id& peer, const std::string& purpose, callback<connection> done) {
+  dial_any(peer, purpose, [this, peer, done = std::move(done)](expected<connection> result) {
+    done(result ? std::move(result) : unexpected{explain(result.error(), peer)});
+  });
+}
+
+void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done,
+                       int tries) {
+  if (!tcp_)
+    return done(unexpected{ended()});
+  auto number = ++last_attempt_;
+  auto connected = [this, number, peer, purpose, tries,
+                    done = std::move(done)](expected<dialled_socket> dialled) {
+    outgoing_.erase(number);
+    if (!dialled)
+      return done(unexpected{dialled.error()});
+    auto others = peer;
+    others.endpoints.erase(others.endpoints.begin() + static_cast<ptrdiff_t>(dialled->endpoint));
+    prove(
+        std::move(dialled->socket), peer.incarnation, purpose,
+        [this, others, purpose, done,
+         where = peer.endpoints[dialled->endpoint]](expected<connection> proved) {
+          if (proved)
+            proved->reached = where;
+          if (proved || others.endpoints.empty() || proved.error().code == errc::unavailable)
+            return done(std::move(proved));
+          // An address such as a container bridge's may lead to another process from here.
+          dial_any(others, purpose,
+                   [done, first = proved.error()](expected<connection> second) mutable {
+                     if (second)
+                       return done(std::move(second));
+                     first.is_peer_gone = first.is_peer_gone && second.error().is_peer_gone;
+                     done(unexpected{first});
+                   });
+        },
+        tries, [=, this] { dial_any(peer, purpose, done, tries + 1); });
+  };
+  outgoing_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
+}
+
+void gateway::dial_unix(const peer_id& peer, const std::string& purpose,
+                        const callback<connection>& done) {
+  dial_locally(peer, purpose, done, 0);
+}
+
+void gateway::dial_locally(const peer_id& peer, const std::string& purpose,
+                           const callback<connection>& done, int tries) {
+  auto socket = tcp_ ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
+  if (socket)
+    prove(std::move(*socket), peer.incarnation, purpose, done, tries,
+          [=, this] { dial_locally(peer, purpose, done, tries + 1); });
+  else
+    done(unexpected{socket.error()});
+}
+
+error gateway::explain(error failure, const peer_id& peer) const {
+  failure.peer = to_string(peer);
+  bool only_loopback = std::all_of(peer.endpoints.begin(), peer.endpoints.end(),
+                                   [](const endpoint& where) { return where.is_loopback(); });
+  if (only_loopback && peer.network != 0 && peer.network != self_.network &&
+      failure.code != errc::cancelled && failure.code != errc::unavailable) {
+    failure.code = errc::peer_lost;
+    failure.is_peer_gone = false;
+    failure.cause = "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there";
+  }
+  return failure;
+}
+
+} // namespace shardwire

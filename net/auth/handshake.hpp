@@ -1,0 +1,77 @@
+#pragma once
+
+// Both sides prove the token before anything else is read. Three messages of fixed size:
+//
+//   acceptor: magic, version, nonce
+//   dialler:  purpose, its incarnation, the incarnation it wants, nonce, HMAC of all so far
+//   acceptor: verdict, its incarnation, HMAC of all so far
+//
+// The dialler proves first, so a stranger who dials sees no HMAC to guess the token from.
+
+#include <memory>
+#include <string>
+
+#include "shardwire/net/sockets/event_loop.hpp"
+#include "shardwire/net/peer.hpp"
+
+namespace shardwire {
+
+/// A socket whose other end has proved the token.
+struct connection {
+  unique_fd socket;
+  uint64_t peer = 0; ///< The other side's incarnation.
+  uint64_t id = 0;   ///< Random, and the same on both sides.
+  std::string purpose;
+  endpoint reached; ///< Where the other side answered, if this side dialled it over TCP.
+};
+
+/// Whether the accepting side takes connections for a purpose.
+enum class service_state : uint8_t { offered, not_offered, ended };
+
+/// The error for a peer that has said that its runtime is ending.
+error runtime_gone();
+
+struct credentials {
+  std::string token;
+  uint64_t incarnation = 0;
+};
+
+class handshake : public std::enable_shared_from_this<handshake> {
+public:
+  static constexpr size_t max_purpose_length = 16;
+
+  handshake(event_loop& loop, unique_fd socket, credentials own, duration timeout,
+            callback<connection> done);
+
+  /// `wanted` is the incarnation that must answer, or 0 for any.
+  void dial(std::string purpose, uint64_t wanted);
+  void accept(std::function<service_state(const std::string& purpose)> state_of);
+  void abandon(const error& reason);
+
+  /// Whether the acceptor hung up after its greeting, as it does to make room for other diallers.
+  bool was_turned_away() const { return was_turned_away_; }
+
+private:
+  void answer_greeting(uint64_t wanted);
+  void read_verdict();
+  void judge_request(const std::function<service_state(const std::string&)>& state_of);
+
+  /// Appends exactly `count` bytes to the transcript, and so never takes what follows.
+  void receive(size_t count, task next);
+  bool send(const std::string& bytes);
+  std::string proof(std::string_view role, std::string_view bytes) const;
+  bool ends_with_proof(std::string_view role) const;
+  void lose_peer();
+  void finish(expected<void> outcome);
+
+  watched_fd socket_;
+  credentials own_;
+  duration timeout_;
+  timer deadline_;
+  callback<connection> done_;
+  std::string transcript_;
+  connection result_;
+  bool was_turned_away_ = false;
+};
+
+} // namespace shardwire

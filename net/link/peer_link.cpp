@@ -1,0 +1,110 @@
+#include "shardwire/net/link/peer_link.hpp"
+
+#include <utility>
+
+#include "shardwire/base/encoding/wire.hpp"
+
+namespace shardwire {
+
+peer_link::peer_link(peer_id address, std::shared_ptr<event_loop> loop, duration frozen_after)
+    : incarnation_(address.incarnation),
+      loop_(std::move(loop)),
+      detector_(std::make_shared<failure_detector>(loop_, frozen_after)),
+      address_(std::move(address)) {}
+
+peer_id peer_link::address() const {
+  std::lock_guard lock{mutex_};
+  return address_;
+}
+
+void peer_link::send(topic about, std::string message, uint64_t request, uint32_t lane) {
+  push(about, kind::message, request, lane, std::move(message));
+}
+
+void peer_link::reply(topic about, uint64_t request, expected<std::string> answer) {
+  constexpr uint32_t lane_of_replies = UINT32_MAX;
+  push(about, answer ? kind::reply : kind::failure, request, lane_of_replies,
+       answer ? std::move(*answer) : encode(answer.error()));
+}
+
+void peer_link::push(topic about, kind what, uint64_t request, uint32_t lane, std::string message) {
+  message += encode(about, what, request);
+  std::lock_guard lock{mutex_};
+  if (ended_)
+    return;
+  if (loop_back_)
+    return loop_back_(std::move(message));
+  outgoing_.push(uint64_t{lane} << 8 | static_cast<uint8_t>(about), std::move(message));
+  pump();
+}
+
+void peer_link::pump() {
+  while (auto frame = connection_ ? outgoing_.next_frame() : std::nullopt)
+    connection_->send(link_frame::data, *frame);
+  if (outgoing_.unsent_bytes() == 0)
+    backlog_watch_.reset();
+  else if (!backlog_watch_)
+    backlog_watch_ = watch();
+}
+
+size_t peer_link::unsent_bytes() const {
+  std::lock_guard lock{mutex_};
+  return outgoing_.unsent_bytes();
+}
+
+void peer_link::use(std::shared_ptr<framed_connection> connection) {
+  std::lock_guard lock{mutex_};
+  connection_ = std::move(connection);
+  pump();
+}
+
+bool peer_link::acknowledge(uint64_t received) {
+  std::lock_guard lock{mutex_};
+  if (!outgoing_.acknowledge(received))
+    return false;
+  pump();
+  return true;
+}
+
+uint64_t peer_link::expect_reply(topic about, if_frozen rule, callback<std::string> answered) {
+  if (ended_) // Only the loop sets it.
+    loop_->post([answered = std::move(answered), why = *ended_] { answered(unexpected{why}); });
+  else
+    requests_[last_request_ + 1] = {about, std::move(answered),
+                                    rule == if_frozen::fail ? watch() : nullptr};
+  return ++last_request_;
+}
+
+future<std::string> peer_link::request(topic about, std::string message, if_frozen rule) {
+  promise<std::string> result;
+  auto answered = [result](expected<std::string> answer) { result.set(std::move(answer)); };
+  send(about, std::move(message), expect_reply(about, rule, answered));
+  return result.get_future();
+}
+
+void peer_link::abandon_requests(topic about, const error& reason) {
+  fail_requests([about](const open_request& one) { return one.about == about; }, reason);
+}
+
+void peer_link::fail_requests(const std::function<bool(const open_request&)>& is_meant,
+                              const error& reason) {
+  request_list failed;
+  for (auto next = requests_.begin(); next != requests_.end();)
+    if (auto one = next++; is_meant(one->second))
+      failed.insert(requests_.extract(one));
+  for (const auto& [number, one] : failed)
+    one.answered(unexpected{reason});
+}
+
+peer_link::request_list peer_link::end(const error& reason) {
+  detector_->stop();
+  std::lock_guard lock{mutex_};
+  ended_ = reason;
+  connection_.reset();
+  loop_back_ = {};
+  outgoing_ = {};
+  backlog_watch_.reset();
+  return std::exchange(requests_, {});
+}
+
+} // namespace shardwire

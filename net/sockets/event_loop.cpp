@@ -1,0 +1,132 @@
+#include "shardwire/net/sockets/event_loop.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+
+#include "shardwire/base/fail.hpp"
+
+namespace shardwire {
+
+namespace asio = boost::asio;
+
+namespace {
+
+/// Asio may already have queued a handler when its object goes, so the handler checks.
+auto unless_gone(std::weak_ptr<void> owner, task work) {
+  return [owner = std::move(owner), work = std::move(work)](boost::system::error_code) {
+    if (!owner.expired())
+      work();
+  };
+}
+
+} // namespace
+
+expected<std::shared_ptr<event_loop>> event_loop::start() {
+  try {
+    return std::make_shared<event_loop>();
+  } catch (const std::exception& problem) {
+    return fail(errc::limit, "cannot start the event loop: {}; check `ulimit -n` and `ulimit -u`",
+                problem.what());
+  }
+}
+
+event_loop::event_loop() : context_(std::make_unique<asio::io_context>()) {
+  asio::steady_timer opens_the_reactor{*context_}; // Here, where a failure can be reported.
+  thread_ = std::thread{[this] {
+    pthread_setname_np(pthread_self(), "shardwire.loop");
+    sigset_t broken_pipe; // `splice` has no MSG_NOSIGNAL.
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+    detail::forbid_waiting_on_this_thread();
+    current_ = this;
+    auto busy = asio::make_work_guard(*context_);
+    context_->run();
+    // Handlers of closed descriptors still hold their owners.
+    context_->restart();
+    context_->poll();
+  }};
+}
+
+event_loop::~event_loop() {
+  stop();
+}
+
+void event_loop::post(task work) {
+  std::lock_guard lock{mutex_};
+  if (!stopped_)
+    asio::post(*context_, std::move(work));
+}
+
+void event_loop::run_and_wait(const task& work) {
+  if (std::this_thread::get_id() == thread_.get_id())
+    return work();
+  std::optional<promise<void>> ran{std::in_place};
+  auto result = ran->get_future();
+  post([&work, done = *std::exchange(ran, {})] {
+    work();
+    done.set({});
+  });
+  static_cast<void>(result.get());
+}
+
+void event_loop::stop() {
+  {
+    std::lock_guard lock{mutex_};
+    if (std::exchange(stopped_, true))
+      return;
+    asio::post(*context_, [this] { context_->stop(); });
+  }
+  thread_.join();
+}
+
+std::shared_ptr<void> event_loop::schedule(duration delay, task work) {
+  auto alarm = std::make_shared<asio::steady_timer>(*context_);
+  alarm->expires_after(std::min<duration>(delay, std::chrono::years{100})); // No overflow.
+  alarm->async_wait(unless_gone(alarm, std::move(work)));
+  return alarm;
+}
+
+struct watched_fd::state : asio::posix::stream_descriptor {
+  using asio::posix::stream_descriptor::stream_descriptor;
+};
+
+watched_fd::watched_fd(event_loop& loop, unique_fd file)
+    : state_(std::make_shared<state>(loop.context())) {
+  ::fcntl(file.get(), F_SETFL, ::fcntl(file.get(), F_GETFL) | O_NONBLOCK);
+  // On failure it stays closed, and its user's first read or write reports that.
+  boost::system::error_code problem;
+  if (!state_->assign(file.get(), problem))
+    static_cast<void>(file.release());
+}
+
+int watched_fd::get() const {
+  return state_ ? state_->native_handle() : -1;
+}
+
+void watched_fd::when_readable(task work) {
+  if (state_)
+    state_->async_wait(state::wait_read, unless_gone(state_, std::move(work)));
+}
+
+void watched_fd::when_writable(task work) {
+  if (state_)
+    state_->async_wait(state::wait_write, unless_gone(state_, std::move(work)));
+}
+
+unique_fd watched_fd::release() {
+  auto last = std::move(state_);
+  return unique_fd{last ? last->release() : -1};
+}
+
+} // namespace shardwire

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "shardwire/net/sockets/event_loop.hpp"
+
+namespace shardwire {
+
+struct framed_message {
+  uint32_t type{};
+  std::string payload;
+  unique_fd file; ///< On Unix sockets only.
+};
+
+/// Small framed messages on a connection whose token has been proved. Lives on the loop.
+class framed_connection : public std::enable_shared_from_this<framed_connection> {
+public:
+  /// Returns false for a message that it cannot read, which ends the connection.
+  using receiver = std::function<bool(framed_message&)>;
+
+  static constexpr size_t max_payload_size = 64 << 20;
+
+  framed_connection(event_loop& loop, unique_fd socket);
+
+  /// Holds both handlers until the connection ends. `lost` is not called after `close`.
+  void start(receiver receive, std::function<void(const error&)> lost);
+
+  /// This alone is for any thread.
+  void send(uint32_t type, const std::string& payload, unique_fd file = {});
+  void close();
+
+  size_t unsent_bytes() const { return unsent_bytes_; }
+
+  /// Whether the peer's host has acknowledged every byte that was sent.
+  bool is_flushed() const;
+
+private:
+  struct outgoing {
+    std::string bytes;
+    unique_fd file;
+    size_t sent = 0;
+  };
+
+  void read_some();
+  void deliver();
+  void write_some();
+  void write_later();
+  void lose(const error& reason);
+
+  event_loop& loop_;
+  std::mutex sending_; ///< For the outbox, and for closing the socket.
+  watched_fd socket_;
+  bool can_carry_files_ = true;
+  receiver receive_;
+  std::function<void(const error&)> lost_;
+  std::string inbox_;
+  size_t awaited_ = 0;
+  unique_fd received_file_;
+  std::deque<outgoing> outbox_;
+  std::atomic<size_t> unsent_bytes_ = 0;
+};
+
+error connection_lost();
+
+} // namespace shardwire

@@ -1,0 +1,274 @@
+#include "shardwire/services/store/getting.hpp"
+#include "shardwire/services/store/putting.hpp"
+#include "shardwire/services/host/actor_host.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/async/tasks.hpp"
+
+namespace shardwire {
+namespace {
+
+using namespace storage;
+using operation_list = std::vector<std::shared_ptr<store_operation>>;
+
+constexpr sealed_format store_format{"SWS", 1, "store's handle"};
+
+/// One request, whose answer or error it keeps.
+template <class Request>
+class question final : public store_operation {
+public:
+  question(size_t volume, const std::string& key, Request asked)
+      : store_operation(volume, key), asked_(std::move(asked)) {}
+
+  using result = expected<typename Request::reply>;
+
+  /// Apart from the operation, which must go, and so fail its promise, if the actor has ended.
+  const std::shared_ptr<result> answer =
+      std::make_shared<result>(fail(errc::cancelled, "the runtime has ended"));
+
+private:
+  void begin() override {
+    ask(std::move(asked_), [this](auto value) {
+      *answer = std::move(value);
+      finish({});
+    });
+  }
+
+  void end(expected<void>& outcome) override {
+    if (!outcome)
+      *answer = unexpected{outcome.error()};
+  }
+
+  Request asked_;
+};
+
+template <class Request>
+using question_list = std::vector<std::shared_ptr<question<Request>>>;
+
+template <class T>
+future<T> failed(const error& reason) {
+  return future<T>::of(unexpected{reason});
+}
+
+} // namespace
+
+expected<store_handle> store_handle::from_bytes(std::string_view bytes) {
+  return store_format.unpack<store_handle>(bytes);
+}
+
+std::string store_handle::to_bytes() const {
+  return store_format.seal(encode(*this));
+}
+
+struct store::state : std::enable_shared_from_this<state> {
+  ~state() { actor->stop({errc::cancelled, "the store was closed"}); }
+
+  /// In one turn of the actor, so that their messages travel together.
+  future<void> run(operation_list all, std::optional<duration> timeout) {
+    std::vector<future<void>> endings;
+    for (const auto& one : all) {
+      endings.push_back(one->ended());
+      one->on_cancel([bell = actor, weak = std::weak_ptr{one}](const error& reason) {
+        bell->post([=](resident&) {
+          if (auto live = weak.lock())
+            live->abort(reason);
+        });
+      });
+    }
+    auto whole = when_all(endings);
+    whole.on_done([kept = shared_from_this()](const auto&) {});
+    actor->post([all = std::move(all), timeout](resident& self) {
+      for (const auto& one : all)
+        static_cast<client&>(self).start(one, timeout);
+    });
+    return whole;
+  }
+
+  /// Each one's answer or error.
+  template <class Request>
+  auto poll(const question_list<Request>& all, std::optional<duration> timeout) {
+    using answer = expected<typename Request::reply>;
+    promise<std::vector<answer>> result;
+    auto whole = run({all.begin(), all.end()}, timeout);
+    result.on_cancel(whole.weak_cancel());
+    std::vector<std::shared_ptr<answer>> answers;
+    for (const auto& one : all)
+      answers.push_back(one->answer);
+    whole.on_done([result, answers](const auto&) {
+      std::vector<answer> values;
+      values.reserve(answers.size());
+      for (const auto& one : answers)
+        values.push_back(std::move(*one));
+      result.set(std::move(values));
+    });
+    return result.get_future();
+  }
+
+  template <class Request>
+  auto poll_volumes(const Request& asked, std::optional<duration> timeout) {
+    question_list<Request> all;
+    for (size_t i = 0; i < handle.volumes.size(); ++i)
+      all.push_back(std::make_shared<question<Request>>(i, "", asked));
+    return poll(all, timeout);
+  }
+
+  size_t home_of(std::string_view key) const {
+    return short_fingerprint(key) % handle.volumes.size();
+  }
+
+  /// For how many of the keys the answer is yes.
+  template <class Request>
+  future<int64_t> count(const std::vector<std::string>& keys, std::optional<duration> timeout) {
+    question_list<Request> all;
+    for (const auto& key : keys)
+      all.push_back(std::make_shared<question<Request>>(home_of(key), key, Request{key}));
+    return poll(all, timeout).then([](const auto& answers) -> expected<int64_t> {
+      int64_t sum = 0;
+      for (const auto& one : answers) {
+        SHARDWIRE_CHECK(one);
+        sum += *one ? 1 : 0;
+      }
+      return sum;
+    });
+  }
+
+  store_handle handle;
+  std::shared_ptr<resident_ref> actor;
+};
+
+expected<store> store::open(actor_host& host, store_handle volumes) {
+  std::vector<place> places;
+  std::set<uint64_t> seen{0};
+  for (const auto& one : volumes.volumes) {
+    if (!seen.insert(one.id).second)
+      return fail(errc::invalid_argument, "volume {} is empty or a repeat; list each volume once",
+                  places.size());
+    places.push_back({std::ssize(places), one});
+  }
+  if (places.empty())
+    return fail(errc::invalid_argument, "the store has no volume; pass the volumes' handles");
+  auto actor =
+      host.spawn({}, [places](mailbox& box) { return std::make_unique<client>(box, places); });
+  auto made = std::make_shared<state>();
+  made->handle = std::move(volumes);
+  made->actor = std::move(actor);
+  return store{std::move(made)};
+}
+
+const store_handle& store::handle() const {
+  return state_->handle;
+}
+
+size_t store::home_of(std::string_view key) const {
+  return state_->home_of(key);
+}
+
+future<void> store::put_batch(const std::vector<put_request>& all,
+                              const put_options& options) const {
+  operation_list puts;
+  std::set<std::string_view> seen{""};
+  auto run = current_run(options.run);
+  for (const auto& one : all) {
+    auto made = seen.insert(one.key).second
+                    ? make_put(home_of(one.key), one, options, run)
+                    : fail_tensor(errc::invalid_argument, one.key,
+                                  "a key is empty or comes twice; give each value its own");
+    if (!made)
+      return failed<void>(made.error());
+    puts.push_back(std::move(*made));
+  }
+  return state_->run(std::move(puts), options.timeout);
+}
+
+future<std::vector<stored_value>> store::get_batch(const std::vector<get_request>& all,
+                                                   const get_options& options) const {
+  auto values = std::make_shared<std::vector<stored_value>>(all.size());
+  operation_list gets;
+  for (const auto& one : all) {
+    auto made = make_get(home_of(one.key), one, options, {values, &(*values)[gets.size()]});
+    if (!made)
+      return failed<std::vector<stored_value>>(made.error());
+    gets.push_back(std::move(*made));
+  }
+  promise<std::vector<stored_value>> result;
+  auto whole = state_->run(std::move(gets), options.timeout);
+  result.on_cancel(whole.weak_cancel());
+  whole.on_done([result, values](const expected<void>& outcome) {
+    result.set(outcome.map([&] { return std::move(*values); }));
+  });
+  return result.get_future();
+}
+
+future<void> store::put(const std::string& key, const view& tensor,
+                        const put_options& options) const {
+  return put_batch({{key, {{key, tensor}}}}, options);
+}
+
+future<void> store::put_state_dict(const std::string& key, weights tensors,
+                                   const put_options& options) const {
+  return put_batch({{key, std::move(tensors), true}}, options);
+}
+
+future<view> store::get(const std::string& key, std::vector<index_range> slice,
+                        const get_options& options) const {
+  return get_batch({{.key = key, .fetch = {"*"}, .slice = std::move(slice)}}, options)
+      .then([key](const std::vector<stored_value>& values) -> expected<view> {
+        const auto& tensors = values.front().fetched;
+        if (tensors.size() != 1 || !tensors.contains(key))
+          return fail_tensor(errc::invalid_argument, key,
+                             "it is no lone tensor; use get_state_dict");
+        return tensors.at(key);
+      });
+}
+
+future<void> store::get_into(const std::string& key, const view& into,
+                             const get_options& options) const {
+  return get_batch({{key, {{key, into}}}}, options).then([](const auto&) {
+    return expected<void>{};
+  });
+}
+
+future<stored_value> store::get_state_dict(const std::string& key, weights into,
+                                           const get_options& options) const {
+  std::vector<std::string> fetch(into.empty() ? 1 : 0, "*");
+  return get_batch({{key, std::move(into), fetch}}, options).then([](const auto& values) {
+    return expected<stored_value>{values.front()};
+  });
+}
+
+future<int64_t> store::erase(const std::vector<std::string>& keys,
+                             std::optional<duration> timeout) const {
+  return state_->count<erase_key>(keys, timeout);
+}
+
+future<bool> store::exists(const std::string& key, std::optional<duration> timeout) const {
+  return state_->count<has_key>({key}, timeout).then([](int64_t found) {
+    return expected<bool>{found > 0};
+  });
+}
+
+future<std::vector<std::string>> store::keys(const std::string& prefix, bool skip_lost,
+                                             std::optional<duration> timeout) const {
+  return state_->poll_volumes(list_keys{prefix}, timeout)
+      .then([skip_lost](const auto& answers) -> expected<std::vector<std::string>> {
+        std::vector<std::string> all;
+        for (const auto& one : answers) {
+          if (!one && skip_lost && is_loss(one.error()))
+            continue;
+          SHARDWIRE_CHECK(one);
+          all.insert(all.end(), one->begin(), one->end());
+        }
+        std::sort(all.begin(), all.end());
+        return all;
+      });
+}
+
+future<std::vector<expected<volume_usage>>> store::usage(std::optional<duration> timeout) const {
+  return state_->poll_volumes(ask_usage{}, timeout);
+}
+
+void store::disown_waiting_shards() const {
+  state_->actor->post([](resident& self) { static_cast<client&>(self).withdraws_at_end = true; });
+}
+
+} // namespace shardwire

@@ -1,0 +1,155 @@
+#include "shardwire/services/sync/publisher.hpp"
+
+#include "shardwire/services/host/actor_host.hpp"
+#include "shardwire/services/sync/source/mapped_checkpoint.hpp"
+#include "shardwire/services/sync/source/publishing.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/kernels/cast.hpp"
+#include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/net/auth/token.hpp"
+
+namespace shardwire {
+namespace {
+
+using catalog_ptr = std::shared_ptr<const weight_catalog>;
+using weight_reader = std::function<expected<weights>()>;
+
+const error publisher_closed{errc::cancelled, "the publisher was closed"};
+
+expected<catalog_ptr> catalog_now(const weight_source& tensors, const offer_options& options) {
+  auto make = [&](const weights& found) { return catalog_offered(found, options); };
+  try {
+    const auto* read = std::get_if<weight_reader>(&tensors);
+    SHARDWIRE_TRY(made,
+                  read != nullptr ? (*read)().and_then(make) : make(std::get<weights>(tensors)));
+    SHARDWIRE_CHECK(device_context::gpus_of(made.buffers));
+    for (auto& one : made.buffers)
+      one = with_deferred_release(std::move(one));
+    return std::make_shared<weight_catalog>(std::move(made));
+  } catch (const std::exception& problem) {
+    return fail(errc::invalid_argument, "reading the weights threw: {}", problem.what());
+  } catch (...) {
+    return fail(errc::invalid_argument, "reading the weights threw");
+  }
+}
+
+expected<void> check_options(publish_mode mode, const publisher_options& options) {
+  constexpr int most_slots = 64;
+  if (options.type && mode != publish_mode::snapshot)
+    return fail(
+        errc::invalid_argument,
+        "only snapshots are narrowed; leave the dtype out, and let the subscribers' decide");
+  if (options.slots < 1 || options.slots > most_slots)
+    return fail(errc::invalid_argument, "slots is {}; use 1 to {}", options.slots, most_slots);
+  if (*options.max_hold <= duration{} || *options.max_hold > longest_wait)
+    return fail(errc::invalid_argument, "max_hold is out of range; give it some seconds");
+  return options.type ? check_narrowing(*options.type) : expected<void>{};
+}
+
+expected<sync::publishing::setup> setup_for(actor_host& host, publish_mode mode,
+                                            const publisher_options& options) {
+  const auto& configured = host.transfers().core().options;
+  sync::publishing::setup setup{random_id(), mode, options};
+  setup.options.max_hold = options.max_hold.value_or(configured.max_hold);
+  SHARDWIRE_CHECK(check_options(mode, setup.options));
+  SHARDWIRE_TRY(sizes, staging_plan::within(configured.staging_budget));
+  setup.sizes = sizes;
+  setup.sizes.is_on_host = options.stages_on_host;
+  return setup;
+}
+
+} // namespace
+
+struct publisher::state {
+  state(actor_host& host, sync::publishing::setup setup)
+      : handle{host.transfers().self(), setup.id, setup.options.name} {
+    setup.born = now();
+    std::vector names{sync::actor_name(handle)};
+    if (!handle.name.empty())
+      names.push_back(sync::actor_name(publisher_handle::named(handle.owner, handle.name)));
+    actor = host.spawn(names, [setup = std::move(setup)](mailbox& box) {
+      return std::make_unique<sync::publishing>(box, setup);
+    });
+  }
+
+  ~state() { actor->stop(publisher_closed); }
+
+  future<void> add(sync::publishing::step next) const {
+    // Each step ends in bounded time, and only then may the tensors change.
+    next.result.on_cancel([](const error&) {});
+    auto result = next.result.get_future();
+    actor->post([next = std::move(next)](resident& self) mutable {
+      static_cast<sync::publishing&>(self).add(std::move(next));
+    });
+    return result;
+  }
+
+  publisher_handle handle;
+  offer_options how;
+  std::optional<weight_source> reader; ///< Empty if the weights were captured.
+  catalog_ptr captured;
+  std::shared_ptr<resident_ref> actor;
+};
+
+expected<publisher> publisher::make(actor_host& host, weight_source tensors, publish_mode mode,
+                                    const publisher_options& options) {
+  SHARDWIRE_TRY(setup, setup_for(host, mode, options));
+  offer_options how{options.replicated, mode == publish_mode::snapshot, options.type, options.wide,
+                    options.rounded};
+  SHARDWIRE_TRY(first, catalog_now(tensors, how));
+  setup.tensors = first;
+  // The launcher's count of restarts tells more than a name that the user keeps through them.
+  setup.run = {current_run(options.run).name, current_run().restarts};
+  auto made = std::make_shared<state>(host, std::move(setup));
+  made->how = std::move(how);
+  if (std::holds_alternative<weight_reader>(tensors))
+    made->reader = std::move(tensors);
+  else
+    made->captured = first;
+  return publisher{std::move(made)};
+}
+
+expected<publisher> publisher::of_checkpoint(actor_host& host, const std::filesystem::path& path,
+                                             const publisher_options& options) {
+  SHARDWIRE_TRY(setup, setup_for(host, publish_mode::zero_copy, options));
+  SHARDWIRE_TRY(model, sync::mapped_checkpoint::open(path));
+  SHARDWIRE_TRY(memory, sync::expose_locally(host.transfers(), model.tensors));
+  setup.run = options.run.empty() ? run_id{model.files->identity()} : current_run(options.run);
+  setup.tensors = std::make_shared<weight_catalog>(std::move(model.tensors));
+  setup.checkpoint = {.memory = std::move(memory), .files = std::move(model.files)};
+  return publisher{std::make_shared<state>(host, std::move(setup))};
+}
+
+const publisher_handle& publisher::handle() const {
+  return state_->handle;
+}
+
+future<void> publisher::publish(int64_t version, std::vector<std::string> unchanged,
+                                gpu_stream stream) const {
+  if (version < 0 || version == INT64_MAX)
+    return future<void>::of(
+        fail(errc::invalid_argument, "version {} is out of range; count from 0 or 1", version));
+  auto tensors = state_->reader ? catalog_now(*state_->reader, state_->how) : state_->captured;
+  if (!tensors)
+    return future<void>::of(unexpected{tensors.error()});
+  auto ready = work_queued_on(stream, (*tensors)->buffers);
+  return state_->add({{}, std::move(*tensors), version, std::move(unchanged), ready});
+}
+
+future<void> publisher::retract() const {
+  return state_->add({});
+}
+
+future<publisher_status> publisher::status() const {
+  promise<publisher_status> result;
+  state_->actor->post(
+      [result](resident& self) { result.set(static_cast<sync::publishing&>(self).status()); });
+  return result.get_future();
+}
+
+future<void> publisher::close() const {
+  return state_->actor->stop(publisher_closed);
+}
+
+} // namespace shardwire

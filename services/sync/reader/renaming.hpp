@@ -1,0 +1,49 @@
+#pragma once
+
+#include "shardwire/services/sync/listing.hpp"
+#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
+
+namespace shardwire::sync {
+
+/// Gives the sources' catalogs the names by which a reader knows their tensors.
+///
+/// Entries keep their numbers, since requests to a source use those. So a tensor that is dropped
+/// stays too, under a name that fits `dropped_glob`.
+class renaming {
+public:
+  static constexpr auto dropped_glob = "* (dropped by rename)";
+
+  renaming(mailbox& box, renamer rename) : box_(box), rename_(std::move(rename)) {}
+
+  /// False while the reader's function runs, which it does only for other catalogs than last time.
+  expected<bool> advance(const catalog_list& offers);
+  bool is_running() const { return running_ && !running_->done(); }
+
+  /// These three are for the catalogs for which `advance` has last given true.
+  std::shared_ptr<const catalog> renamed(const catalog& offered) const;
+  /// Equal for readers that rename alike.
+  const std::string& signature() const { return table_->signature; }
+  /// Adds what the sources call the error's tensor.
+  error explain(error failure) const;
+
+private:
+  using name_list_ptr = std::shared_ptr<const catalog::name_list>;
+
+  struct table {
+    std::map<name_list_ptr, name_list_ptr> lists;
+    std::string signature;
+  };
+
+  static expected<std::shared_ptr<const table>> make_table(const renamer& rename,
+                                                           const catalog_list& offers);
+
+  mailbox& box_;
+  renamer rename_;
+  catalog_list offers_; ///< Of the table that is being made, or else of `table_`.
+  std::shared_ptr<const table> table_;
+  std::optional<future<std::shared_ptr<const table>>> running_;
+  worker_pool thread_{1};
+};
+
+} // namespace shardwire::sync

@@ -1,0 +1,158 @@
+#include "shardwire/services/sync/reader/source_plan.hpp"
+
+#include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
+
+namespace shardwire::sync {
+
+source_plan::source_plan(std::shared_ptr<source> from, const catalog& wanted,
+             std::shared_ptr<const read_plan> plan, size_t index, int64_t own_slot_bytes)
+    : from_(std::move(from)),
+      about_(from_->about()),
+      wanted_(&wanted),
+      plan_(std::move(plan)),
+      index_(index),
+      slot_bytes_(std::min(own_slot_bytes, about_.slot_bytes)),
+      packs_any_(!std::all_of(reads().begin(), reads().end(),
+                              [this](const auto& read) { return is_direct(read); })) {}
+
+source_plan source_plan::restricted_to(const catalog& wanted, std::vector<planned_read> some) const {
+  auto made = *this;
+  made.wanted_ = &wanted;
+  made.restriction_ = std::move(some);
+  made.forget_programs();
+  return made;
+}
+
+bool source_plan::is_current() const {
+  const auto& said = from_->about();
+  return from_->is_ready() && said.id == about_.id && said.catalog_id == about_.catalog_id &&
+         said.where.transport == about_.where.transport;
+}
+
+uint32_t source_plan::source_buffer(const planned_read& read) const {
+  return about_.contents->entries[read.source_entry].buffer;
+}
+
+uint32_t source_plan::target_buffer(const planned_read& read) const {
+  return wanted_->entries[read.target_entry].buffer;
+}
+
+bool source_plan::is_direct(const planned_read& read) const {
+  if (about_.is_in_files && about_.where.transport != "local")
+    return false;
+  const auto& form = plan_->forms[read.form];
+  return form.why == pack_reason::none ||
+         is_cast_by_reader(form.from, form.to, about_.where.transport, about_.mappable);
+}
+
+bool source_plan::casts_directly() const {
+  return std::any_of(reads().begin(), reads().end(), [this](const planned_read& read) {
+    return plan_->forms[read.form].why == pack_reason::cast && is_direct(read);
+  });
+}
+
+void source_plan::mark_readers_of(const buffer_mask& of_source, bool value, buffer_mask& targets) const {
+  for (const auto& read : reads())
+    if (auto buffer = source_buffer(read);
+        (buffer < of_source.size() && of_source[buffer]) == value)
+      targets[target_buffer(read)] = true;
+}
+
+bool source_plan::reads_any(const buffer_mask& needed) const {
+  return std::any_of(reads().begin(), reads().end(),
+                     [&](const planned_read& read) { return needed[target_buffer(read)]; });
+}
+
+std::shared_ptr<const read_program> source_plan::find(uint64_t source_memory, const buffer_set& target,
+                                                const buffer_mask& needed) {
+  auto found = std::find_if(programs_.begin(), programs_.end(), [&](const auto& one) {
+    return one->source_memory == source_memory && one->target_memory == target.id &&
+           one->needed == needed;
+  });
+  if (found == programs_.end())
+    return nullptr;
+  programs_.splice(programs_.begin(), programs_, found);
+  return programs_.front();
+}
+
+std::vector<uint32_t> source_plan::source_buffers() const {
+  std::vector<uint32_t> buffers;
+  buffers.reserve(reads().size());
+  for (const auto& read : reads())
+    buffers.push_back(source_buffer(read));
+  return buffers;
+}
+
+std::vector<uint32_t> source_plan::direct_buffers(const buffer_mask& needed) const {
+  std::vector<uint32_t> buffers;
+  for (const auto& read : reads())
+    if (needed[target_buffer(read)] && is_direct(read))
+      buffers.push_back(source_buffer(read));
+  std::sort(buffers.begin(), buffers.end());
+  buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());
+  return buffers;
+}
+
+void source_plan::add_packed(const planned_read& read, const buffer_set& target,
+                       std::vector<chunk>& chunks) const {
+  auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
+  auto element = size_of(to.type);
+  for (auto& block : cut_into_blocks(from, to, slot_bytes_)) {
+    auto position = chunks.empty() ? 0 : (chunks.back().bytes + element - 1) / element * element;
+    if (chunks.empty() || position + block.to.bytes() > slot_bytes_) {
+      chunks.emplace_back();
+      position = 0;
+    }
+    auto& last = chunks.back();
+    last.runs += runs_of(block.to);
+    last.bytes = position + block.to.bytes();
+    last.parts.push_back({source_buffer(read), std::move(block.from), to.type, position});
+    last.targets.push_back(target.part(target_buffer(read), std::move(block.to)));
+  }
+}
+
+expected<std::shared_ptr<const read_program>> source_plan::build(
+    uint64_t source_memory, const buffer_set& target, const buffer_mask& needed,
+    const std::vector<std::string>& handles) {
+  auto buffers = direct_buffers(needed);
+  if (buffers.size() != handles.size())
+    return unexpected{unreadable_message()};
+  std::unordered_map<uint32_t, handle> remotes;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    SHARDWIRE_TRY(parsed, handle::from_bytes(handles[i]));
+    remotes.emplace(buffers[i], std::move(parsed));
+  }
+  auto program = std::make_shared<read_program>(read_program{source_memory, target.id, needed});
+  std::vector<transfer_item> items;
+  for (const auto& read : reads()) {
+    if (!needed[target_buffer(read)])
+      continue;
+    if (!is_direct(read)) {
+      add_packed(read, target, program->chunks);
+      continue;
+    }
+    auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
+    const auto& whole = remotes.at(source_buffer(read));
+    if (from.type != to.type &&
+        (!is_mappable(whole.descriptor()) ||
+         target.views[target_buffer(read)].device.kind != device_kind::cpu)) {
+      add_packed(read, target, program->chunks);
+      continue;
+    }
+    from.offset += whole.geometry().offset;
+    SHARDWIRE_TRY(remote, whole.with(std::move(from)));
+    items.push_back({std::move(remote), target.part(target_buffer(read), std::move(to))});
+  }
+  if (!items.empty()) {
+    SHARDWIRE_TRY(prepared, batch::content::of(direction::read, items, true));
+    program->direct = batch::content::wrap(prepared);
+  }
+  constexpr size_t most_programs = 8;
+  programs_.push_front(program);
+  programs_.resize(std::min(programs_.size(), most_programs));
+  return program;
+}
+
+} // namespace shardwire::sync

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <list>
+
+#include "shardwire/services/sync/buffer_set.hpp"
+#include "shardwire/services/sync/reader/source.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
+
+namespace shardwire::sync {
+
+/// What one slot of a ring is filled with, and where that goes.
+struct chunk {
+  std::vector<pack_part> parts;
+  std::vector<view> targets;
+  int64_t bytes = 0;
+  int64_t runs = 0; ///< In the targets.
+};
+
+/// One source's reads, ready to run.
+struct read_program {
+  uint64_t source_memory = 0;
+  uint64_t target_memory = 0;
+  buffer_mask needed;
+  std::optional<batch> direct;
+  std::vector<chunk> chunks;
+};
+
+/// One source's part of a plan. Masks are over the reader's buffers, unless they say otherwise.
+class source_plan {
+public:
+  source_plan(std::shared_ptr<source> from, const catalog& wanted, std::shared_ptr<const read_plan> plan,
+        size_t index, int64_t own_slot_bytes);
+
+  /// The same share with only some of its reads. `wanted` may number its buffers in another way.
+  source_plan restricted_to(const catalog& wanted, std::vector<planned_read> some) const;
+
+  const std::shared_ptr<source>& from() const { return from_; }
+  uint64_t catalog_id() const { return about_.catalog_id; }
+
+  /// Whether the source is ready, and still the one that this was planned for.
+  bool is_current() const;
+  bool casts_directly() const;
+
+  /// Its source's number in the plan.
+  size_t index() const { return index_; }
+
+  /// Drops the prepared reads, and with them their registrations.
+  void forget_programs() { programs_.clear(); }
+
+  /// Sets the buffers that it reads from a source buffer whose flag is `value`. An empty mask of
+  /// the source's has no flag set.
+  void mark_readers_of(const buffer_mask& of_source, bool value, buffer_mask& targets) const;
+
+  bool packs_any() const { return packs_any_; }
+  bool reads_any(const buffer_mask& needed) const;
+
+  /// Empty unless it has been built lately.
+  std::shared_ptr<const read_program> find(uint64_t source_memory, const buffer_set& target,
+                                           const buffer_mask& needed);
+
+  /// The source's buffers that it reads, directly or not.
+  std::vector<uint32_t> source_buffers() const;
+
+  /// The source's buffers whose handles `build` takes, in this order.
+  std::vector<uint32_t> direct_buffers(const buffer_mask& needed) const;
+
+  expected<std::shared_ptr<const read_program>> build(uint64_t source_memory,
+                                                      const buffer_set& target,
+                                                      const buffer_mask& needed,
+                                                      const std::vector<std::string>& handles);
+
+private:
+  const std::vector<planned_read>& reads() const {
+    return restriction_ ? *restriction_ : plan_->by_source[index_];
+  }
+  uint32_t source_buffer(const planned_read& read) const;
+  uint32_t target_buffer(const planned_read& read) const;
+  bool is_direct(const planned_read& read) const;
+  void add_packed(const planned_read& read, const buffer_set& target,
+                  std::vector<chunk>& chunks) const;
+
+  std::shared_ptr<source> from_;
+  source::profile about_;
+  const catalog* wanted_;
+  std::shared_ptr<const read_plan> plan_;
+  size_t index_;
+  std::optional<std::vector<planned_read>> restriction_;
+  int64_t slot_bytes_;
+  bool packs_any_;
+  std::list<std::shared_ptr<const read_program>> programs_; ///< The last used comes first.
+};
+
+} // namespace shardwire::sync

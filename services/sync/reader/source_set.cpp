@@ -1,0 +1,260 @@
+#include "shardwire/services/sync/reader/source_set.hpp"
+
+#include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
+
+namespace shardwire::sync {
+namespace {
+
+bool is_absence(const error& failure) {
+  return failure.code == errc::peer_lost || failure.code == errc::stale_handle ||
+         failure.code == errc::not_found || failure.code == errc::deadline;
+}
+
+} // namespace
+
+std::string signature_of(const catalog& wanted) {
+  wire_writer writer;
+  writer(*wanted.names, wanted.ties);
+  for (const auto& entry : wanted.entries) {
+    const auto& form = wanted.forms[entry.form];
+    writer(entry.name, form.memory.type, form.region.offset, form.region.shape);
+  }
+  return fingerprint(writer.bytes);
+}
+
+catalog_list catalogs_of(const std::vector<std::shared_ptr<source>>& sources) {
+  catalog_list all;
+  all.reserve(sources.size());
+  for (const auto& one : sources)
+    all.push_back(one->about().contents);
+  return all;
+}
+
+source_set::source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
+                       int64_t slot_bytes, const renamer& rename)
+    : box_(box),
+      wanted_(wanted),
+      ignore_(std::move(ignore)),
+      slot_bytes_(slot_bytes),
+      signature_(signature_of(wanted)) {
+  ignore_.emplace_back(spare_glob);
+  if (rename) {
+    renaming_.emplace(box, rename);
+    ignore_.emplace_back(renaming::dropped_glob);
+  }
+}
+
+void source_set::assign(const std::vector<publisher_handle>& handles) {
+  std::vector<std::shared_ptr<source>> next;
+  for (const auto& one : handles) {
+    auto known = std::find_if(sources_.begin(), sources_.end(),
+                              [&](const auto& old) { return old->handle() == one; });
+    next.push_back(known != sources_.end() ? *known : std::make_shared<source>(box_, names_, one));
+  }
+  if (std::is_permutation(next.begin(), next.end(), sources_.begin(), sources_.end()))
+    return;
+  sources_ = std::move(next);
+  plan_.reset();
+  absent_.clear();
+  retry();
+}
+
+void source_set::retry() {
+  bool was_refused = std::exchange(plan_error_, {}).has_value();
+  for (const auto& one : sources_) {
+    one->retry();
+    if (was_refused) // Its weights may be others by now.
+      one->mark_outdated();
+  }
+}
+
+expected<bool> source_set::reach(source& one) {
+  auto reached = one.reach();
+  if (reached.value_or(false))
+    absent_.erase(&one);
+  if (reached || one.handle().id != 0 || !is_absence(reached.error()))
+    return reached;
+  auto& [next_look, reason] = absent_[&one];
+  reason = reached.error();
+  if (!box_.is_due(next_look))
+    return false;
+  next_look = now() + std::chrono::milliseconds{100};
+  one.retry();
+  return one.reach();
+}
+
+expected<std::shared_ptr<sync_plan>> source_set::current() {
+  if (plan_) {
+    bool is_waiting = false;
+    bool is_outdated = false;
+    for (const auto& part : plan_->shares) {
+      auto reached = reach(*part.from());
+      is_waiting = is_waiting || reached == false;
+      is_outdated = is_outdated || (reached != false && !part.is_current());
+    }
+    if (!is_outdated)
+      return is_waiting ? nullptr : plan_;
+    plan_.reset();
+  }
+  if (plan_error_)
+    return unexpected{*plan_error_};
+  return replan();
+}
+
+expected<std::shared_ptr<sync_plan>> source_set::replan() {
+  std::vector<std::shared_ptr<source>> live;
+  std::optional<error> loss;
+  bool is_waiting = false;
+  for (const auto& one : sources_) {
+    auto reached = reach(*one);
+    if (!reached && (one->about().id == 0 || !is_absence(reached.error())))
+      return unexpected{reached.error()};
+    if (!reached)
+      loss = reached.error();
+    else if (*reached)
+      live.push_back(one);
+    else
+      is_waiting = true;
+  }
+  if (is_waiting)
+    return nullptr;
+  // What a source published before another was made must be known, even if it is never read.
+  moment youngest;
+  for (const auto& one : live)
+    youngest = std::max(youngest, one->born());
+  for (const auto& one : live)
+    if (one->described() < youngest) {
+      one->mark_outdated();
+      is_waiting = true;
+    }
+  if (is_waiting)
+    return replan();
+  auto made = live.empty() ? unexpected{*loss} : adopt_plan(live);
+  return made ? made : unexpected{*(plan_error_ = loss.value_or(made.error()))};
+}
+
+void source_set::do_without_silent_ones() {
+  auto live = sources_;
+  std::erase_if(live, [](const auto& one) { return one->is_silent(); });
+  if (!live.empty() && live.size() < sources_.size() &&
+      std::none_of(sources_.begin(), sources_.end(),
+                   [](auto& one) { return one->about().id == 0; }))
+    static_cast<void>(adopt_plan(live));
+}
+
+expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
+    const std::vector<std::shared_ptr<source>>& live) {
+  SHARDWIRE_TRY(has_names, renaming_ ? renaming_->advance(catalogs_of(sources_)) : true);
+  if (!has_names)
+    return nullptr;
+  auto prepared =
+      before_planning ? before_planning(renamed(catalogs_of(sources_))) : expected<void>{};
+  auto planned =
+      prepared.and_then([&] { return plan_for(live, renamed(catalogs_of(live)), ignore_); });
+  if (!planned)
+    return unexpected{renaming_ ? renaming_->explain(planned.error()) : planned.error()};
+  auto made = std::make_shared<sync_plan>(std::move(*planned));
+  made->listed = sources_;
+  std::erase_if(plans_, [](const auto& one) { return one.expired(); });
+  plans_.push_back(made);
+  std::vector<uint64_t> ids;
+  ids.reserve(sources_.size());
+  for (const auto& one : sources_)
+    ids.push_back(one->about().id);
+  std::sort(ids.begin(), ids.end());
+  // Of tied names, `ignore` decides which is read.
+  made->lineage = fingerprint(encode(signature_, ids,
+                                     wanted_.ties.empty() ? std::vector<std::string>{} : ignore_,
+                                     renaming_ ? renaming_->signature() : ""));
+  auto weight = [&](const auto& one) {
+    return fingerprint(encode(made->lineage, one->about().id));
+  };
+  if (std::any_of(made->shares.begin(), made->shares.end(), [](const source_plan& part) {
+        return part.from()->about().where.kind == shardwire::reach::network;
+      }))
+    made->meeting_point = *std::min_element(
+        live.begin(), live.end(), [&](auto& a, auto& b) { return weight(a) < weight(b); });
+  return plan_ = std::move(made);
+}
+
+catalog_list source_set::renamed(catalog_list offers) const {
+  for (size_t i = 0; renaming_ && i < offers.size(); ++i)
+    offers[i] = renaming_->renamed(*offers[i]);
+  return offers;
+}
+
+expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+                                         catalog_list named,
+                                         std::optional<std::vector<std::string>> ignore) {
+  sync_plan made{.live = lenders};
+  auto& [catalogs, options, reads] = made.planned;
+  options = {.reader = static_cast<uint32_t>(random_id()),
+             .ignore = std::move(ignore),
+             .compares_replicas = true};
+  catalogs = std::move(named);
+  std::vector<const catalog*> offers;
+  for (const auto& one : lenders) {
+    const auto& about = one->about();
+    made.live_ids.push_back(about.id);
+    offers.push_back(catalogs[offers.size()].get());
+    options.shortest_direct_runs.push_back(
+        shortest_direct_run(about.where.transport, about.mappable));
+  }
+  std::ranges::sort(made.live_ids);
+  ++plans_made_;
+  SHARDWIRE_TRY(found, plan_reads(offers, wanted_, options));
+  reads = std::make_shared<const read_plan>(std::move(found));
+  std::vector<bool> is_compared(lenders.size());
+  for (const auto& one : reads->comparisons)
+    for (const auto& replica : one.replicas)
+      is_compared[replica.source] = true;
+  for (size_t i = 0; i < lenders.size(); ++i)
+    if (!reads->by_source[i].empty() || is_compared[i] || leases_every_source)
+      made.shares.emplace_back(lenders[i], wanted_, reads, i, slot_bytes_);
+  if (made.shares.empty()) // A rank with only empty shards still follows the versions.
+    made.shares.emplace_back(lenders.front(), wanted_, reads, 0, slot_bytes_);
+  return made;
+}
+
+void source_set::forget_programs() {
+  for (const auto& one : plans_)
+    if (auto held = one.lock())
+      for (auto& part : held->shares)
+        part.forget_programs();
+  for (auto& [id, relay] : relays_)
+    if (relay.part)
+      relay.part->forget_programs();
+}
+
+error source_set::delay() const {
+  for (const auto& one : sources_)
+    if (auto away = absent_.find(one.get()); away != absent_.end())
+      return away->second.second;
+  for (const auto& one : sources_)
+    if (!one->is_ready())
+      return one->blame({errc::deadline, "it has not answered; check that it is running"});
+  if (renaming_ && renaming_->is_running())
+    return {errc::deadline, "rename has not returned; make it faster, or allow more time"};
+  return {errc::deadline, "the weights are still being registered; allow more time"};
+}
+
+expected<std::shared_ptr<source_plan>> source_set::relay(const publisher_handle& target) {
+  if (!relays_.contains(target.id)) {
+    std::erase_if(relays_, [](const auto& entry) { return !entry.second.line->is_ready(); });
+    relays_[target.id].line = std::make_shared<source>(box_, names_, target);
+  }
+  auto& [line, part] = relays_[target.id];
+  SHARDWIRE_TRY(is_ready, line->reach());
+  if (!is_ready)
+    return nullptr;
+  if (!part) {
+    SHARDWIRE_TRY(planned, plan_for({line}, {line->about().contents}, std::nullopt));
+    part = std::make_shared<source_plan>(std::move(planned.shares.front()));
+  }
+  return part;
+}
+
+} // namespace shardwire::sync

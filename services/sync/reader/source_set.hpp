@@ -1,0 +1,108 @@
+#pragma once
+
+#include "shardwire/services/sync/reader/renaming.hpp"
+#include "shardwire/services/sync/reader/source_plan.hpp"
+
+namespace shardwire::sync {
+
+struct replica_plan;
+
+/// Which bytes a reader wants, whatever their place in its memory.
+std::string signature_of(const catalog& wanted);
+
+/// What each last said that it has.
+catalog_list catalogs_of(const std::vector<std::shared_ptr<source>>& sources);
+
+/// A planner's inputs and its result.
+struct planned_reads {
+  catalog_list offers; ///< With the reader's names.
+  plan_options options;
+  std::shared_ptr<const read_plan> reads;
+};
+
+struct sync_plan {
+  /// Of the sources that are read, or whose replicas are compared; at least one.
+  std::vector<source_plan> shares;
+  std::vector<std::shared_ptr<source>> listed;
+  std::vector<std::shared_ptr<source>> live; ///< Those that were there when this was planned.
+  std::vector<uint64_t> live_ids;            ///< Theirs, sorted.
+  planned_reads planned;
+  /// The same reads unmerged, so that each is a box. It is made when digests are first needed.
+  std::optional<read_plan> boxes;
+  std::shared_ptr<replica_plan> replicas; ///< Made by the first comparison.
+  /// Equal for readers of the same boxes, in the same dtypes, from the same lives of publishers.
+  std::string lineage;
+  /// Where such readers meet. Empty if no needed source is across a network.
+  std::shared_ptr<source> meeting_point;
+};
+
+/// A subscriber's publishers, and the plan that holds for as long as they stay the same.
+class source_set {
+public:
+  source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
+             int64_t slot_bytes, const renamer& rename = {});
+
+  /// For a reader that wants whatever there is, and so fills in `wanted` here. It gets the catalogs
+  /// of lost sources too, so that their tensors are missed.
+  std::function<expected<void>(const catalog_list& offers)> before_planning;
+  /// Only a lease shows that a source with nothing to read has gained tensors in this version.
+  bool leases_every_source = false;
+
+  void assign(const std::vector<publisher_handle>& handles);
+
+  /// Forgets failures, for a new operation.
+  void retry();
+
+  /// Empty while sources are being reached. A source that has been seen and is gone is left out
+  /// if the others hold everything; one that is known by name is waited for.
+  expected<std::shared_ptr<sync_plan>> current();
+
+  bool has_plan() const { return plan_ != nullptr; }
+  bool has_replaced(const sync_plan& used) const { return plan_.get() != &used; }
+
+  /// Plans without the sources that are silent now, if the others hold everything.
+  void do_without_silent_ones();
+
+  /// What `current` is waiting for.
+  error delay() const;
+
+  /// A relay's line and plan, made on first use. Empty while it is being reached.
+  expected<std::shared_ptr<source_plan>> relay(const publisher_handle& target);
+  void forget_relay(uint64_t id) { relays_.erase(id); }
+
+  /// Drops every prepared read, so that none keeps the destination registered.
+  void forget_programs();
+
+  int64_t plans_made() const { return plans_made_; }
+
+private:
+  struct known_relay {
+    std::shared_ptr<source> line;
+    std::shared_ptr<source_plan> part;
+  };
+
+  expected<bool> reach(source& one);
+  expected<std::shared_ptr<sync_plan>> replan();
+  /// Empty while names are being renamed.
+  expected<std::shared_ptr<sync_plan>> adopt_plan(const std::vector<std::shared_ptr<source>>& live);
+  catalog_list renamed(catalog_list offers) const;
+  expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+                               catalog_list named, std::optional<std::vector<std::string>> ignore);
+
+  mailbox& box_;
+  const catalog& wanted_;
+  std::vector<std::string> ignore_;
+  int64_t slot_bytes_;
+  std::string signature_;
+  std::optional<renaming> renaming_;
+  name_lists names_;
+  std::vector<std::shared_ptr<source>> sources_;
+  std::shared_ptr<sync_plan> plan_;
+  std::vector<std::weak_ptr<sync_plan>> plans_; ///< Also earlier ones that are still held.
+  std::optional<error> plan_error_;
+  std::map<const source*, std::pair<moment, error>> absent_; ///< When to look again, and why.
+  std::map<uint64_t, known_relay> relays_;
+  int64_t plans_made_ = 0;
+};
+
+} // namespace shardwire::sync

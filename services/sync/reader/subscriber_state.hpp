@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+
+#include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/services/sync/reader/destination.hpp"
+#include "shardwire/services/sync/source/lease_server.hpp"
+#include "shardwire/services/sync/reader/proof.hpp"
+#include "shardwire/services/sync/reader/restart_rule.hpp"
+#include "shardwire/services/sync/reader/source_set.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
+
+namespace shardwire::sync {
+
+/// What other threads can read of a subscriber.
+struct shared_status {
+  std::atomic<int64_t> version = no_version;
+  std::mutex mutex;
+  pull_report last_pull;
+};
+
+/// The state that a subscriber's operations share.
+struct subscriber_state {
+  struct setup {
+    weight_catalog wanted;
+    subscriber_options options;
+    staging_plan sizes;
+    uint64_t id = 0;
+    std::shared_ptr<shared_status> board;
+    std::vector<device_context> homes;
+  };
+
+  /// A number alone does not identify bytes, so it comes with the plan that they arrived by.
+  struct content {
+    std::shared_ptr<sync_plan> plan;
+    int64_t version = no_version;
+    entry_digests digests; ///< What the weights should digest to, as far as that is known.
+    entry_digests hook_effects;
+  };
+
+  struct staged_content : content {
+    /// The rest is as in the live weights. Empty if those have that version already.
+    std::optional<buffer_mask> fetched;
+  };
+
+  subscriber_state(mailbox& own, setup given);
+
+  void hold(content now_live);
+
+  /// Also stops relaying.
+  void hold_nothing();
+
+  /// Ends the registrations of the live weights, and their relaying. Done once no peer holds them.
+  future<void> release_weights();
+
+  /// Notes that the application has been given this version.
+  void note_taken(const content& taken);
+
+  /// Whether `version` is a number of a trainer that `plan` has nothing in common with.
+  bool is_of_former_trainer(int64_t version, const sync_plan& plan) const;
+
+  mailbox& box;
+  const weight_catalog wanted;
+  const subscriber_options options;
+  const publisher_handle own_relay;
+  const buffer_mask hooked; ///< What the hook may change.
+  const std::shared_ptr<shared_status> board;
+  const std::vector<device_context> homes; ///< Of the weights that are on GPUs.
+  destination live;
+  std::optional<destination> shadow;
+  landing_slots landing;
+  source_set sources;
+  lease_server relay;
+  last_pull_sources last_combined;
+  last_pull_sources last_taken; ///< It outlasts the version, which a failed pull gives up.
+  content held;
+  int64_t failed_pulls = 0;
+  std::optional<staged_content> staged;
+  worker_pool hook_thread{1};
+};
+
+/// One call of a subscriber's.
+class operation {
+public:
+  virtual ~operation() = default;
+
+  /// True once it has given its result.
+  virtual bool advance() = 0;
+
+  /// Asks it to fail as soon as its memory is quiet.
+  virtual void abort(const error& reason) = 0;
+};
+
+} // namespace shardwire::sync

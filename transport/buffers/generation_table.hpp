@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "shardwire/transport/memory/segment_map.hpp"
+
+namespace shardwire {
+
+/// The words in which peers look up, one-sidedly, whether a buffer lives. Not thread-safe.
+/// Word 0 always holds the owner's incarnation, for peers to prove a path with.
+class generation_table {
+public:
+  expected<void> open(std::shared_ptr<segment_map> segments, uint64_t incarnation);
+
+  /// The lowest free word, so that the last page empties first. It may register a page.
+  expected<uint32_t> take();
+
+  /// Gives back a page's memory, to be released unlocked, if it is no longer needed.
+  std::shared_ptr<void> give_back(uint32_t id);
+
+  std::atomic_ref<uint64_t> word(uint32_t id) const;
+
+  /// Tries again to register a page that a back end has refused.
+  pin locate(uint32_t id);
+
+private:
+  struct page {
+    std::shared_ptr<shareable_segment> segment;
+    std::vector<std::shared_ptr<const region>> registered; ///< The last is the best.
+    uint32_t taken = 0;
+  };
+
+  region register_page(const page& one);
+
+  std::shared_ptr<segment_map> segments_;
+  std::vector<std::shared_ptr<page>> pages_;
+  std::set<uint32_t> free_;
+  uint32_t end_ = 0; ///< Words from here on are free, and not in `free_`.
+};
+
+} // namespace shardwire

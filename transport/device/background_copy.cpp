@@ -1,0 +1,171 @@
+#include "shardwire/transport/device/background_copy.hpp"
+
+#include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
+#include "shardwire/transport/cuda/work.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/base/async/tasks.hpp"
+#include "shardwire/transport/staging/chunks.hpp"
+
+namespace shardwire {
+namespace {
+
+constexpr int64_t block_bytes = 1 << 20;
+constexpr int64_t bytes_per_turn = 8 * block_bytes;
+
+struct job : std::enable_shared_from_this<job> {
+  explicit job(worker_pool& pool) : workers(pool) {}
+
+  void queue_turn() {
+    workers.post([self = shared_from_this()] { self->take_turn(); });
+  }
+
+  /// Goes to the back of the queue now and then, so that transfers are not starved.
+  void take_turn() {
+    for (int64_t bytes = 0; bytes < bytes_per_turn;) {
+      auto index = next++;
+      if (index >= blocks.size() || has_failed)
+        return leave();
+      const auto& [from, to, tensor] = blocks[index];
+      if (auto overflow = convert_unchecked(from, to, stores);
+          overflow && !has_failed.exchange(true))
+        outcome = unexpected{overflow_error(overflow.value, to.geometry.type, tensor)};
+      bytes += to.geometry.bytes();
+    }
+    queue_turn();
+  }
+
+  void leave() {
+    if (--running > 0)
+      return;
+    blocks.clear(); // Before the result, so that the caller finds its memory released.
+    done.set(outcome);
+  }
+
+  worker_pool& workers;
+  std::vector<conversion> blocks;
+  store_kind stores = store_kind::cached;
+  std::atomic<size_t> next = 0;
+  std::atomic<int64_t> running = 0;
+  std::atomic<bool> has_failed = false;
+  expected<void> outcome;
+  promise<void> done;
+};
+
+future<void> convert_on_host(worker_pool& workers, std::vector<conversion> work) {
+  auto shared = std::make_shared<job>(workers);
+  int64_t bytes = 0;
+  for (const auto& [from, to, tensor] : std::exchange(work, {})) {
+    bytes += to.geometry.bytes();
+    for (auto& block : cut_into_blocks(from.geometry, to.geometry, block_bytes))
+      shared->blocks.push_back(
+          {from.with(std::move(block.from)), to.with(std::move(block.to)), tensor});
+  }
+  shared->stores = stores_for(bytes);
+  shared->done.on_cancel([](const error&) {});
+  auto threads = std::clamp<int64_t>(bytes / block_bytes, 1, shared->workers.size());
+  shared->running = threads;
+  for (int64_t i = 0; i < threads; ++i)
+    shared->queue_turn();
+  return shared->done.get_future();
+}
+
+/// A conversion between the host and a GPU, or between two CUDA contexts.
+struct crossing {
+  view from;
+  view to;
+  cuda::context from_home = nullptr;
+  cuda::context to_home = nullptr;
+  std::string tensor;
+
+  /// A slot has the host's dtype and order, so that the GPU does the rest.
+  bool source_leads() const { return from_home == nullptr; }
+};
+
+/// Fills a slot from its parts' sources, or empties it into their targets. All of a chunk's parts
+/// cross in the same direction.
+future<void> move_side(engine_core& core, const std::vector<crossing>& work,
+                       const staging::chunk& parts, const staging_slot& memory, bool is_filling) {
+  std::vector<conversion> on_host;
+  std::vector<cuda::device_copy> on_gpu;
+  for (const auto& part : parts) {
+    const auto& one = work[part.item];
+    auto* home = is_filling ? one.from_home : one.to_home;
+    auto tensor = (is_filling ? one.from : one.to)
+                      .with(is_filling == one.source_leads() ? part.leading : part.other);
+    auto packed = home != nullptr ? part.on_device(memory) : part.on_host(memory);
+    conversion step{is_filling ? tensor : packed, is_filling ? packed : tensor, one.tensor};
+    if (home != nullptr)
+      on_gpu.push_back(cuda::device_copy::between(home, step.from, step.to, step.tensor));
+    else
+      on_host.push_back(std::move(step));
+  }
+  return on_gpu.empty() ? convert_on_host(core.workers, std::move(on_host))
+                        : cuda::run_copies(std::move(on_gpu), is_filling ? cuda::lane::to_host
+                                                                         : cuda::lane::from_host);
+}
+
+future<void> convert_across(engine_core& core, std::vector<crossing> all) {
+  staging::chunk_list cut{core.own_slots->slot_bytes};
+  for (size_t i = 0; i < all.size(); ++i) {
+    const auto& [from, to, from_home, to_home, tensor] = all[i];
+    all[i].source_leads() ? cut.add(i, from.geometry, to.geometry)
+                          : cut.add(i, to.geometry, from.geometry);
+  }
+  auto cross = [&](size_t index, size_t) -> future<void> {
+    const auto& parts = cut.chunks[index];
+    const auto& first = all[parts.front().item];
+    device_context home{first.source_leads() ? first.to_home : first.from_home};
+    SHARDWIRE_CO_TRY(memory, core.own_slots->take(0, home));
+    SHARDWIRE_CO_CHECK(move_side(core, all, parts, memory, true));
+    SHARDWIRE_CO_CHECK(move_side(core, all, parts, memory, false));
+    co_return {};
+  };
+  auto crossed = in_parallel(cut.chunks.size(), staging_pool::window, cross);
+  co_return co_await crossed;
+}
+
+expected<future<void>> start_conversions(engine_core& core, std::vector<conversion> work) {
+  std::vector<conversion> on_host;
+  std::vector<conversion> on_gpu;
+  std::vector<cuda::device_copy> copies;
+  std::map<std::pair<cuda::context, cuda::context>, std::vector<crossing>> crossings;
+  for (auto&& one : std::exchange(work, {})) {
+    SHARDWIRE_TRY(from, cuda::context_of(one.from));
+    SHARDWIRE_TRY(to, cuda::context_of(one.to));
+    if (from != to) {
+      crossings[{from, to}].push_back(
+          {std::move(one.from), std::move(one.to), from, to, std::move(one.tensor)});
+      continue;
+    }
+    if (from != nullptr)
+      copies.push_back(cuda::device_copy::between(from, one.from, one.to, one.tensor));
+    (from != nullptr ? on_gpu : on_host).push_back(std::move(one));
+  }
+  std::vector steps{convert_on_host(core.workers, std::move(on_host))};
+  if (!copies.empty())
+    steps.push_back(cuda::run_copies(std::move(copies), cuda::lane::on_device));
+  for (auto& [homes, alike] : crossings)
+    steps.push_back(start_on(*core.loop, [&core, all = std::move(alike)]() mutable {
+      return convert_across(core, std::move(all));
+    }));
+  if (on_gpu.empty())
+    return when_all(steps);
+  promise<void> result;
+  auto all = when_all(steps);
+  result.on_cancel(all.weak_cancel());
+  all.on_done([result, kept = std::move(on_gpu)](const expected<void>& outcome) mutable {
+    kept.clear();
+    result.set(outcome);
+  });
+  return result.get_future();
+}
+
+} // namespace
+
+future<void> convert_in_background(engine& transfers, std::vector<conversion> work) {
+  auto started = start_conversions(transfers.core(), std::move(work));
+  return started ? *started : future<void>::of(unexpected{started.error()});
+}
+
+} // namespace shardwire

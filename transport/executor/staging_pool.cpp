@@ -1,0 +1,97 @@
+#include "shardwire/transport/executor/staging_pool.hpp"
+
+#include <algorithm>
+
+namespace shardwire {
+
+future<staging_slot> staging_pool::take(uint64_t user, device_context home) {
+  promise<staging_slot> result;
+  {
+    std::lock_guard lock{mutex_};
+    waiting_.push_back({user, home, result});
+  }
+  serve();
+  return result.get_future();
+}
+
+void staging_pool::reserve(int64_t count, device_context home) {
+  std::unique_lock lock{mutex_};
+  auto missing = std::max<int64_t>(std::min(count, count_) - made_, 0);
+  made_ += missing;
+  reserving_ += missing;
+  lock.unlock();
+  for (; missing > 0; --missing)
+    allocate_(home, slot_bytes).on_done([self = shared_from_this()](const auto& memory) {
+      self->take_back(std::nullopt, memory);
+    });
+}
+
+bool staging_pool::is_starving_someone() {
+  std::lock_guard lock{mutex_};
+  return std::ranges::count_if(waiting_, [&](const waiter& one) {
+           return !taken_.contains(one.user) && !one.result.get_future().done();
+         }) > reserving_;
+}
+
+int64_t staging_pool::bytes() {
+  std::lock_guard lock{mutex_};
+  return made_ * slot_bytes;
+}
+
+void staging_pool::serve() {
+  while (true) {
+    std::unique_lock lock{mutex_};
+    waiting_.remove_if([](const waiter& one) { return one.result.get_future().done(); });
+    auto next = std::ranges::find_if(waiting_, [&](const waiter& one) {
+      return !taken_.contains(one.user) || taken_[one.user] < share_;
+    });
+    if (next == waiting_.end() || (free_.empty() && (made_ == count_ || reserving_ > 0)))
+      return;
+    auto chosen = std::move(*next);
+    waiting_.erase(next);
+    ++taken_[chosen.user];
+    if (free_.empty()) {
+      ++made_;
+      lock.unlock();
+      allocate_(chosen.home, slot_bytes)
+          .on_done([self = shared_from_this(), chosen](const auto& memory) {
+            self->hand_over(chosen, memory);
+          });
+      continue;
+    }
+    auto memory = std::move(free_.back());
+    free_.pop_back();
+    lock.unlock();
+    hand_over(chosen, memory);
+  }
+}
+
+void staging_pool::hand_over(const waiter& to, const expected<slot_memory>& memory) {
+  if (!memory) {
+    to.result.set(unexpected{memory.error()});
+    return take_back(to.user, memory);
+  }
+  to.result.set(staging_slot{new slot_memory{*memory},
+                             [weak = weak_from_this(), user = to.user](const slot_memory* used) {
+                               if (auto self = weak.lock())
+                                 self->take_back(user, *used);
+                               delete used;
+                             }});
+}
+
+void staging_pool::take_back(std::optional<uint64_t> user, const expected<slot_memory>& memory) {
+  {
+    std::lock_guard lock{mutex_};
+    if (!user)
+      --reserving_;
+    else if (--taken_[*user] == 0)
+      taken_.erase(*user);
+    if (memory)
+      free_.push_back(*memory);
+    else
+      --made_;
+  }
+  serve();
+}
+
+} // namespace shardwire
