@@ -8,7 +8,7 @@
 namespace shardwire {
 namespace {
 
-class inline_actor final : public compat::mailbox_free_actor {
+class inline_actor : public compat::mailbox_free_actor {
 public:
   inline_actor(caf::actor_config& config, std::function<void(caf::mailbox_element_ptr)> receiver)
       : mailbox_free_actor(config), receiver_(std::move(receiver)) {}
@@ -24,17 +24,34 @@ private:
   std::function<void(caf::mailbox_element_ptr)> receiver_;
 };
 
+struct patient_inline_actor final : inline_actor, has_own_deadlines {
+  using inline_actor::inline_actor;
+};
+
 } // namespace
 
 caf::strong_actor_ptr make_inline_actor(caf::actor_system& system,
-                                        std::function<void(caf::mailbox_element_ptr)> receive) {
+                                        std::function<void(caf::mailbox_element_ptr)> receive,
+                                        bool keeps_deadlines) {
   caf::actor_config config;
+  if (keeps_deadlines)
+    return caf::make_actor<patient_inline_actor, caf::strong_actor_ptr>(
+        system.next_actor_id(), system.node(), &system, config, std::move(receive));
   return caf::make_actor<inline_actor, caf::strong_actor_ptr>(system.next_actor_id(), system.node(),
                                                               &system, config, std::move(receive));
 }
 
 void end_inline_actor(const caf::strong_actor_ptr& actor, caf::error reason) {
   static_cast<inline_actor*>(actor->get())->kill_proxy(nullptr, std::move(reason));
+}
+
+void add_monitor(const caf::actor& watched, const caf::strong_actor_ptr& observer) {
+  watched->attach(caf::default_attachable::make_monitor(watched.address(), observer->address()));
+}
+
+void remove_monitor(const caf::actor& watched, const caf::strong_actor_ptr& observer) {
+  watched->detach(caf::default_attachable::observe_token{observer->address(),
+                                                         caf::default_attachable::monitor});
 }
 
 void send_response(const caf::strong_actor_ptr& requester, caf::message_id request,
@@ -97,13 +114,12 @@ future<caf::message> ask(const caf::actor& receiver, caf::message request) {
   // Local actors and Shardwire's proxies answer when they have ended. CAF's own proxies do not.
   auto watched = receiver.node() != asker->node() ? receiver : caf::actor{};
   if (watched)
-    watched->attach(caf::default_attachable::make_monitor(watched.address(), asker->address()));
+    add_monitor(watched, asker);
   // Ending it frees what is kept for an actor that a peer has seen.
   reply.get_future().on_done([weak = caf::weak_actor_ptr{asker.get()}, watched](const auto&) {
     auto live = weak.lock();
     if (live && watched)
-      watched->detach(caf::default_attachable::observe_token{live->address(),
-                                                             caf::default_attachable::monitor});
+      remove_monitor(watched, live);
     if (live)
       end_inline_actor(live, {});
   });

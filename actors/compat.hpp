@@ -13,6 +13,11 @@
 
 namespace shardwire::compat {
 
+/// Whether an inspector is the one of `to_string`.
+template <class Inspector>
+inline constexpr bool is_printer =
+    std::is_same_v<Inspector, caf::detail::stringification_inspector>;
+
 #if SHARDWIRE_CAF_1
 
 using execution_context = caf::scheduler;
@@ -131,6 +136,18 @@ bool inspect_bytes(Inspector& inspector, Save save, Load load) {
   return inspector.apply(save, [&](std::string bytes) { return load(bytes); });
 }
 
+template <class Inspector>
+bool print(Inspector& printer, std::string_view type, const std::string& fields) {
+  return printer.value(std::string{type} + fields);
+}
+
+/// The handlers, and one more for exit messages.
+template <class Handler>
+caf::behavior with_exit_handler(caf::scheduled_actor*, const caf::message_handler& handlers,
+                                Handler exit) {
+  return handlers.or_else(std::move(exit));
+}
+
 #else
 
 using execution_context = caf::execution_unit;
@@ -244,6 +261,19 @@ typename Inspector::result_type inspect_bytes(Inspector& inspector, Save save, L
                      return load(bytes) ? caf::error{}
                                         : caf::make_error(caf::sec::invalid_argument);
                    }));
+}
+
+template <class Inspector>
+void print(Inspector& printer, const char* type, const std::string& fields) {
+  printer(type + fields);
+}
+
+/// The handlers, and one more for exit messages.
+template <class Handler>
+caf::behavior with_exit_handler(caf::scheduled_actor* self, const caf::message_handler& handlers,
+                                Handler exit) {
+  self->set_exit_handler(std::move(exit));
+  return handlers;
 }
 
 #endif

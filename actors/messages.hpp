@@ -4,11 +4,12 @@
 
 #include "shardwire/actors/buffers/advertisement.hpp"
 #include "shardwire/actors/compat.hpp"
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/encoding/wire_text.hpp"
 #include "shardwire/transport/buffers/buffer.hpp"
 #include "shardwire/transport/engine/counters.hpp"
-#include "shardwire/base/async/future.hpp"
 #include "shardwire/transport/engine/locality.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 
@@ -18,10 +19,10 @@ struct registration_request;
 using registration_request_ptr = std::shared_ptr<registration_request>;
 
 struct actor_task {
-  std::function<void(caf::event_based_actor&)> run;
+  std::function<void()> run;
 };
 
-/// For Shardwire's own actors alone: those of `actor_host` and of meshes.
+/// For Shardwire's own actors alone: the registration actor, services, and those of meshes.
 using actor_task_ptr = std::shared_ptr<actor_task>;
 
 using held_tensors = std::vector<held_tensor>;
@@ -32,9 +33,9 @@ concept has_own_bytes = requires(const T& value) {
 };
 
 template <class T>
-concept has_wire_bytes = std::is_same_v<T, error> || std::is_same_v<T, peer_id> ||
-    std::is_same_v<T, transfer_report> || std::is_same_v<T, write_notice> ||
-    std::is_same_v<T, locality> || std::is_same_v<T, group_locality>;
+concept has_wire_bytes = std::is_same_v<T, error> ||
+    (!has_own_bytes<T> &&
+     requires(const T& value, wire_writer& visit) { T::fields(value, visit); });
 
 template <class Inspector, has_own_bytes T>
 auto inspect(Inspector& inspector, T& value) {
@@ -47,9 +48,12 @@ auto inspect(Inspector& inspector, T& value) {
 
 template <class Inspector, has_wire_bytes T>
 auto inspect(Inspector& inspector, T& value) {
-  return compat::inspect_bytes(
-      inspector, [&] { return encode(value); },
-      [&](const std::string& bytes) { return decode(bytes, value); });
+  if constexpr (compat::is_printer<Inspector>)
+    return compat::print(inspector, caf::type_name<T>::value, text_of_fields(value));
+  else
+    return compat::inspect_bytes(
+        inspector, [&] { return encode(value); },
+        [&](const std::string& bytes) { return decode(bytes, value); });
 }
 
 /// As a `caf::sec::runtime_error` that carries the typed error.

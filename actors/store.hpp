@@ -3,14 +3,15 @@
 #include <map>
 #include <memory>
 
-#include "shardwire/tensor/core/weights.hpp"
 #include "shardwire/base/async/future.hpp"
-#include "shardwire/transport/device/gpu.hpp"
 #include "shardwire/net/peer.hpp"
+#include "shardwire/tensor/core/weights.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire {
 
-class actor_host;
+class service_host;
+class service_ref;
 
 struct volume_handle {
   peer_id owner;
@@ -42,13 +43,16 @@ public:
   /// Its keys are then lost.
   future<void> close() const;
 
+  /// For `actor_of` in "shardwire/services/messages.hpp".
+  service_ref& service() const;
+
 private:
   friend class runtime_ref;
   struct state;
 
   explicit store_volume(std::shared_ptr<state> made) : state_(std::move(made)) {}
 
-  static expected<store_volume> make(actor_host& host, int64_t capacity);
+  static expected<store_volume> make(service_host& host, int64_t capacity);
 
   std::shared_ptr<state> state_;
 };
@@ -173,7 +177,7 @@ private:
 
   explicit store(std::shared_ptr<state> made) : state_(std::move(made)) {}
 
-  static expected<store> open(actor_host& host, store_handle volumes);
+  static expected<store> open(service_host& host, store_handle volumes);
 
   std::shared_ptr<state> state_;
 };

@@ -3,12 +3,12 @@
 #include <functional>
 #include <memory>
 
+#include "shardwire/base/async/future.hpp"
+#include "shardwire/net/peer.hpp"
 #include "shardwire/tensor/core/view.hpp"
 #include "shardwire/tensor/tables/table_plan.hpp"
-#include "shardwire/transport/engine/counters.hpp"
-#include "shardwire/base/async/future.hpp"
 #include "shardwire/transport/device/gpu.hpp"
-#include "shardwire/net/peer.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 
 namespace shardwire {
 

@@ -33,16 +33,16 @@ std::string errno_text(int number);
 } // namespace shardwire
 
 /// Returns the error of an `expected`, if it has one.
-#define SHARDWIRE_CHECK(...)                     \
+#define SHARDWIRE_CHECK(...)                            \
   do {                                                  \
-    if (auto&& checked_ = (__VA_ARGS__); !checked_)      \
+    if (auto&& checked_ = (__VA_ARGS__); !checked_)     \
       return ::shardwire::unexpected{checked_.error()}; \
   } while (false)
 
 /// Declares `name` as the value of an `expected`, or returns its error.
 // NOLINTBEGIN(bugprone-macro-parentheses): `name` is a declarator.
-#define SHARDWIRE_TRY(name, ...)                      \
-  auto name##_or_error = (__VA_ARGS__);                       \
+#define SHARDWIRE_TRY(name, ...)                             \
+  auto name##_or_error = (__VA_ARGS__);                      \
   if (!name##_or_error)                                      \
     return ::shardwire::unexpected{name##_or_error.error()}; \
   auto& name = *name##_or_error

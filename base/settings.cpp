@@ -3,16 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <mutex>
 #include <cmath>
 #include <cstdlib>
+#include <mutex>
 #include <variant>
 
 #include <fmt/format.h>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -8,9 +8,9 @@
 #include <csignal>
 #include <iostream>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -7,9 +7,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include "shardwire/cli/commands.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/cli/commands.hpp"
 
 namespace shardwire {
 

@@ -10,12 +10,9 @@
 namespace shardwire {
 namespace {
 
-/// Hidden, and no part of the interface. The role and rank are there for whoever runs `ps`.
+/// Hidden, and no part of the interface.
 void add_rank(CLI::App& app) {
-  auto& command = *app.add_subcommand("rank")->group("")->allow_extras();
-  auto* index = command.add_option("--index")->required();
-  auto* launcher = command.add_option("--launcher")->required();
-  command.callback([=] { run_rank(launcher->as<std::string>(), index->as<uint32_t>()); });
+  app.add_subcommand("rank")->group("")->callback(run_rank);
 }
 
 void prepare_process() {

@@ -3,9 +3,9 @@
 #include <fstream>
 #include <random>
 
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/safetensors.hpp"
-#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 namespace {

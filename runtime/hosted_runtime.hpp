@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/actors/spawn.hpp"
 #include "shardwire/runtime/shardwire.hpp"
 
 namespace shardwire {
@@ -12,6 +13,13 @@ struct hosted_runtime {
       compat::use_quiet_scheduler(*this);
     }
   };
+
+  /// The threads that an actor system with that configuration starts, and one to spare.
+  static constexpr int threads = 7;
+
+  static expected<std::unique_ptr<hosted_runtime>> start(const settings& options) {
+    return check_threads(threads).map([&] { return std::make_unique<hosted_runtime>(options); });
+  }
 
   explicit hosted_runtime(const settings& options) : wire(system, options) {}
 

@@ -8,9 +8,9 @@
 #include <csignal>
 #include <cstring>
 
-#include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/async/future.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/start_process.hpp"
 
 namespace shardwire {
 namespace {

@@ -6,14 +6,15 @@
 
 #include "shardwire/actors/await.hpp"
 #include "shardwire/actors/buffers/buffer_actor.hpp"
-#include "shardwire/actors/remote/links.hpp"
 #include "shardwire/actors/buffers/registration_actor.hpp"
-#include "shardwire/services/host/actor_host.hpp"
-#include "shardwire/services/tables/services.hpp"
-#include "shardwire/runtime/mesh/mesh_host.hpp"
+#include "shardwire/actors/remote/links.hpp"
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/runtime/mesh/mesh_host.hpp"
+#include "shardwire/runtime/messages.hpp"
+#include "shardwire/services/host/service_host.hpp"
 #include "shardwire/services/messages.hpp"
+#include "shardwire/services/tables/services.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire {
 namespace {
@@ -47,17 +48,20 @@ struct runtime_ref::state {
   peer_id address;
   caf::actor_system* system = nullptr;
   std::shared_ptr<engine> transfers;
-  caf::actor registration;
+  registration_actor registration;
   std::shared_ptr<links> peers;
-  std::optional<actor_host> residents;
+  std::optional<service_host> services;
   std::shared_ptr<mesh_host> meshes;
   std::mutex buffer_actors_mutex;
   std::vector<caf::actor_addr> buffer_actors;
 };
 
+static_assert(caf::id_block::shardwire_services::end <= caf::id_block::shardwire_runtime::begin);
+
 void configure(caf::actor_system_config& config) {
   compat::register_types<caf::id_block::shardwire, caf::io::middleman>(config);
-  compat::register_types<caf::id_block::shardwire_services, caf::io::middleman>(config);
+  register_service_types(config);
+  compat::register_types<caf::id_block::shardwire_runtime, caf::io::middleman>(config);
   config.load<caf::io::middleman>();
 }
 
@@ -81,7 +85,7 @@ future<process_metrics> runtime_ref::metrics() const {
     process_metrics known{state_->transfers->statistics()};
     known.calls = state_->meshes->calls->calls_served();
     known.failed_calls = state_->meshes->calls->calls_failed();
-    return state_->residents->figures().then([known](const sync_figures& sync) {
+    return state_->services->figures().then([known](const sync_figures& sync) {
       auto all = known;
       all.leases = sync.leases;
       all.revoked_leases = sync.revoked_leases;
@@ -169,7 +173,8 @@ expected<void> runtime_ref::release_idle_registrations() const {
 
 expected<caf::actor> runtime_ref::spawn_buffer_actor() const {
   return state_->while_running([&]() -> expected<caf::actor> {
-    auto actor = shardwire::spawn_buffer_actor(*state_->system, state_->registration);
+    auto actor = caf::actor_cast<caf::actor>(
+        shardwire::spawn_buffer_actor(*state_->system, state_->registration));
     std::lock_guard lock{state_->buffer_actors_mutex};
     std::erase_if(state_->buffer_actors,
                   [](const auto& one) { return !caf::actor_cast<caf::actor>(one); });
@@ -178,24 +183,31 @@ expected<caf::actor> runtime_ref::spawn_buffer_actor() const {
   });
 }
 
+future<transfer_report> runtime_ref::reshard(std::vector<caf::actor> sources, const weights& into,
+                                             const reshard_options& options) const {
+  auto begun = state_->while_running(
+      [&] { return start_reshard(*state_->services, std::move(sources), into, options); });
+  return begun ? *begun : failed_future<transfer_report>(begun.error());
+}
+
 expected<publisher> runtime_ref::make_publisher(weight_source tensors, publish_mode mode,
                                                 const publisher_options& options) const {
   return state_->while_running(
-      [&] { return publisher::make(*state_->residents, std::move(tensors), mode, options); });
+      [&] { return publisher::make(*state_->services, std::move(tensors), mode, options); });
 }
 
 expected<subscriber> runtime_ref::make_subscriber(std::vector<publisher_handle> sources,
                                                   const weights& live,
                                                   subscriber_options options) const {
   return state_->while_running([&] {
-    return subscriber::make(*state_->residents, std::move(sources), live, std::move(options));
+    return subscriber::make(*state_->services, std::move(sources), live, std::move(options));
   });
 }
 
 expected<checkpoint_source> runtime_ref::open_checkpoint(const std::filesystem::path& path,
                                                          const checkpoint_options& options) const {
   SHARDWIRE_TRY(made, state_->while_running([&] {
-    return publisher::of_checkpoint(*state_->residents, path,
+    return publisher::of_checkpoint(*state_->services, path,
                                     {.name = options.name, .run = options.run});
   }));
   return checkpoint_source{std::move(made)};
@@ -211,7 +223,7 @@ future<std::vector<offered_tensor>> runtime_ref::list_offered(
 future<weight_stream> runtime_ref::stream(std::vector<publisher_handle> sources,
                                           stream_options options) const {
   auto opening = state_->while_running([&] {
-    return weight_stream::open(*state_->residents, std::move(sources), std::move(options));
+    return weight_stream::open(*state_->services, std::move(sources), std::move(options));
   });
   return opening ? *opening : future<weight_stream>::of(unexpected{opening.error()});
 }
@@ -222,11 +234,8 @@ expected<table_set> runtime_ref::make_tables(std::vector<embedding_table> all,
   tables::services wire{
       address(),
       host->options.timeout,
-      [own = state_](const std::string& name, actor_host::maker make) {
-        return own->while_running([&] {
-          return expected<std::shared_ptr<resident_ref>>{
-              own->residents->spawn({name}, std::move(make))};
-        });
+      [own = state_](const std::string& name, service_actor::maker make) {
+        return own->while_running([&] { return own->services->spawn({name}, std::move(make)); });
       },
       [*this](const weights& tensors, const publisher_options& how) {
         return make_publisher(tensors, publish_mode::zero_copy, how);
@@ -238,11 +247,11 @@ expected<table_set> runtime_ref::make_tables(std::vector<embedding_table> all,
 }
 
 expected<store_volume> runtime_ref::make_volume(int64_t capacity) const {
-  return state_->while_running([&] { return store_volume::make(*state_->residents, capacity); });
+  return state_->while_running([&] { return store_volume::make(*state_->services, capacity); });
 }
 
 expected<store> runtime_ref::open_store(store_handle volumes) const {
-  return state_->while_running([&] { return store::open(*state_->residents, std::move(volumes)); });
+  return state_->while_running([&] { return store::open(*state_->services, std::move(volumes)); });
 }
 
 expected<void> runtime_ref::name_actor(const std::string& name, const caf::actor& actor) const {
@@ -269,7 +278,10 @@ runtime::runtime(caf::actor_system& system, const settings& options) {
 }
 
 expected<void> runtime::start(caf::actor_system& system, const settings& options) {
-  if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>() + compat::clash_of_type_ids<caf::id_block::shardwire_services>(); !clash.empty())
+  if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>() +
+                   compat::clash_of_type_ids<caf::id_block::shardwire_services>() +
+                   compat::clash_of_type_ids<caf::id_block::shardwire_runtime>();
+      !clash.empty())
     return fail(
         errc::invalid_argument,
         "{}, and Shardwire needs it; move that type, or build with another SHARDWIRE_FIRST_TYPE_ID",
@@ -282,14 +294,14 @@ expected<void> runtime::start(caf::actor_system& system, const settings& options
   auto& core = transfers->core();
   state_->system = &system;
   state_->address = transfers->self();
-  state_->registration = spawn_registration_actor(system, *transfers);
-  state_->peers =
-      std::make_shared<links>(system, core.links, options.connect_timeout, core.log);
+  SHARDWIRE_TRY(registration, spawn_registration_actor(system, *transfers));
+  state_->registration = registration;
+  state_->peers = std::make_shared<links>(system, core.links, options.connect_timeout, core.log);
   state_->peers->open();
   state_->transfers = std::move(transfers);
-  state_->residents.emplace(system, state_->transfers, state_->peers);
-  state_->meshes = std::make_shared<mesh_host>(
-      system, options, rpc_endpoint::open(core.links, options), core.log);
+  state_->services.emplace(system, state_->transfers, state_->peers);
+  state_->meshes = std::make_shared<mesh_host>(system, options,
+                                               rpc_endpoint::open(core.links, options), core.log);
   return {};
 }
 
@@ -302,8 +314,8 @@ runtime::~runtime() {
     std::unique_lock lock{state_->mutex};
     state_->status = fail(errc::cancelled, "the runtime has ended");
   }
-  state_->residents->close(state_->status.error());
-  state_->residents.reset();
+  state_->services->close(state_->status.error());
+  state_->services.reset();
   state_->peers->close();
   // Bounded, since this may be the very thread that those actors are waiting for.
   for (const auto& one : std::exchange(state_->buffer_actors, {}))

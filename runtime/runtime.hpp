@@ -6,13 +6,14 @@
 #include <caf/actor_cast.hpp>
 #include <caf/fwd.hpp>
 
+#include "shardwire/actors/store.hpp"
+#include "shardwire/actors/table_set.hpp"
+#include "shardwire/runtime/metrics.hpp"
+#include "shardwire/services/reshard.hpp"
 #include "shardwire/services/sync/checkpoint_source.hpp"
 #include "shardwire/services/sync/publisher.hpp"
-#include "shardwire/actors/store.hpp"
 #include "shardwire/services/sync/subscriber.hpp"
-#include "shardwire/actors/table_set.hpp"
 #include "shardwire/services/sync/weight_stream.hpp"
-#include "shardwire/runtime/metrics.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire {
@@ -65,6 +66,12 @@ public:
   /// See "shardwire/actors/buffers/buffer_actor.hpp" for its messages. It ends with the runtime.
   expected<caf::actor> spawn_buffer_actor() const;
 
+  /// Fills local tensors, in any sharding, strides and castable dtype, from what some buffer actors
+  /// hold. It reads nothing unless they cover every element. Buffers have no versions, so their
+  /// owners must not write to them meanwhile; publishers check that.
+  future<transfer_report> reshard(std::vector<caf::actor> sources, const weights& into,
+                                  const reshard_options& options = {}) const;
+
   /// The two ends of a weight sync. They close with the runtime.
   expected<publisher> make_publisher(weight_source tensors, publish_mode mode,
                                      const publisher_options& options = {}) const;
@@ -102,8 +109,17 @@ public:
     return name_actor(name, caf::actor_cast<caf::actor>(actor));
   }
 
-  /// Links to the peer if need be. Requests to the result fail at once when the peer is lost.
+  /// Links to the peer if need be. Requests to the result fail at once when the peer is lost, and
+  /// after `frozen_after` when it is frozen.
   future<caf::actor> find_actor(const peer_id& peer, const std::string& name) const;
+
+  /// The same as a typed handle. A message that the actor does not take is an error of CAF's.
+  template <class Handle>
+  future<Handle> find_actor(const peer_id& peer, const std::string& name) const {
+    return find_actor(peer, name).then([](const auto& found) {
+      return expected<Handle>{caf::actor_cast<Handle>(found)};
+    });
+  }
 
   /// For meshes, and not part of the interface.
   expected<std::shared_ptr<mesh_host>> meshes() const;

@@ -3,9 +3,10 @@
 // Everything that an application needs.
 
 #include "shardwire/actors/await.hpp"
+#include "shardwire/actors/buffers/buffer_actor.hpp"
 #include "shardwire/runtime/mesh/join.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
+#include "shardwire/runtime/messages.hpp"
 #include "shardwire/runtime/runtime.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
-#include "shardwire/services/messages.hpp"

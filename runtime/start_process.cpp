@@ -57,6 +57,19 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
 
 } // namespace
 
+/// Closing one end of a pipe signals the owner of the other. Both ends have one, since either may
+/// close first.
+std::array<unique_fd, 2> guard_process_group(pid_t group) {
+  int ends[2] = {-1, -1};
+  if (::pipe2(ends, O_CLOEXEC) == 0)
+    for (int end : ends) {
+      ::fcntl(end, F_SETOWN, -group);
+      ::fcntl(end, F_SETSIG, SIGKILL);
+      ::fcntl(end, F_SETFL, O_ASYNC);
+    }
+  return {unique_fd{ends[0]}, unique_fd{ends[1]}};
+}
+
 std::string own_program() {
   std::error_code problem;
   auto path = std::filesystem::read_symlink("/proc/self/exe", problem);

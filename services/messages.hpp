@@ -1,8 +1,92 @@
 #pragma once
 
-#include "shardwire/actors/messages.hpp"
-#include "shardwire/services/sync/publisher_handle.hpp"
+// The services as CAF sees them: their typed handles, and their messages' type ids.
 
+#include "shardwire/actors/messages.hpp"
+#include "shardwire/services/host/service.hpp"
+#include "shardwire/services/store/protocol.hpp"
+#include "shardwire/services/sync/protocol.hpp"
+#include "shardwire/services/sync/publisher.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/services/tables/ballot.hpp"
+
+namespace shardwire {
+
+/// Each handle takes the messages that those variants list, and answers with their `reply`, or with
+/// `caf::ok_atom` for `void`. Name one with `name_actor`, monitor it, and call it with `request`.
+using publisher_actor = interface_of<sync::publisher_request, sync::request>::type;
+using subscriber_actor = interface_of<sync::subscriber_request, sync::request>::type;
+using volume_actor = interface_of<storage::request>::type;
+
+/// They are empty once it has closed. Drop them before the actor system ends.
+publisher_actor actor_of(const publisher& service);
+subscriber_actor actor_of(const subscriber& service);
+volume_actor actor_of(const store_volume& service);
+
+void register_service_types(caf::actor_system_config& config);
+
+// CAF looks for `inspect` in a message's own namespace.
+
+namespace sync {
+using shardwire::inspect;
+}
+
+namespace storage {
+using shardwire::inspect;
+}
+
+namespace tables {
+using shardwire::inspect;
+}
+
+} // namespace shardwire
+
+// New types go at the end.
 CAF_BEGIN_TYPE_ID_BLOCK(shardwire_services, caf::id_block::shardwire::end)
-CAF_ADD_TYPE_ID(shardwire_services, (shardwire::publisher_handle))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::describe))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::want))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::renew))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::release))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::confirm))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::confirm_part))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::ask_handles))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::pack))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::join))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::ask_digests))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::group_progress))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::description))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::parked))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::grant))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::ended))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::handles))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::packed))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::joined))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::digests))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::group_state))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::publish_version))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::retract_version))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::pull_version))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::sync::commit_stage))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::begin_put))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::commit_put))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::look_up))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::let_go))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::withdraw))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::erase_key))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::has_key))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::list_keys))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::ask_usage))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::reserve))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::seal))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::retire))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::free_blob))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::digest_boxes))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::await_end))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::storage_map))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::record))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::key_list))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::reserved_blob))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::storage::digest_list))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::volume_usage))
+CAF_ADD_TYPE_ID(shardwire_services, (shardwire::tables::vote_message))
 CAF_END_TYPE_ID_BLOCK(shardwire_services)

@@ -7,9 +7,9 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/layout/mesh_shape.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/tensor/layout/mesh_shape.hpp"
 
 namespace shardwire {
 namespace {

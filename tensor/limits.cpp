@@ -1,7 +1,7 @@
 #include "shardwire/tensor/limits.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

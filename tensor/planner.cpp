@@ -4,7 +4,6 @@
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire {
-namespace {
 
 catalog catalog_of(const manifest& bindings) {
   catalog_builder builder;
@@ -14,8 +13,6 @@ catalog catalog_of(const manifest& bindings) {
   result.ties.clear(); // Whoever writes a manifest numbers its buffers as they please.
   return result;
 }
-
-} // namespace
 
 expected<void> bind_shard(manifest& bindings, const std::string& name, const dims& global_shape,
                           const shard& held, uint32_t buffer, const geometry& memory) {

@@ -5,12 +5,12 @@
 #include <memory>
 #include <string_view>
 
-#include "shardwire/transport/engine/counters.hpp"
-#include "shardwire/transport/device/gpu_ledger.hpp"
 #include "shardwire/base/system/log.hpp"
-#include "shardwire/transport/memory/registration.hpp"
 #include "shardwire/net/auth/gateway.hpp"
+#include "shardwire/transport/device/gpu_ledger.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
+#include "shardwire/transport/memory/registration.hpp"
 
 namespace shardwire {
 

@@ -1,8 +1,8 @@
 #include "shardwire/transport/buffer_table.hpp"
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
 
 namespace shardwire {

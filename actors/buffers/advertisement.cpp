@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -9,17 +9,19 @@
 namespace shardwire {
 namespace {
 
-class buffer_actor final : public caf::event_based_actor {
+class buffer_holder final : public buffer_actor::base {
 public:
-  buffer_actor(caf::actor_config& config, caf::actor registration)
-      : event_based_actor(config), registration_(std::move(registration)) {}
+  buffer_holder(caf::actor_config& config, registration_actor registration)
+      : buffer_actor::base(config), registration_(std::move(registration)) {}
 
   const char* name() const override { return "shardwire.buffers"; }
   void on_exit() override { held_.clear(); }
 
-  caf::behavior make_behavior() override {
+  behavior_type make_behavior() override {
     return {
-        [this](caf::put_atom, const held_tensors& tensors) { return put(tensors); },
+        [this](caf::put_atom, const held_tensors& tensors) -> caf::result<caf::ok_atom> {
+          return put(tensors);
+        },
         [this](caf::get_atom) { return advertise(); },
         [this](caf::get_atom, const std::string& name) -> caf::result<handle> {
           auto found = held_.find(name);
@@ -91,14 +93,14 @@ private:
     return result;
   }
 
-  caf::actor registration_;
+  registration_actor registration_;
   std::map<std::string, entry> held_;
 };
 
 } // namespace
 
-caf::actor spawn_buffer_actor(caf::actor_system& system, const caf::actor& registration) {
-  return system.spawn<buffer_actor, caf::hidden>(registration);
+buffer_actor spawn_buffer_actor(caf::actor_system& system, const registration_actor& registration) {
+  return system.spawn<buffer_holder, caf::hidden>(registration);
 }
 
 } // namespace shardwire

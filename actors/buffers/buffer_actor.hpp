@@ -1,15 +1,18 @@
 #pragma once
 
-#include "shardwire/actors/messages.hpp"
+#include "shardwire/actors/buffers/registration_actor.hpp"
 
 namespace shardwire {
 
 /// Holds named tensors and advertises their handles. When it ends, it drops them.
-///
-///   (put_atom, held_tensors)  -> ok_atom        within the process; replaces equal names
-///   (get_atom)                -> advertisement
-///   (get_atom, name)          -> handle
-///   (delete_atom, name)       -> ok_atom        once the handle is stale
-caf::actor spawn_buffer_actor(caf::actor_system& system, const caf::actor& registration);
+using buffer_actor = caf::typed_actor<
+    // Within the process. It replaces equal names, wholly or not at all.
+    compat::signature<caf::ok_atom, caf::put_atom, held_tensors>,
+    compat::signature<advertisement, caf::get_atom>,
+    compat::signature<handle, caf::get_atom, std::string>,
+    // The answer comes once the handle is stale.
+    compat::signature<caf::ok_atom, caf::delete_atom, std::string>>;
+
+buffer_actor spawn_buffer_actor(caf::actor_system& system, const registration_actor& registration);
 
 } // namespace shardwire

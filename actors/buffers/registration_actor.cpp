@@ -1,6 +1,8 @@
 #include "shardwire/actors/buffers/registration_actor.hpp"
 
 #include "shardwire/actors/await.hpp"
+#include "shardwire/actors/spawn.hpp"
+#include "shardwire/base/async/worker_pool.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
@@ -24,44 +26,33 @@ struct registration_request {
 
 namespace {
 
-/// A scanner may block for long, as on Python's lock, while other tensors need no scan.
-caf::behavior scan_actor(caf::event_based_actor*, const std::shared_ptr<segment_map>& segments) {
-  return {[segments](const registration_request_ptr& request, const caf::actor& registration) {
-    request->seen = segments->look_at(request->tensors);
-    request->tensors.clear();
-    for (const auto& member : request->members) {
-      member->is_scanned = true;
-      member->seen = request->seen;
-    }
-    tell(registration, request);
-  }};
-}
-
-class registration_actor final : public caf::event_based_actor {
+class registrar final : public registration_actor::base {
 public:
-  registration_actor(caf::actor_config& config, engine_core* core)
-      : event_based_actor(config), core_(*core) {}
+  registrar(caf::actor_config& config, engine_core* core)
+      : registration_actor::base(config), core_(*core) {}
 
   const char* name() const override { return "shardwire.registration"; }
   void on_exit() override {
     unscanned_.clear();
-    stop_actor(std::exchange(scanner_, {}));
+    scanning_ ? scanner_.detach() : scanner_.join();
   }
 
-  caf::behavior make_behavior() override {
+  behavior_type make_behavior() override {
     detail::forbid_waiting_on_this_thread();
-    return {[this](const registration_request_ptr& request) {
-      if (request->members.empty()) {
-        serve(request);
-      } else {
-        scanning_ = false;
-        // What has waited may need no scan of its own once these are registered.
-        for (const auto& list : {std::move(request->members), std::exchange(unscanned_, {})})
-          for (const auto& one : list)
-            serve(one);
-      }
-      scan_if_needed();
-    }};
+    return {
+        [this](const registration_request_ptr& request) {
+          if (request->members.empty()) {
+            serve(request);
+          } else {
+            scanning_ = false;
+            // What has waited may need no scan of its own once these are registered.
+            for (const auto& list : {std::move(request->members), std::exchange(unscanned_, {})})
+              for (const auto& one : list)
+                serve(one);
+          }
+          scan_if_needed();
+        },
+        [](const actor_task_ptr& work) { std::exchange(work->run, {})(); }};
   }
 
 private:
@@ -96,13 +87,21 @@ private:
     for (const auto& member : request->members)
       request->tensors.insert(request->tensors.end(), member->tensors.begin(),
                               member->tensors.end());
-    if (!scanner_)
-      scanner_ = system().spawn<caf::detached + caf::hidden>(scan_actor, core_.segments);
-    tell(scanner_, request, caf::actor_cast<caf::actor>(this));
+    scanner_.post(
+        [request, segments = core_.segments, self = caf::actor_cast<caf::actor>(this)]() mutable {
+          request->seen = segments->look_at(request->tensors);
+          request->tensors.clear();
+          for (const auto& member : request->members) {
+            member->is_scanned = true;
+            member->seen = request->seen;
+          }
+          tell(std::exchange(self, nullptr), std::move(request));
+        });
   }
 
   engine_core& core_;
-  caf::actor scanner_;
+  /// A scanner may block for long, as on Python's lock, while other tensors need no scan.
+  worker_pool scanner_{1};
   bool scanning_ = false;
   std::vector<registration_request_ptr> unscanned_;
 };
@@ -122,10 +121,14 @@ expected<std::vector<buffer>> make_buffers(const engine_core& core,
 
 } // namespace
 
-caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers) {
+expected<registration_actor> spawn_registration_actor(caf::actor_system& system,
+                                                      engine& transfers) {
   auto& core = transfers.core();
-  auto actor = system.spawn<registration_actor, caf::detached + caf::hidden>(&core);
+  SHARDWIRE_TRY(actor, spawn_detached<registrar>(system, &core));
   core.loop->run_and_wait([&] {
+    core.on_map_thread = [actor](task work) {
+      tell(actor, std::make_shared<actor_task>(actor_task{std::move(work)}));
+    };
     core.registrar = [actor](std::vector<view> tensors) {
       promise<pin_list> result;
       auto finish = [result](engine_core&, const std::vector<view>&, const pin_results& pins) {
@@ -136,10 +139,10 @@ caf::actor spawn_registration_actor(caf::actor_system& system, engine& transfers
       return result.get_future();
     };
   });
-  return actor;
+  return caf::actor_cast<registration_actor>(actor);
 }
 
-future<std::vector<buffer>> expose_all(const caf::actor& registration,
+future<std::vector<buffer>> expose_all(const registration_actor& registration,
                                        std::vector<std::pair<view, buffer_options>> tensors) {
   auto request = std::make_shared<registration_request>();
   std::vector<buffer_options> options;

@@ -232,7 +232,8 @@ void actor_router::end_export(caf::actor_id id, const caf::error& reason) {
       send_down(link, id, reason, ended.mapped().lane);
 }
 
-void actor_router::send_down(const link_ptr& to, caf::actor_id id, const caf::error& reason, uint32_t lane) {
+void actor_router::send_down(const link_ptr& to, caf::actor_id id, const caf::error& reason,
+                             uint32_t lane) {
   std::optional<message_codec::saved_message> saved;
   if (reason) {
     auto bytes = codec_.save(*compat::make_element(nullptr, {}, caf::make_message(reason)));
@@ -333,14 +334,16 @@ void actor_router::note_frozen(const link_ptr& link, const error& reason) {
       fail_requests(*remote_actor_proxy::of(proxy), reason, false);
 }
 
-/// Only the loop hands out a proxy that nobody else refers to, so it cannot come into use meanwhile.
+/// Only the loop hands out a proxy that nobody else refers to, so it cannot come into use
+/// meanwhile.
 void actor_router::release(const link_ptr& link) {
   auto found = proxies_.find(link);
   if (found == proxies_.end())
     return;
   std::erase_if(found->second, [this](const auto& entry) {
     const auto& [id, proxy] = entry;
-    if (proxy->strong_refs > 1 || proxy->weak_refs > 1 || remote_actor_proxy::of(proxy)->is_watched())
+    if (proxy->strong_refs > 1 || proxy->weak_refs > 1 ||
+        remote_actor_proxy::of(proxy)->is_watched())
       return false;
     std::lock_guard lock{mutex_};
     return remote_actor_proxy::of(proxy)->open_requests.empty();

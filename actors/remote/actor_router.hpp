@@ -13,18 +13,13 @@ namespace shardwire {
 
 class remote_actor_proxy;
 
-/// A base of actors whose protocols have deadlines of their own, as Shardwire's services do. Their
-/// requests outlast a peer that is frozen, and their messages take a lane of their own on the link.
-struct has_own_deadlines {
-  virtual ~has_own_deadlines() = default;
-};
-
 /// Carries CAF messages between actors of different runtimes, on Shardwire's own links. CAF's
 /// middleman takes no part, so the application's own connections and routes stay as they are.
 ///
 /// A remote actor is known by its runtime's incarnation and its id there. Here it is a proxy, which
 /// CAF takes for a local actor. A message is written on its sender's thread, and delivered on the
-/// loop. Every request gets an answer or, once the actor or the link is lost or its peer is frozen, an error.
+/// loop. Every request gets an answer or, once the actor or the link is lost or its peer is frozen,
+/// an error.
 class actor_router : public std::enable_shared_from_this<actor_router> {
 public:
   actor_router(caf::actor_system& system, std::shared_ptr<link_table> table,

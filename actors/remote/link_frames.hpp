@@ -5,8 +5,8 @@
 #include <optional>
 #include <variant>
 
-#include "shardwire/net/peer.hpp"
 #include "shardwire/base/encoding/wire_variant.hpp"
+#include "shardwire/net/peer.hpp"
 
 namespace shardwire::link_frames {
 

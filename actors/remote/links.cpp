@@ -67,12 +67,14 @@ future<caf::actor> links::find_actor(const peer_id& peer, const std::string& nam
 
 future<caf::actor> links::search(peer_id peer, std::string name) {
   auto self = shared_from_this();
-  SHARDWIRE_AWAIT(found, with_deadline(look_up(peer, name), 2 * timeout_, detail::timed_out(2 * timeout_)));
+  SHARDWIRE_AWAIT(
+      found, with_deadline(look_up(peer, name), 2 * timeout_, detail::timed_out(2 * timeout_)));
   if (found && *found)
     co_return caf::actor_cast<caf::actor>(*found);
-  auto failure = found ? make_failure(errc::not_found,
-                                      "no actor there is named '{}'; call name_actor there first", name)
-                       : found.error();
+  auto failure =
+      found ? make_failure(errc::not_found,
+                           "no actor there is named '{}'; call name_actor there first", name)
+            : found.error();
   if (failure.peer.empty())
     failure.peer = to_string(peer);
   co_return unexpected{failure};

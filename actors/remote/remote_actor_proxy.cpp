@@ -31,7 +31,8 @@ void remote_actor_proxy::refuse(const caf::mailbox_element& element) const {
 }
 
 bool remote_actor_proxy::is_watched() {
-  return !linked.empty() || exclusive_critical_section([&] { return attachables_head_ != nullptr; });
+  return !linked.empty() ||
+         exclusive_critical_section([&] { return attachables_head_ != nullptr; });
 }
 
 bool remote_actor_proxy::add_backlink(caf::abstract_actor* local) {

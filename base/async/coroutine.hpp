@@ -116,18 +116,18 @@ struct std::coroutine_traits<shardwire::future<T>, Arguments...> {
   auto name = co_await name##_pending
 
 /// Declares `name` as the value of a future or an `expected`, or ends the coroutine with its error.
-#define SHARDWIRE_CO_TRY(name, ...)                              \
-  SHARDWIRE_AWAIT(name##_or_error, __VA_ARGS__);                 \
-  if (!name##_or_error)                                          \
-    co_return ::shardwire::unexpected{name##_or_error.error()};  \
-  auto& name = *name##_or_error
+#define SHARDWIRE_CO_TRY(name, ...)                             \
+  SHARDWIRE_AWAIT(name##_or_error, __VA_ARGS__);                \
+  if (!name##_or_error)                                         \
+    co_return ::shardwire::unexpected{name##_or_error.error()}; \
+  [[maybe_unused]] auto& name = *name##_or_error
 
 /// Ends the coroutine with the error of a future or an `expected`, if it has one.
-#define SHARDWIRE_CO_CHECK(...)                             \
-  do {                                                      \
-    SHARDWIRE_AWAIT(checked_, __VA_ARGS__);                 \
-    if (!checked_)                                          \
-      co_return ::shardwire::unexpected{checked_.error()};  \
+#define SHARDWIRE_CO_CHECK(...)                            \
+  do {                                                     \
+    SHARDWIRE_AWAIT(checked_, __VA_ARGS__);                \
+    if (!checked_)                                         \
+      co_return ::shardwire::unexpected{checked_.error()}; \
   } while (false)
 
 // NOLINTEND(bugprone-macro-parentheses)

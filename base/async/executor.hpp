@@ -41,6 +41,9 @@ public:
   timer(timer&&) = default;
   timer& operator=(timer&&) = default;
 
+  /// Whether it has been set, though its time may have passed.
+  explicit operator bool() const { return state_ != nullptr; }
+
 private:
   std::shared_ptr<void> state_;
 };

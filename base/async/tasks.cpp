@@ -27,7 +27,6 @@ future<void> when_all(const std::vector<future<void>>& steps) {
   return result.get_future();
 }
 
-
 future<void> all_or_cancel(const std::vector<future<void>>& steps) {
   auto all = when_all(steps);
   if (steps.size() <= 1)

@@ -30,6 +30,14 @@ future<T> observe(const future<T>& shared) {
   return result.get_future();
 }
 
+/// Succeeds when the work has ended, however it has. Cancelling it leaves the work alone.
+template <class T>
+future<void> when_done(const future<T>& work) {
+  promise<void> result;
+  work.on_done([result](const expected<T>&) { result.set({}); });
+  return result.get_future();
+}
+
 /// The same result in a future that ignores cancelling, for work that must run to its end.
 template <class T>
 future<T> uncancellable(const future<T>& work) {
@@ -84,7 +92,8 @@ public:
   /// Gives the future back. It is cancelled at once if the group has been.
   template <class T>
   future<T> add(future<T> work) {
-    add(work.weak_cancel(), [work](task ended) { work.on_done([ended](const auto&) { ended(); }); });
+    add(work.weak_cancel(),
+        [work](task ended) { work.on_done([ended](const auto&) { ended(); }); });
     return work;
   }
 

@@ -11,9 +11,9 @@
 #include <rapidjson/memorystream.h>
 #include <rapidjson/ostreamwrapper.h>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json_text.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {

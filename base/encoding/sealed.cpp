@@ -3,8 +3,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

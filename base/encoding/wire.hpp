@@ -205,7 +205,8 @@ expected<T> decode_as(std::string_view bytes) {
 template <wire_scalar... Ts>
 [[nodiscard]] bool take_suffix(std::string& bytes, Ts&... values) {
   constexpr size_t size = (sizeof(Ts) + ...);
-  if (bytes.size() < size || !decode(std::string_view{bytes}.substr(bytes.size() - size), values...))
+  if (bytes.size() < size ||
+      !decode(std::string_view{bytes}.substr(bytes.size() - size), values...))
     return false;
   bytes.resize(bytes.size() - size);
   return true;

@@ -5,9 +5,9 @@
 
 #include <cstring>
 
-#include "shardwire/cli/console.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/cli/console.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

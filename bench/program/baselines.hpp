@@ -4,9 +4,9 @@
 
 #include <filesystem>
 
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/runtime/process_group.hpp"
 #include "shardwire/tensor/core/view.hpp"
-#include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 

@@ -6,14 +6,14 @@
 #include <numeric>
 
 #include "benchmarks.hpp"
-#include "shardwire/base/fail.hpp"
+#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/device/background_digest.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
-#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire {
 namespace {

@@ -7,12 +7,12 @@
 
 #include "benchmarks.hpp"
 #include "gpu_baseline.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/join.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

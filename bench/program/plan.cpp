@@ -5,9 +5,9 @@
 #include <iostream>
 
 #include "benchmarks.hpp"
-#include "shardwire/transport/executor/staging_plan.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 
 namespace shardwire {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "benchmarks.hpp"
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 #include "system_calls.hpp"
 
 namespace shardwire {

@@ -5,12 +5,12 @@
 #include "baselines.hpp"
 #include "benchmarks.hpp"
 #include "gpu_baseline.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/sample_model.hpp"
-#include "shardwire/runtime/calls/call_results.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/runtime/calls/call_results.hpp"
 
 namespace shardwire {
 namespace {

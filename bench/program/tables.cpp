@@ -5,14 +5,14 @@
 
 #include "baselines.hpp"
 #include "benchmarks.hpp"
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/own_runtime.hpp"
-#include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/tensor/tables/table_json.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/runtime/start_process.hpp"
+#include "shardwire/tensor/tables/table_json.hpp"
 #include "table_workload.hpp"
 
 namespace shardwire {

@@ -8,12 +8,12 @@
 #include <iostream>
 #include <set>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
 #include "shardwire/cli/doctor/doctor_gpus.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
-#include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "shardwire/transport/verbs/rail_choice.hpp"
 

@@ -2,11 +2,11 @@
 
 #include <iostream>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/cuda/sharing.hpp"
 #include "shardwire/transport/engine/engine.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -5,10 +5,10 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_record.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -7,11 +7,11 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

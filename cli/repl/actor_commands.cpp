@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/cli/repl/session.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/cli/repl/session.hpp"
 
 namespace shardwire::repl {
 namespace {

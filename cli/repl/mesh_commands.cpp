@@ -1,8 +1,8 @@
 #include <iostream>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/repl/session.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire::repl {
 namespace {

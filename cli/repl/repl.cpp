@@ -4,11 +4,11 @@
 
 #include <iostream>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/line_reader.hpp"
 #include "shardwire/cli/repl/line_editor.hpp"
 #include "shardwire/cli/repl/session.hpp"
-#include "shardwire/base/system/line_reader.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::repl {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <iostream>
 
-#include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
 
 namespace shardwire::repl {
 

@@ -1,10 +1,10 @@
 #include <iostream>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/repl/session.hpp"
 #include "shardwire/cli/repl/tensor_text.hpp"
 #include "shardwire/runtime/mesh/stores.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::repl {
 namespace {

@@ -1,8 +1,8 @@
 #include "shardwire/cli/repl/syntax.hpp"
 
-#include "shardwire/cli/console.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/cli/console.hpp"
 
 namespace shardwire::repl {
 namespace {

@@ -1,8 +1,8 @@
 #include <iostream>
 
-#include "shardwire/cli/repl/session.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/cli/repl/session.hpp"
 
 namespace shardwire::repl {
 namespace {

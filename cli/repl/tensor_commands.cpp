@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/repl/session.hpp"
 #include "shardwire/cli/repl/tensor_text.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::repl {
 namespace {

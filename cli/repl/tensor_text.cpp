@@ -1,7 +1,7 @@
 #include "shardwire/cli/repl/tensor_text.hpp"
 
-#include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/member/numbers.hpp"
 
 namespace shardwire::repl {
 namespace {

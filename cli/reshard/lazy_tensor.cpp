@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardwire/cli/reshard/reference_cast.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/cli/reshard/reference_cast.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 
 namespace shardwire {

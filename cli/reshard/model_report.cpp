@@ -4,10 +4,10 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/cli/console.hpp"
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/layout/layout_report.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,11 +1,11 @@
 #include <cmath>
 #include <iostream>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
 #include "shardwire/cli/reshard/plan_figures.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

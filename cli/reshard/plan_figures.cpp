@@ -2,13 +2,13 @@
 
 #include <bit>
 
-#include "shardwire/services/sync/reader/source_set.hpp"
-#include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/console.hpp"
 #include "shardwire/cli/reshard/representatives.hpp"
-#include "shardwire/base/fail.hpp"
+#include "shardwire/services/sync/reader/source_set.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,11 +1,11 @@
 // One source or destination of `shardwire reshard`.
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/console.hpp"
 #include "shardwire/cli/peak_memory.hpp"
 #include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/rank_protocol.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -154,24 +154,23 @@ caf::behavior rank_actor(caf::event_based_actor* self, const std::shared_ptr<ran
   }};
 }
 
-expected<void> serve(const std::string& launcher, uint32_t index) {
-  SHARDWIRE_TRY(options, settings::from_environment());
-  SHARDWIRE_TRY(address, peer_id::parse(launcher));
+expected<void> serve() {
+  SHARDWIRE_TRY(options, mesh_settings());
+  SHARDWIRE_TRY(started, hosted_runtime::start(options));
   // Never destroyed: a step may be under way when the launcher goes.
-  static auto* host = new hosted_runtime{options};
-  auto state = std::make_shared<rank>(host->wire.ref());
-  SHARDWIRE_CHECK(host->wire.name_actor("rank", host->system.spawn(rank_actor, state)));
-  SHARDWIRE_TRY(parent, host->wire.find_actor(address, "launcher").get());
-  tell(parent, index, host->wire.address());
-  promise<void> orphaned;
-  parent->attach_functor([orphaned] { orphaned.set({}); });
-  return orphaned.get_future().get();
+  static auto* host = started.release();
+  actor_types types;
+  types.add_actor(rank_type, [](const actor_context& context, const json&) {
+    return host->system.spawn(rank_actor, std::make_shared<rank>(context.wire));
+  });
+  SHARDWIRE_TRY(joined, join_mesh(host->wire, std::move(types)).get());
+  return joined.ended.get();
 }
 
 } // namespace
 
-void run_rank(const std::string& launcher, uint32_t index) {
-  auto served = serve(launcher, index);
+void run_rank() {
+  auto served = serve();
   std::_Exit(served ? 0 : report_failure(served.error(), false));
 }
 

@@ -1,24 +1,14 @@
 #pragma once
 
-#include <functional>
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "shardwire/cli/reshard/rank_protocol.hpp"
-#include "shardwire/base/settings.hpp"
+#include "shardwire/runtime/mesh/mesh.hpp"
 
 namespace shardwire {
 
-/// The launcher's side of the ranks: it starts them, runs steps on them, and watches over them.
-/// Every wait ends when a rank dies or freezes, or when the user interrupts.
+/// The launcher's side of the ranks: a mesh on this host, with the sources first, on which it runs
+/// steps. Every wait ends when a rank dies or freezes, or when the user interrupts.
 class rank_pool {
 public:
-  struct member {
-    std::string role; ///< "source" or "destination".
-    int64_t rank = 0;
-  };
-
   struct call {
     size_t member = 0;
     std::string argument;
@@ -26,19 +16,30 @@ public:
 
   /// Makes the launcher's runtime, and so refuses bad settings before any process starts.
   static expected<std::unique_ptr<rank_pool>> create(settings options);
+  ~rank_pool();
 
-  virtual ~rank_pool() = default;
-
-  virtual expected<void> launch(std::vector<member> members) = 0;
+  expected<void> launch(size_t sources, size_t destinations);
 
   /// Runs a step on several ranks at once. `progress`, if set, hears how many bytes they have
   /// loaded or moved since they started.
-  virtual expected<std::vector<std::string>> run(
-      rank_step step, const std::vector<call>& calls,
-      const std::function<void(int64_t)>& progress = {}) = 0;
+  expected<std::vector<std::string>> run(rank_step step, const std::vector<call>& calls,
+                                         const std::function<void(int64_t)>& progress = {});
 
-  /// Fails if a rank has died or the user has interrupted.
-  virtual expected<void> check() = 0;
+  /// Fails if a rank has died or frozen, or the user has interrupted.
+  expected<void> check();
+
+private:
+  rank_pool() = default;
+
+  std::string name_of(size_t member) const;
+  unexpected blame(size_t member, error failure);
+
+  std::shared_ptr<const runtime_ref> wire_;
+  std::optional<proc_mesh> procs_;
+  size_t sources_ = 0;
+  std::vector<caf::actor> ranks_;
+  dims progress_;
+  promise<rank_state> first_fault_;
 };
 
 } // namespace shardwire

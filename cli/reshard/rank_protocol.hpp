@@ -1,16 +1,18 @@
 #pragma once
 
-// Between `shardwire reshard` and its ranks. A rank greets the actor "launcher" with its index and
-// address. Its own actor "rank" then takes (step, encoded argument), and answers an encoded result.
+// Between `shardwire reshard` and its ranks, which are a mesh. Each hosts one actor of `rank_type`,
+// which takes (step, encoded argument) and answers with an encoded result.
 
 #include <string>
 
-#include "shardwire/services/sync/subscriber.hpp"
-#include "shardwire/cli/reshard/rank_assignment.hpp"
-#include "shardwire/tensor/io/rank_metadata.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/cli/reshard/rank_assignment.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/tensor/io/rank_metadata.hpp"
 
 namespace shardwire {
+
+inline const std::string rank_type = "reshard_rank";
 
 enum class rank_step : uint32_t {
   progress,    ///< -> bytes loaded or moved so far. Answered even while another step runs.
@@ -93,6 +95,6 @@ struct pull_result {
 };
 
 /// The life of one rank's process.
-[[noreturn]] void run_rank(const std::string& launcher, uint32_t index);
+[[noreturn]] void run_rank();
 
 } // namespace shardwire

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "shardwire/cli/reshard/rank_protocol.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/cli/reshard/rank_protocol.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {

@@ -1,11 +1,11 @@
 #include <iostream>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
 #include "shardwire/cli/output_folder.hpp"
 #include "shardwire/cli/reshard/hf_export.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

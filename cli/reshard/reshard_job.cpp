@@ -5,11 +5,11 @@
 
 #include <numeric>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/cli/peak_memory.hpp"
 #include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire {
@@ -137,11 +137,7 @@ expected<void> reshard_job::assign_ranks() {
 
 expected<void> reshard_job::start() {
   bar_.show("starting", 0, 0);
-  std::vector<rank_pool::member> members;
-  for (const auto& [role, where] : {std::pair{"source", &from_}, std::pair{"destination", &to_}})
-    for (int64_t rank = 0; rank < where->mesh.ranks(); ++rank)
-      members.push_back({role, rank});
-  SHARDWIRE_CHECK(pool_->launch(std::move(members)));
+  SHARDWIRE_CHECK(pool_->launch(source_bytes_.size(), destination_bytes_.size()));
   SHARDWIRE_CHECK(assign_ranks());
   SHARDWIRE_TRY(handles,
                 decode_all<publisher_handle>(pool_->run(

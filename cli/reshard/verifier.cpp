@@ -6,8 +6,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "shardwire/cli/reshard/lazy_tensor.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/cli/reshard/lazy_tensor.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <fstream>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {

@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "shardwire/base/settings.hpp"
 #include "shardwire/net/auth/handshake.hpp"
 #include "shardwire/net/sockets/sockets.hpp"
-#include "shardwire/base/settings.hpp"
 
 namespace shardwire {
 

@@ -7,9 +7,9 @@
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 namespace {

@@ -11,8 +11,8 @@
 #include <memory>
 #include <string>
 
-#include "shardwire/net/sockets/event_loop.hpp"
 #include "shardwire/net/peer.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
 
 namespace shardwire {
 

@@ -10,8 +10,8 @@
 #include <filesystem>
 #include <random>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {

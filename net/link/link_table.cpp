@@ -65,7 +65,8 @@ void link_table::begin_opening(entry& wanted) {
 }
 
 link_ptr link_table::link_to(const peer_id& peer) {
-  if (is_closing_ || peer.incarnation == own_->incarnation()) // Once closed, it fails every request.
+  if (is_closing_ ||
+      peer.incarnation == own_->incarnation()) // Once closed, it fails every request.
     return own_;
   bool is_new = !entries_.contains(peer.incarnation);
   auto& wanted = entry_for(peer);
@@ -87,8 +88,9 @@ void link_table::connect(const peer_id& peer, callback<link_ptr> done) {
     return done(unexpected{table_closed()});
   if (peer.incarnation != 0) {
     auto link = link_to(peer);
-    return find(peer.incarnation) ? done(link)
-                                  : entries_.at(peer.incarnation).waiting.push_back(std::move(done));
+    return find(peer.incarnation)
+               ? done(link)
+               : entries_.at(peer.incarnation).waiting.push_back(std::move(done));
   }
   // Only a dial can tell who listens there.
   auto dialled = [self = shared_from_this(), known = peer,

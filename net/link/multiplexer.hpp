@@ -23,7 +23,8 @@ public:
   /// Nothing while the window is full.
   std::optional<std::string> next_frame();
 
-  /// Takes the peer's word that it has received so many bytes in all. False if they were never sent.
+  /// Takes the peer's word that it has received so many bytes in all. False if they were never
+  /// sent.
   bool acknowledge(uint64_t received);
 
   /// For a new connection, after all that was sent on the old one has arrived.

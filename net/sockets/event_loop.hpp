@@ -7,9 +7,9 @@
 #include <mutex>
 #include <thread>
 
-#include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/base/async/executor.hpp"
 #include "shardwire/base/async/worker_pool.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace boost::asio {
 class io_context;

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/net/sockets/event_loop.hpp"
 #include "shardwire/net/peer.hpp"
+#include "shardwire/net/sockets/event_loop.hpp"
 
 namespace shardwire {
 

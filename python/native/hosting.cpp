@@ -7,15 +7,66 @@
 namespace shardwire::python {
 namespace {
 
-/// Its CAF actor fetches each call's tensors, and passes the call on to a Python thread.
+/// Passes calls on to a Python thread once their tensors have arrived. Each caller's stay in order,
+/// and none waits for another caller, who may be frozen. Thread-safe.
+class call_queues : public std::enable_shared_from_this<call_queues> {
+public:
+  explicit call_queues(std::shared_ptr<mailbox> to) : box(std::move(to)) {}
+
+  void add(uint64_t caller, std::string endpoint, const future<message>& asked,
+           detail::reply_function reply) {
+    {
+      std::lock_guard lock{mutex_};
+      by_caller_[caller].push_back({std::move(endpoint), asked, std::move(reply)});
+    }
+    asked.on_done([self = shared_from_this(), caller](const auto&) { self->pass_on(caller); });
+  }
+
+  void wait_until_empty() {
+    std::unique_lock lock{mutex_};
+    emptied_.wait(lock, [this] { return by_caller_.empty(); });
+  }
+
+  const std::shared_ptr<mailbox> box;
+
+private:
+  struct waiting_call {
+    std::string endpoint;
+    future<message> asked;
+    detail::reply_function reply;
+  };
+
+  void pass_on(uint64_t caller) {
+    std::lock_guard lock{mutex_};
+    auto& calls = by_caller_[caller];
+    for (; !calls.empty() && calls.front().asked.done(); calls.pop_front()) {
+      auto& [endpoint, pending, reply] = calls.front();
+      if (auto asked = pending.get()) {
+        asked->value = json::array({endpoint, std::move(asked->value)});
+        box->ask(std::move(*asked)).on_done(reply);
+      } else {
+        reply(unexpected{asked.error()});
+      }
+    }
+    if (calls.empty())
+      by_caller_.erase(caller);
+    emptied_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::map<uint64_t, std::list<waiting_call>> by_caller_;
+};
+
 struct python_actor {
   ~python_actor() {
     // After the calls that it has been given.
-    static_cast<void>(box->ask({}).get());
-    box->close();
+    calls->wait_until_empty();
+    static_cast<void>(calls->box->ask({}).get());
+    calls->box->close();
   }
 
-  std::shared_ptr<mailbox> box;
+  std::shared_ptr<call_queues> calls;
   std::shared_ptr<attachment_service> office;
   int device = -1;
   json description;
@@ -31,16 +82,15 @@ T or_refuse(expected<T> result) {
 actor_type type_of(void* object) {
   const auto& description = static_cast<python_actor*>(object)->description;
   actor_type type{.label = "python:" + description.at("class").get<std::string>()};
-  type.returns_at_once = [](std::string_view arguments) { return !may_have_attachment(arguments); };
+  type.returns_at_once = true;
   for (const auto& [name, parameters] : description.at("endpoints").get<json::object_t>())
     type.endpoints[name] = {
         parameters,
         [name = name](void* actor, const runtime_ref&, const std::vector<json>& values,
                       const detail::reply_function& reply) {
           auto& self = *static_cast<python_actor*>(actor);
-          auto asked = or_refuse(self.office->unpack(values.front(), self.device).get());
-          asked.value = json::array({name, std::move(asked.value)});
-          self.box->ask(std::move(asked)).on_done(reply);
+          self.calls->add(values.back(), name, self.office->unpack(values.front(), self.device),
+                          reply);
         },
         true};
   return type;
@@ -78,8 +128,8 @@ actor_types python_types(const std::shared_ptr<mailbox>& makers,
                    {"device", context.device}};
     auto box = or_give_up(mailbox::open());
     auto description = or_give_up(makers->ask(std::move(asked), box).get());
-    return std::shared_ptr<python_actor>{
-        new python_actor{box, office, context.device, std::move(description)}};
+    return std::shared_ptr<python_actor>{new python_actor{
+        std::make_shared<call_queues>(box), office, context.device, std::move(description)}};
   };
   return types;
 }

@@ -8,8 +8,8 @@
 #include <functional>
 #include <memory>
 
-#include "shardwire/base/system/forks.hpp"
 #include "shardwire/base/async/future.hpp"
+#include "shardwire/base/system/forks.hpp"
 
 namespace shardwire::python {
 

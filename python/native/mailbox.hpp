@@ -3,8 +3,8 @@
 #include <atomic>
 #include <list>
 
-#include "shardwire/runtime/calls/attachments.hpp"
 #include "shardwire/base/system/unique_fd.hpp"
+#include "shardwire/runtime/calls/attachments.hpp"
 
 namespace shardwire::python {
 

@@ -3,10 +3,10 @@
 #include <set>
 
 #include "objects.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -224,8 +224,8 @@ expected<launch_options> launch_options_of(const json& given) try {
 }
 
 attachment_object pack(const runtime_object& runtime,
-                   const std::vector<std::pair<const tensor_object*, intptr_t>>& given,
-                   bool is_for_other_hosts) {
+                       const std::vector<std::pair<const tensor_object*, intptr_t>>& given,
+                       bool is_for_other_hosts) {
   std::vector<std::pair<view, gpu_stream>> tensors;
   tensors.reserve(given.size());
   for (auto [tensor, stream] : given)

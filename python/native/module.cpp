@@ -1,10 +1,10 @@
 #include <nanobind/stl/map.h>
 
 #include "objects.hpp"
-#include "shardwire/runtime/hosted_runtime.hpp"
-#include "shardwire/runtime/member/placement.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/sockets/sockets.hpp"
+#include "shardwire/runtime/hosted_runtime.hpp"
+#include "shardwire/runtime/member/placement.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -26,7 +26,7 @@ expected<running> start(const std::map<std::string, std::string>& changes, bool 
                            !has_chosen_address(changes);
   if (is_for_other_hosts && may_listen_widely)
     options.listen = any_address();
-  auto hosted = std::make_unique<hosted_runtime>(options);
+  SHARDWIRE_TRY(hosted, hosted_runtime::start(options));
   SHARDWIRE_TRY(attachments, attachment_service::open(hosted->wire, may_listen_widely));
   auto wire = hosted->wire.ref();
   // Only `close` ends it. A process that skips that is about to end anyway.

@@ -3,9 +3,9 @@
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
-#include "shardwire/services/store/exit_lines.hpp"
-#include "shardwire/runtime/mesh/stores.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/runtime/mesh/stores.hpp"
+#include "shardwire/services/store/exit_lines.hpp"
 
 namespace shardwire::python {
 namespace {

@@ -3,9 +3,9 @@
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
-#include "shardwire/services/sync/listing.hpp"
-#include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/mesh/json_values.hpp"
+#include "shardwire/services/sync/listing.hpp"
 #include "shardwire/tensor/limits.hpp"
 
 namespace shardwire::python {

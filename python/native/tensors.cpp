@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include "objects.hpp"
-#include "shardwire/tensor/core/aliasing.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/core/aliasing.hpp"
 #include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "storage_holds.hpp"

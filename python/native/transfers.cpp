@@ -1,8 +1,8 @@
 // Buffers, handles and scanners.
 
 #include "objects.hpp"
-#include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/transport/cuda/allocation_scanner.hpp"
 
 namespace shardwire::python {

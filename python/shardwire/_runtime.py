@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _core
-from ._errors import ArgumentError
+from ._errors import ArgumentError, LimitError
 
 
 def waiting_in(box: _core.Mailbox) -> list[_core.Request]:
@@ -60,7 +60,11 @@ class Runtime:
 
         thread = threading.Thread(target=run, name=f"shardwire.{name}", daemon=True)
         self._threads[thread] = box, outlives
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as refusal:
+            del self._threads[thread]
+            raise LimitError(f"cannot start a thread: {refusal}; raise `ulimit -u`") from None
 
     def serve(
         self, name: str, answer: Callable[[Any], object], outlives: bool = False

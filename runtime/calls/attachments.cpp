@@ -2,20 +2,20 @@
 
 #include <numeric>
 
-#include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/net/sockets/sockets.hpp"
-#include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/device/device_context.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {
 namespace {
 
 const std::string key = "$attachment";
-const std::string service = "$attachments";
+const std::string pickup_service = "$attachments";
 
 /// A row-major tensor in one of a attachment's blocks, of which there is one for each device.
 struct piece {
@@ -98,8 +98,7 @@ expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const labe
   std::vector<view> tensors;
   for (const auto& one : contents.pieces) {
     SHARDWIRE_TRY(landing, allocate_landing(one, gpu));
-    auto source =
-        dense_at(blocks.at(one.block), one.position, landing.geometry.type, one.shape);
+    auto source = dense_at(blocks.at(one.block), one.position, landing.geometry.type, one.shape);
     SHARDWIRE_CHECK(wire.convert(source, landing, gpu_stream::none()).get());
     tensors.push_back(std::move(landing));
   }
@@ -114,12 +113,9 @@ int64_t attachment_id(const json& value) {
 }
 
 int64_t attachment_bytes(const json& value) {
-  auto sizes = value.contains(key) ? value_as<dims>(member(value[key], "sizes")).value_or(dims{}) : dims{};
+  auto sizes =
+      value.contains(key) ? value_as<dims>(member(value[key], "sizes")).value_or(dims{}) : dims{};
   return std::reduce(sizes.begin(), sizes.end());
-}
-
-bool may_have_attachment(std::string_view encoded) {
-  return encoded.find(key) != std::string_view::npos;
 }
 
 void attachment::attach_to(json& value) const {
@@ -128,12 +124,12 @@ void attachment::attach_to(json& value) const {
 }
 
 expected<std::shared_ptr<attachment_service>> attachment_service::open(const runtime_ref& wire,
-                                                             bool may_listen_widely) {
+                                                                       bool may_listen_widely) {
   SHARDWIRE_TRY(host, wire.meshes());
   std::shared_ptr<attachment_service> made{new attachment_service{wire, *host, may_listen_widely}};
   SHARDWIRE_CHECK(host->keep(made));
   host->calls->loop().post([made] {
-    made->calls_->serve(service, [made](const rpc_endpoint::call& asked) {
+    made->calls_->serve(pickup_service, [made](const rpc_endpoint::call& asked) {
       made->held_.erase(asked.arguments().get<uint64_t>());
       asked.reply(json{});
     });
@@ -162,8 +158,8 @@ expected<buffer> attachment_service::expose(const view& block, bool is_for_other
   return outward_->expose(block, how);
 }
 
-expected<attachment> attachment_service::pack(const std::vector<std::pair<view, gpu_stream>>& tensors,
-                                     bool is_for_other_hosts) {
+expected<attachment> attachment_service::pack(
+    const std::vector<std::pair<view, gpu_stream>>& tensors, bool is_for_other_hosts) {
   label contents;
   std::vector<int> gpus;
   auto& sizes = contents.sizes;
@@ -190,8 +186,7 @@ expected<attachment> attachment_service::pack(const std::vector<std::pair<view, 
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [tensor, stream] = tensors[i];
     const auto& place = contents.pieces[i];
-    auto copy =
-        dense_at(blocks[place.block], place.position, tensor.geometry.type, place.shape);
+    auto copy = dense_at(blocks[place.block], place.position, tensor.geometry.type, place.shape);
     copies.push_back(wire_.convert(tensor, copy, stream));
   }
   expected<void> copied;
@@ -255,12 +250,13 @@ expected<future<message>> attachment_service::fetch(json value, int gpu) {
   auto moved = wire_.post(reads, {.stream = gpu_stream::none()});
   if (contents.pickup != 0 && !contents.blocks.empty())
     moved.on_done([calls = calls_, owner = contents.blocks.front().owner(), id = contents.pickup](
-                      const auto&) { calls->ask(owner, service, "release", id); });
+                      const auto&) { calls->ask(owner, pickup_service, "release", id); });
   return moved.then([whole](const auto&) { return expected<message>{std::move(*whole)}; });
 }
 
 expected<message> attachment_service::unpack_and_cache(const json& value, int gpu,
-                                                  const attachment_cache& cache, bool is_restarted) {
+                                                       const attachment_cache& cache,
+                                                       bool is_restarted) {
   if (attachment_id(value) == 0)
     return unpack(value, gpu).get();
   SHARDWIRE_TRY(contents, value_as<label>(value[key]));

@@ -22,9 +22,6 @@ struct attachment {
   void attach_to(json& value) const;
 };
 
-/// A quick look at a value in CBOR, which may say yes in error.
-bool may_have_attachment(std::string_view encoded);
-
 /// Tells the attachment of a value from every other. It is 0 for a value that has none.
 int64_t attachment_id(const json& value);
 
@@ -39,24 +36,24 @@ struct attachment_cache {
 
 /// Thread-safe. It ends with its runtime.
 class attachment_service final : public mesh_host::component,
-                            public std::enable_shared_from_this<attachment_service> {
+                                 public std::enable_shared_from_this<attachment_service> {
 public:
-  /// With `may_listen_widely`, attachments for other hosts get an address of their own if the runtime
-  /// listens on loopback.
+  /// With `may_listen_widely`, attachments for other hosts get an address of their own if the
+  /// runtime listens on loopback.
   static expected<std::shared_ptr<attachment_service>> open(const runtime_ref& wire,
-                                                       bool may_listen_widely);
+                                                            bool may_listen_widely);
 
   /// Blocks until they are copied.
   expected<attachment> pack(const std::vector<std::pair<view, gpu_stream>>& tensors,
-                        bool is_for_other_hosts);
+                            bool is_for_other_hosts);
 
   /// For an answer, whose sender cannot know when it has been read. Keeps the attachment until its
   /// receiver says so or is lost, or the configured timeout has passed, and gives one with the
   /// label for that.
   attachment hold_for_pickup(const attachment& packed, uint64_t receiver);
 
-  /// Reads the attachment of a value that has one. Tensors from a GPU land on `gpu`, or with -1 on the
-  /// GPU of the same number, or else in host memory.
+  /// Reads the attachment of a value that has one. Tensors from a GPU land on `gpu`, or with -1 on
+  /// the GPU of the same number, or else in host memory.
   future<message> unpack(expected<json> value, int gpu = -1);
 
   /// Like `unpack`, for a constructor. It leaves a copy with the keeper, and a rank that was

@@ -1,11 +1,11 @@
 #pragma once
 
-// Calls on the wire. A caller numbers its calls on its link to each callee from 1. A call may arrive
-// by way of other callees, but its answer always takes that link.
+// Calls on the wire. A caller numbers its calls on its link to each callee from 1. A call may
+// arrive by way of other callees, but its answer always takes that link.
 
-#include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/net/peer.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/net/peer.hpp"
+#include "shardwire/transport/net/control_connection.hpp"
 
 namespace shardwire::calls {
 

@@ -2,9 +2,9 @@
 
 // Putting futures together.
 
-#include "shardwire/runtime/calls/call_results.hpp"
 #include "shardwire/base/async/future.hpp"
 #include "shardwire/base/async/tasks.hpp"
+#include "shardwire/runtime/calls/call_results.hpp"
 
 namespace shardwire {
 

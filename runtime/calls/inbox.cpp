@@ -18,7 +18,8 @@ bool inbox::receive(const link_ptr& from, std::string_view bytes) {
   auto& sender = callers_[link];
   sender.needs_receipt = sender.needs_receipt || id.link != 0;
   if (id.link != 0 && !confirmer_) // Late, since an answer usually makes it needless.
-    confirmer_.emplace(*links_->loop(), std::chrono::milliseconds{250}, [this] { send_receipts(); });
+    confirmer_.emplace(*links_->loop(), std::chrono::milliseconds{250},
+                       [this] { send_receipts(); });
   if (id.number > sender.received)
     sender.early[id.number] = {id.request, std::move(call)};
   while (auto next = sender.early.extract(sender.received + 1)) {

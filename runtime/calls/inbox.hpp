@@ -19,7 +19,8 @@ public:
 
   using call_handler = std::function<void(const origin&, call_request)>;
 
-  inbox(std::shared_ptr<link_table> links, outbox& onward, int64_t most_unsent, call_handler deliver)
+  inbox(std::shared_ptr<link_table> links, outbox& onward, int64_t most_unsent,
+        call_handler deliver)
       : links_(std::move(links)),
         onward_(onward),
         most_unsent_(most_unsent),

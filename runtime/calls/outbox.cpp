@@ -31,8 +31,9 @@ expected<void> outbox::check_room(const callee& at, int64_t cost, int64_t attach
   if (!has_too_many_tensors && (at.messages.calls == 0 || at.messages.bytes + cost <= call_queue_))
     return {};
   const auto& open = has_too_many_tensors ? at.attachments : at.messages;
-  return fail(errc::limit, "{} calls of {} are still open there; wait for them, or raise call_queue",
-              open.calls, format_bytes(open.bytes));
+  return fail(errc::limit,
+              "{} calls of {} are still open there; wait for them, or raise call_queue", open.calls,
+              format_bytes(open.bytes));
 }
 
 void outbox::send(std::span<const peer_id> callees, encoded_call call,

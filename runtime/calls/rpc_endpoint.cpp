@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -50,7 +50,9 @@ bool rpc_endpoint::receive(const link_ptr& from, uint64_t request, std::string& 
   }
   if (kind == calls::frame_kind::call)
     return in_->receive(from, message);
-  return decode_as<uint64_t>(message).map([&](auto count) { out_->note_received(from, count); }).has_value();
+  return decode_as<uint64_t>(message)
+      .map([&](auto count) { out_->note_received(from, count); })
+      .has_value();
 }
 
 expected<calls::encoded_call> rpc_endpoint::encode_call(const std::string& actor,
@@ -81,7 +83,8 @@ future<json> rpc_endpoint::ask(const peer_id& peer, const std::string& actor,
   return result.get_future();
 }
 
-void rpc_endpoint::send(std::span<const peer_id> callees, calls::encoded_call call, result_handler answered) {
+void rpc_endpoint::send(std::span<const peer_id> callees, calls::encoded_call call,
+                        result_handler answered) {
   out_->send(callees, std::move(call),
              [answered = std::move(answered)](size_t callee, const calls::answer& said) {
                if (said.failure)

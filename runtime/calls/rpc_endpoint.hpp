@@ -3,8 +3,8 @@
 #include <atomic>
 #include <list>
 
-#include "shardwire/runtime/calls/inbox.hpp"
 #include "shardwire/base/encoding/json.hpp"
+#include "shardwire/runtime/calls/inbox.hpp"
 
 namespace shardwire {
 
@@ -88,7 +88,8 @@ public:
   std::shared_ptr<rpc_endpoint> calls;
 
 private:
-  explicit standalone_endpoint(std::shared_ptr<event_loop> loop) : loop_(std::move(loop)), gateway_(*loop_) {}
+  explicit standalone_endpoint(std::shared_ptr<event_loop> loop)
+      : loop_(std::move(loop)), gateway_(*loop_) {}
 
   std::shared_ptr<event_loop> loop_;
   gateway gateway_;

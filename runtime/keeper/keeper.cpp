@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <sys/wait.h>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/keeper/rank_specs.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -8,11 +8,11 @@
 #include <fstream>
 #include <iostream>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 #include "shardwire/runtime/keeper/keeper.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
-#include "shardwire/net/sockets/sockets.hpp"
 
 namespace shardwire {
 namespace {

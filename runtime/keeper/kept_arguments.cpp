@@ -2,8 +2,8 @@
 
 #include <sstream>
 
-#include "shardwire/runtime/calls/attachments.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/calls/attachments.hpp"
 
 namespace shardwire {
 namespace {

@@ -6,8 +6,8 @@
 
 namespace shardwire {
 
-/// The bytes of constructors' attachments, for the later lives of a host's ranks. Ranks that were given
-/// the same attachment share one copy. It lives on the loop.
+/// The bytes of constructors' attachments, for the later lives of a host's ranks. Ranks that were
+/// given the same attachment share one copy. It lives on the loop.
 class kept_arguments {
 public:
   /// For `arguments_service`.

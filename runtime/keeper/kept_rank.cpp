@@ -2,9 +2,9 @@
 
 #include <sys/wait.h>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
@@ -15,12 +15,13 @@ std::vector<std::string> kept_rank::last_lines() const {
 }
 
 expected<void> kept_rank::start() {
-  output_ = std::make_shared<rank_output>(around_.log, state_.rank, log_file_.get(), around_.token);
+  output_ = std::make_shared<rank_output>(around_.log, state_.rank, log_file_, around_.token);
   SHARDWIRE_TRY(ends, output_->open(around_.calls->loop()));
   spec_.output = ends[0].get();
   spec_.errors = ends[1].get();
   spec_.environment["SHARDWIRE_GENERATION"] = std::to_string(state_.generation);
   SHARDWIRE_TRY(pid, start_process(spec_));
+  group_guard_ = guard_process_group(pid);
   state_.pid = pid;
   has_process_ = true;
   started_ = std::chrono::steady_clock::now();

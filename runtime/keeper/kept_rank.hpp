@@ -16,11 +16,11 @@ public:
     std::function<void(kept_rank&)> changed;
   };
 
-  kept_rank(const surroundings& around, rank_state first, process_spec spec, unique_fd log_file)
+  kept_rank(const surroundings& around, rank_state first, process_spec spec, unique_fd file)
       : around_(around),
         state_(std::move(first)),
         spec_(std::move(spec)),
-        log_file_(std::move(log_file)) {}
+        log_file_(std::move(file)) {}
 
   const rank_state& state() const { return state_; }
   bool has_process() const { return has_process_; }
@@ -52,7 +52,8 @@ private:
   const surroundings& around_;
   rank_state state_;
   process_spec spec_;
-  unique_fd log_file_;
+  log_file log_file_;
+  std::array<unique_fd, 2> group_guard_;
   std::shared_ptr<rank_output> output_;
   std::chrono::steady_clock::time_point started_;
   std::chrono::steady_clock::time_point kill_at_; ///< While it is being stopped.

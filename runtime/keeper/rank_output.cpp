@@ -32,9 +32,16 @@ expected<std::array<unique_fd, 2>> rank_output::open(event_loop& loop) {
 void rank_output::watch(size_t stream) {
   if (!pipes_[stream])
     return;
+  if (file_.is_full()) {
+    pauses_[stream] = {*executor::current(), std::chrono::milliseconds{50},
+                       [this, stream] { watch(stream); }};
+    return;
+  }
   pipes_[stream].when_readable([this, stream] {
     auto each = [&](std::string text) { take(stream, std::move(text)); };
-    if (readers_[stream].read(pipes_[stream].get(), each) == line_reader::outcome::ended)
+    auto outcome = readers_[stream].read(pipes_[stream].get(), each);
+    flush_file();
+    if (outcome == line_reader::outcome::ended)
       return pipes_[stream].close();
     log_.when_room([weak = weak_from_this(), stream] {
       if (auto self = weak.lock())
@@ -53,17 +60,19 @@ void rank_output::drain() {
     readers_[stream].finish(each);
     pipes_[stream].close();
   }
+  flush_file();
+}
+
+void rank_output::flush_file() {
+  if (auto written = file_.flush(); !written)
+    log_.add({rank_, true, "shardwire: " + written.error().cause});
 }
 
 void rank_output::take(size_t stream, std::string text) {
   if (token_.size() >= shortest_struck_token)
     for (size_t at = 0; (at = text.find(token_, at)) != std::string::npos; ++at)
       text.replace(at, token_.size(), "[token]");
-  if (file_ >= 0 && ::write(file_, (text + '\n').data(), text.size() + 1) < 0) {
-    log_.add(
-        {rank_, true, fmt::format("shardwire: cannot write the log file: {}", errno_text(errno))});
-    file_ = -1;
-  }
+  file_.add_line(text);
   last_.push_back(text.substr(0, kept_length));
   if (last_.size() > kept_lines)
     last_.pop_front();

@@ -2,16 +2,17 @@
 
 #include <array>
 
-#include "shardwire/runtime/keeper/output_log.hpp"
 #include "shardwire/base/system/line_reader.hpp"
+#include "shardwire/runtime/keeper/log_file.hpp"
+#include "shardwire/runtime/keeper/output_log.hpp"
 
 namespace shardwire {
 
 /// Reads what one life of one rank writes. It lives on the loop.
 class rank_output : public std::enable_shared_from_this<rank_output> {
 public:
-  /// `file` may be -1. The token is struck from every line.
-  rank_output(output_log& log, int64_t rank, int file, std::string token)
+  /// The token is struck from every line.
+  rank_output(output_log& log, int64_t rank, log_file& file, std::string token)
       : log_(log), rank_(rank), file_(file), token_(std::move(token)) {}
 
   /// Gives the ends for the rank's standard output and standard error.
@@ -27,12 +28,14 @@ public:
 
 private:
   void watch(size_t stream);
+  void flush_file();
   void take(size_t stream, std::string text);
   void look_for_exception(const std::string& text);
 
   output_log& log_;
   int64_t rank_;
-  int file_;
+  log_file& file_;
+  std::array<timer, 2> pauses_;
   std::string token_;
   std::array<watched_fd, 2> pipes_;
   std::array<line_reader, 2> readers_;

@@ -1,7 +1,7 @@
 #include "shardwire/runtime/keeper/rank_specs.hpp"
 
-#include "shardwire/runtime/keeper/binding.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/runtime/keeper/binding.hpp"
 #include "shardwire/services/run.hpp"
 
 namespace shardwire {

@@ -1,6 +1,6 @@
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/launch/output_follower.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

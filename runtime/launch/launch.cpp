@@ -4,11 +4,11 @@
 
 #include <csignal>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/launch/launcher_processes.hpp"
 #include "shardwire/runtime/launch/output_follower.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/runtime/mesh/mesh_names.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -129,7 +129,8 @@ private:
   }
 
   bool await_launchers(duration patience) {
-    for (auto deadline = clock::now() + patience; !launchers_.are_gone() && clock::now() < deadline;)
+    for (auto deadline = clock::now() + patience;
+         !launchers_.are_gone() && clock::now() < deadline;)
       launchers_.read_output();
     return launchers_.are_gone();
   }
@@ -151,7 +152,8 @@ private:
     if (started)
       result.set(started);
     bool is_detached = started && options_.detach;
-    while (started && (is_detached ? !output_.is_over() : !launchers_.are_gone()) && read_output()) {
+    while (started && (is_detached ? !output_.is_over() : !launchers_.are_gone()) &&
+           read_output()) {
     }
     if (!is_detached)
       end_mesh();

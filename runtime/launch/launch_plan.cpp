@@ -1,10 +1,10 @@
 #include "shardwire/runtime/launch/launch_plan.hpp"
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/runtime/member/placement.hpp"
 #include "shardwire/runtime/start_process.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {

@@ -5,9 +5,9 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include "shardwire/runtime/start_process.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/runtime/start_process.hpp"
 
 namespace shardwire {
 

@@ -2,9 +2,9 @@
 
 #include <list>
 
-#include "shardwire/runtime/launch/launch_plan.hpp"
 #include "shardwire/base/system/line_reader.hpp"
 #include "shardwire/base/system/unique_fd.hpp"
+#include "shardwire/runtime/launch/launch_plan.hpp"
 
 namespace shardwire {
 

@@ -1,8 +1,8 @@
 #include "shardwire/runtime/launch/output_follower.hpp"
 
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/launch/line_folder.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 
@@ -81,7 +81,8 @@ struct output_follower::state : std::enable_shared_from_this<state> {
   bool is_closing = false;
 };
 
-output_follower::output_follower(std::shared_ptr<rpc_endpoint> calls, output_handler handler, bool folds)
+output_follower::output_follower(std::shared_ptr<rpc_endpoint> calls, output_handler handler,
+                                 bool folds)
     : state_(std::make_shared<state>()) {
   state_->calls = std::move(calls);
   state_->handler = std::move(handler);

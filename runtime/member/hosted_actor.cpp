@@ -1,13 +1,18 @@
 #include "shardwire/runtime/member/hosted_actor.hpp"
 
 #include "shardwire/actors/await.hpp"
-#include "shardwire/base/fail.hpp"
+#include "shardwire/actors/inline_actor.hpp"
+#include "shardwire/actors/spawn.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/calls/gather.hpp"
+#include "shardwire/runtime/mesh/json_values.hpp"
+#include "shardwire/runtime/messages.hpp"
 
 namespace shardwire {
 
 struct hosted_actor::state {
-  void post(std::function<void(caf::event_based_actor&)> work) {
+  void post(task work) {
     ++unfinished_tasks;
     std::unique_lock lock{mutex};
     auto receiver = actor;
@@ -33,6 +38,13 @@ struct hosted_actor::state {
 namespace {
 
 using state = hosted_actor::state;
+
+/// Every hosted actor has this endpoint. It names the actor, and gives its address.
+const std::string naming_endpoint = "$name";
+
+std::string name_of(const actor_mesh& actors) {
+  return "shardwire.mesh/" + actors.name();
+}
 
 /// Call it in a `catch`.
 error current_failure() {
@@ -92,6 +104,13 @@ private:
 
 expected<void> run(state& callee, const std::shared_ptr<open_call>& call) {
   SHARDWIRE_CHECK(callee.object);
+  if (const auto& context = callee.context; call->asked.endpoint == naming_endpoint) {
+    SHARDWIRE_CHECK(context.wire.name_actor(
+        name_of(context.peers), callee.type.own_actor ? callee.type.own_actor(callee.object->get())
+                                                      : caf::actor_cast<caf::actor>(context.self)));
+    call->answer(json(context.wire.address()));
+    return {};
+  }
   auto found = callee.type.endpoints.find(call->asked.endpoint);
   if (found == callee.type.endpoints.end()) {
     std::vector<std::string> names;
@@ -105,10 +124,12 @@ expected<void> run(state& callee, const std::shared_ptr<open_call>& call) {
   }
   try {
     expected<std::vector<json>> given;
-    if (found->second.orders_its_arguments)
+    if (found->second.orders_its_arguments) {
       given->push_back(call->asked.arguments());
-    else
+      given->emplace_back(call->asked.caller);
+    } else {
       given = detail::order_arguments(found->second.parameters, call->asked.arguments());
+    }
     SHARDWIRE_CHECK(given);
     found->second.run(callee.object->get(), callee.context.wire, *given,
                       [call](const expected<json>& result) { call->answer(result); });
@@ -116,6 +137,13 @@ expected<void> run(state& callee, const std::shared_ptr<open_call>& call) {
   } catch (...) {
     return unexpected{current_failure()};
   }
+}
+
+void run_or_refuse(state& callee, const std::shared_ptr<open_call>& call) {
+  if (callee.is_abandoned)
+    return;
+  if (auto ran = run(callee, call); !ran)
+    call->answer(unexpected{ran.error()});
 }
 
 class object_actor final : public caf::event_based_actor {
@@ -134,11 +162,30 @@ public:
       }
       return caf::sec::runtime_error;
     });
+    state_->context.self = this;
     return {[this](const actor_task_ptr& task) {
-      auto own = state_;
-      task->run(*this);
-      --own->unfinished_tasks;
-    }};
+              auto own = state_;
+              task->run();
+              --own->unfinished_tasks;
+            },
+            [this](const endpoint_call& call) { return take(call); }};
+  }
+
+  /// An answer may come from any thread, which CAF's promises do not allow.
+  caf::delegated<endpoint_result> take(const endpoint_call& call) {
+    auto sender = current_sender();
+    auto id = current_message_id();
+    current_mailbox_element()->mid.mark_as_answered();
+    rpc_endpoint::call asked{sender ? sender->id() : 0, call.endpoint,
+                             endpoint_result{call.arguments}.to_bytes()};
+    asked.answer = [sender, id](const expected<json>& result, int64_t) {
+      if (sender && id.is_request())
+        send_response(sender, id,
+                      result ? caf::make_message(endpoint_result{*result})
+                             : caf::make_message(to_caf(result.error())));
+    };
+    run_or_refuse(*state_, std::make_shared<open_call>(state_, std::move(asked)));
+    return {};
   }
 
   void on_exit() override {
@@ -160,9 +207,15 @@ private:
 hosted_actor::hosted_actor(caf::actor_system& system, std::shared_ptr<rpc_endpoint> calls,
                            actor_type type, actor_context context, json arguments)
     : state_(new state{std::move(calls), std::move(type), std::move(context)}) {
-  state_->actor = system.spawn<object_actor, caf::detached + caf::hidden>(state_);
-  state_->post([own = state_, arguments = std::move(arguments)](caf::event_based_actor& self) {
-    own->context.self = &self;
+  auto actor = spawn_detached<object_actor>(system, state_);
+  if (!actor) {
+    state_->last_words = actor.error().cause;
+    state_->made.set(unexpected{actor.error()});
+    state_->ended.set({});
+    return;
+  }
+  state_->actor = *actor;
+  state_->post([own = state_, arguments = std::move(arguments)] {
     try {
       own->object = own->type.make(own->context, arguments);
       if (own->type.of_object) {
@@ -191,14 +244,11 @@ json hosted_actor::describe(const std::string& type_name) const {
 }
 
 void hosted_actor::take(const rpc_endpoint::call& asked) const {
-  auto work = [own = state_, call = std::make_shared<open_call>(state_, asked)](auto&&...) {
-    if (own->is_abandoned)
-      return;
-    if (auto ran = run(*own, call); !ran)
-      call->answer(unexpected{ran.error()});
+  auto work = [own = state_, call = std::make_shared<open_call>(state_, asked)] {
+    run_or_refuse(*own, call);
   };
   if (state_->unfinished_tasks == 0 && state_->type.returns_at_once &&
-      state_->type.returns_at_once(asked.encoded_arguments))
+      asked.endpoint != naming_endpoint)
     return work();
   state_->post(std::move(work));
 }
@@ -207,8 +257,30 @@ future<void> hosted_actor::stop(bool at_once) const {
   if (at_once)
     state_->is_abandoned = true;
   ++state_->unfinished_tasks;
-  state_->post([](caf::event_based_actor& self) { self.quit(); });
+  state_->post([own = state_] { own->context.self->quit(); });
   return state_->ended.get_future();
+}
+
+void actor_types::host(const std::string& name,
+                       std::function<caf::actor(const actor_context&, const json&)> spawn) {
+  auto& type = by_name[name] = {};
+  type.make = [spawn = std::move(spawn)](const actor_context& context, const json& arguments) {
+    return std::shared_ptr<void>{new caf::actor{spawn(context, arguments)},
+                                 [](const caf::actor* ended) {
+                                   stop_actor(*ended);
+                                   delete ended;
+                                 }};
+  };
+  type.own_actor = [](void* actor) { return *static_cast<caf::actor*>(actor); };
+}
+
+future<caf::actor> find_actor(const runtime_ref& runtime, const actor_mesh& one) {
+  return chain(one.call_one(naming_endpoint),
+               [runtime, name = name_of(one)](const expected<json>& said) {
+                 auto address = said.and_then(value_as<peer_id>);
+                 return address ? runtime.find_actor(*address, name)
+                                : failed_future<caf::actor>(address.error());
+               });
 }
 
 } // namespace shardwire

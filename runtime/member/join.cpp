@@ -1,5 +1,6 @@
 #include "shardwire/runtime/mesh/join.hpp"
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/keeper/binding.hpp"
 #include "shardwire/runtime/member/process_agent.hpp"
 #include "shardwire/runtime/member/rendezvous.hpp"
@@ -7,7 +8,6 @@
 #include "shardwire/runtime/member/tensor_actor.hpp"
 #include "shardwire/runtime/member/volume_actor.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/layout/mesh_shape.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

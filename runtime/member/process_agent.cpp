@@ -1,9 +1,9 @@
 #include "shardwire/runtime/member/process_agent.hpp"
 
-#include "shardwire/services/store/exit_lines.hpp"
-#include "shardwire/runtime/mesh/mesh_access.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
+#include "shardwire/services/store/exit_lines.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,9 +1,9 @@
 #include "shardwire/runtime/member/rendezvous.hpp"
 
-#include "shardwire/runtime/calls/gather.hpp"
-#include "shardwire/runtime/mesh/mesh_names.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/runtime/calls/gather.hpp"
+#include "shardwire/runtime/mesh/mesh_names.hpp"
 
 namespace shardwire {
 namespace {
@@ -15,12 +15,14 @@ const std::string meeting_service = "$meeting";
 /// Rank 0's side, on a port and a loop of its own.
 class meeting final : public mesh_host::component {
 public:
-  meeting(std::unique_ptr<standalone_endpoint> office, mesh_record draft, std::string job, duration timeout)
+  meeting(std::unique_ptr<standalone_endpoint> office, mesh_record draft, std::string job,
+          duration timeout)
       : office_(std::move(office)), record_(std::move(draft)), job_(std::move(job)) {
     record_.id = fmt::format("{:016x}", random_id());
     record_.processes.resize(record_.shape.ranks());
     loop().run_and_wait([&] {
-      office_->calls->serve(meeting_service, [this](const rpc_endpoint::call& asked) { admit(asked); });
+      office_->calls->serve(meeting_service,
+                            [this](const rpc_endpoint::call& asked) { admit(asked); });
       deadline_ = {loop(), timeout, [this] { give_up(); }};
     });
   }

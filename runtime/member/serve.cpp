@@ -1,11 +1,12 @@
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
 expected<void> serve_mesh(actor_types types, const join_options& options) {
   SHARDWIRE_TRY(chosen, mesh_settings());
+  SHARDWIRE_CHECK(check_threads(hosted_runtime::threads));
   // Never destroyed while an actor is stuck, since CAF would wait for it without end.
   auto config = std::make_unique<hosted_runtime::quiet_config>();
   auto system = std::make_unique<caf::actor_system>(*config);

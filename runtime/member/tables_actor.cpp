@@ -1,7 +1,7 @@
 #include "shardwire/runtime/member/tables_actor.hpp"
 
-#include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/tensor/tables/table_json.hpp"
 
 namespace shardwire {

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/member/numbers.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {

@@ -3,9 +3,9 @@
 namespace shardwire {
 namespace {
 
-class volume_actor {
+class hosted_volume {
 public:
-  volume_actor(const actor_context& context, const json& arguments)
+  hosted_volume(const actor_context& context, const json& arguments)
       : volume_(detail::or_refuse(context.wire.make_volume(detail::read_argument<int64_t>(
             context.wire, "capacity", member(arguments, "capacity"))))) {}
 
@@ -19,7 +19,7 @@ private:
 
 void add_volume_actor(actor_types& types) {
   if (!types.by_name.contains("store_volume"))
-    types.add<volume_actor>("store_volume").endpoint("volume_handle", &volume_actor::handle);
+    types.add<hosted_volume>("store_volume").endpoint("volume_handle", &hosted_volume::handle);
 }
 
 } // namespace shardwire

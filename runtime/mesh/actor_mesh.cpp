@@ -1,6 +1,6 @@
-#include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/attachments.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
 
 namespace shardwire {
 namespace {
@@ -9,7 +9,7 @@ using clock = std::chrono::steady_clock;
 
 /// On the loop. A rank that is known to be gone, or whose queue is full, fails before this returns.
 void send_encoded(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
-                 const std::string& actor, calls::encoded_call encoded, each_result each) {
+                  const std::string& actor, calls::encoded_call encoded, each_result each) {
   struct callees {
     std::vector<peer_id> addresses;
     std::vector<std::tuple<size_t, int64_t, mesh_directory::load*>> places;
@@ -90,7 +90,8 @@ struct open_answers : std::enable_shared_from_this<open_answers> {
 void send(const std::shared_ptr<mesh_directory>& mesh, std::span<const int64_t> ranks,
           const std::string& actor, calls::encoded_call encoded, each_result each) {
   auto answers = std::make_shared<open_answers>(mesh, ranks, actor, std::move(each));
-  send_encoded(mesh, ranks, actor, std::move(encoded), std::bind_front(&open_answers::take, answers));
+  send_encoded(mesh, ranks, actor, std::move(encoded),
+               std::bind_front(&open_answers::take, answers));
 }
 
 int64_t least_loaded(mesh_directory& mesh, const dims& ranks, const std::string& actor) {
@@ -117,13 +118,13 @@ future<T> post(const actor_mesh& to, const std::string& endpoint, const json& ar
     return failed_future<T>(encoded.error());
   encoded->attached_bytes = attachment_bytes(arguments);
   promise<T> result;
-  mesh_access::directory(to)->calls->loop().post(
-      [to, result, work = std::move(work), encoded = std::move(*encoded)]() mutable {
-        mesh_access::directory(to)->in_turn(
-            to.processes(), [result, work = std::move(work), encoded = std::move(encoded)]() mutable {
-              work(std::move(encoded), result);
-            });
-      });
+  mesh_access::directory(to)->calls->loop().post([to, result, work = std::move(work),
+                                                  encoded = std::move(*encoded)]() mutable {
+    mesh_access::directory(to)->in_turn(
+        to.processes(), [result, work = std::move(work), encoded = std::move(encoded)]() mutable {
+          work(std::move(encoded), result);
+        });
+  });
   return result.get_future();
 }
 
@@ -150,41 +151,44 @@ future<json> actor_mesh::call_one(const std::string& endpoint, const json& argum
         make_failure(errc::invalid_argument,
                      "call_one needs one rank, and {} has {}; slice it, or use call or choose",
                      to_string(shape()), size()));
-  return post<json>(*this, endpoint, arguments, [*this](calls::encoded_call encoded, const auto& result) {
-    send(directory_, processes(), actor_, std::move(encoded), into(result));
-  });
+  return post<json>(*this, endpoint, arguments,
+                    [*this](calls::encoded_call encoded, const auto& result) {
+                      send(directory_, processes(), actor_, std::move(encoded), into(result));
+                    });
 }
 
 future<json> actor_mesh::choose(const std::string& endpoint, const json& arguments) const {
-  return post<json>(*this, endpoint, arguments, [*this](calls::encoded_call encoded, const auto& result) {
-    auto rank = least_loaded(*directory_, processes(), actor_);
-    send(directory_, {&rank, 1}, actor_, std::move(encoded), into(result));
-  });
+  return post<json>(*this, endpoint, arguments,
+                    [*this](calls::encoded_call encoded, const auto& result) {
+                      auto rank = least_loaded(*directory_, processes(), actor_);
+                      send(directory_, {&rank, 1}, actor_, std::move(encoded), into(result));
+                    });
 }
 
 future<void> actor_mesh::broadcast(const std::string& endpoint, const json& arguments,
                                    const std::shared_ptr<void>& kept) const {
   return post<void>(
-      *this, endpoint, arguments, [*this, endpoint, kept](calls::encoded_call encoded, const auto& result) {
+      *this, endpoint, arguments,
+      [*this, endpoint, kept](calls::encoded_call encoded, const auto& result) {
         for (auto rank : processes())
           ++directory_->open_broadcasts[rank];
         auto is_queued = std::make_shared<bool>(false);
         send_encoded(directory_, processes(), actor_, std::move(encoded),
-                    [*this, result, kept, is_queued, what = actor_ + "." + endpoint](
-                        size_t index, const expected<json>& said) {
-                      --directory_->open_broadcasts[processes()[index]];
-                      if (said || said.error().code == errc::cancelled)
-                        return;
-                      if (!*is_queued && !result.get_future().done())
-                        return result.set(unexpected{said.error()});
-                      auto failure = said.error();
-                      failure.cause =
-                          fmt::format("a broadcast of {} failed: {}", what, failure.cause);
-                      if (*is_queued)
-                        directory_->note_failed_broadcast(actor_, processes()[index], failure);
-                      else // The future has failed already, for another rank.
-                        directory_->log->warn(to_string(failure));
-                    });
+                     [*this, result, kept, is_queued, what = actor_ + "." + endpoint](
+                         size_t index, const expected<json>& said) {
+                       --directory_->open_broadcasts[processes()[index]];
+                       if (said || said.error().code == errc::cancelled)
+                         return;
+                       if (!*is_queued && !result.get_future().done())
+                         return result.set(unexpected{said.error()});
+                       auto failure = said.error();
+                       failure.cause =
+                           fmt::format("a broadcast of {} failed: {}", what, failure.cause);
+                       if (*is_queued)
+                         directory_->note_failed_broadcast(actor_, processes()[index], failure);
+                       else // The future has failed already, for another rank.
+                         directory_->log->warn(to_string(failure));
+                     });
         *is_queued = true;
         result.set({});
       });
@@ -192,16 +196,17 @@ future<void> actor_mesh::broadcast(const std::string& endpoint, const json& argu
 
 future<void> actor_mesh::stream(const std::string& endpoint, const json& arguments,
                                 result_handler each) const {
-  return post<void>(*this, endpoint, arguments,
-                    [*this, each = std::move(each)](calls::encoded_call encoded, const auto& result) {
-                      send(directory_, processes(), actor_, std::move(encoded),
-                           [each, result, missing = std::make_shared<int64_t>(size())](
-                               size_t rank, const expected<json>& said) {
-                             each(static_cast<int64_t>(rank), said);
-                             if (--*missing == 0)
-                               result.set({});
-                           });
-                    });
+  return post<void>(
+      *this, endpoint, arguments,
+      [*this, each = std::move(each)](calls::encoded_call encoded, const auto& result) {
+        send(directory_, processes(), actor_, std::move(encoded),
+             [each, result, missing = std::make_shared<int64_t>(size())](
+                 size_t rank, const expected<json>& said) {
+               each(static_cast<int64_t>(rank), said);
+               if (--*missing == 0)
+                 result.set({});
+             });
+      });
 }
 
 future<void> actor_mesh::stop() const {

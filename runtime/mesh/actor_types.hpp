@@ -29,7 +29,7 @@ struct actor_type {
     std::function<void(void* actor, const runtime_ref&, const std::vector<json>& values,
                        const detail::reply_function&)>
         run;
-    /// Gives `run` one value, which is the arguments as they were sent.
+    /// Gives `run` two values: the arguments as they were sent, and a number for their sender.
     bool orders_its_arguments = false;
   };
 
@@ -37,9 +37,11 @@ struct actor_type {
   std::map<std::string, endpoint> endpoints;
   /// For objects that differ in their endpoints, as Python's do: the type of one that is made.
   std::function<actor_type(void* actor)> of_object;
-  /// Whether endpoints never block on these arguments, in CBOR. If the actor's thread is idle, such
-  /// a call runs where it arrives, which saves waking that thread.
-  std::function<bool(std::string_view arguments)> returns_at_once;
+  /// Whether endpoints never block. If the actor's thread is idle, a call then runs where it
+  /// arrives, which saves waking that thread.
+  bool returns_at_once = false;
+  /// For an actor of the application's own: the handle that peers should get for the object.
+  std::function<caf::actor(void* actor)> own_actor;
   /// Shown in place of the type's name, if it is set.
   std::string label;
 
@@ -106,7 +108,25 @@ public:
     return actor_class<T>{type};
   }
 
+  /// For a CAF actor of the application's own, typed or not. `spawn(context, arguments)` gives its
+  /// handle, and may use `context.self->system()`. Reach it with `find_actor`. It is told to exit
+  /// when its mesh is stopped.
+  template <class Spawn>
+  void add_actor(const std::string& name, const Spawn& spawn) {
+    host(name, [spawn](const actor_context& context, const json& arguments) {
+      return caf::actor_cast<caf::actor>(spawn(context, arguments));
+    });
+  }
+
   std::map<std::string, actor_type> by_name;
+
+private:
+  void host(const std::string& name,
+            std::function<caf::actor(const actor_context&, const json&)> spawn);
 };
+
+/// The CAF actor of a mesh of one rank: the application's own for a type of `add_actor`, and
+/// otherwise a `mesh_actor`. It ends with that rank's process, so find it again after a respawn.
+future<caf::actor> find_actor(const runtime_ref& runtime, const actor_mesh& one);
 
 } // namespace shardwire

@@ -3,14 +3,14 @@
 // Shardwire's values as arguments and results of endpoints. Reading a wrong one throws, as
 // nlohmann's own conversions do.
 
-#include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/actors/store.hpp"
 #include "shardwire/actors/table_set.hpp"
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/runtime/calls/call_results.hpp"
 #include "shardwire/runtime/mesh/mesh_view.hpp"
 #include "shardwire/runtime/mesh/rank_state.hpp"
 #include "shardwire/runtime/metrics.hpp"
-#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/transport/buffers/handle.hpp"
 #include "shardwire/transport/engine/locality.hpp"
 

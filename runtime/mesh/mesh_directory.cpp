@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
@@ -219,7 +219,12 @@ void mesh_directory::wake_waiters() {
 expected<peer_id> mesh_directory::address_of(int64_t rank) const {
   std::lock_guard lock{mutex_};
   const auto& known = states_[rank];
-  if (known.phase != rank_phase::running || !known.address)
+  // A keeper takes no part in calls, so its silence is no reason not to try its ranks.
+  auto loss = known.phase == rank_phase::lost && !record.keepers.empty()
+                  ? losses_.find(record.keeper_of(rank))
+                  : losses_.end();
+  bool has_silent_keeper = loss != losses_.end() && loss->second.code == errc::deadline;
+  if ((known.phase != rank_phase::running && !has_silent_keeper) || !known.address)
     return unexpected{absence(known)};
   return *known.address;
 }

@@ -2,9 +2,9 @@
 
 #include <list>
 
+#include "shardwire/base/system/log.hpp"
 #include "shardwire/runtime/calls/rpc_endpoint.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
-#include "shardwire/base/system/log.hpp"
 
 namespace shardwire {
 
@@ -20,8 +20,8 @@ public:
   /// Gives nothing for as long as it has to wait.
   using condition = std::function<std::optional<expected<void>>()>;
 
-  mesh_directory(std::shared_ptr<rpc_endpoint> through, std::shared_ptr<logger> logs, mesh_record about,
-                 duration patience);
+  mesh_directory(std::shared_ptr<rpc_endpoint> through, std::shared_ptr<logger> logs,
+                 mesh_record about, duration patience);
 
   const std::shared_ptr<rpc_endpoint> calls;
   const std::shared_ptr<logger> log;

@@ -1,9 +1,9 @@
 #include "shardwire/runtime/mesh/mesh_names.hpp"
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/calls/liveness.hpp"
 #include "shardwire/runtime/mesh/mesh_record.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -1,8 +1,8 @@
 // Meshes as values that travel.
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

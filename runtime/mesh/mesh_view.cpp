@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

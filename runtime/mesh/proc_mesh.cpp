@@ -1,6 +1,6 @@
-#include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/runtime/mesh/mesh_access.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,7 +1,7 @@
 #include "shardwire/runtime/mesh/stores.hpp"
 
-#include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/calls/gather.hpp"
 
 namespace shardwire {
 namespace {

@@ -9,109 +9,127 @@ namespace {
 
 constexpr int64_t usual_segment = 64 << 20;
 
+/// A blob's buffers and its key's record take about this much beside its bytes.
+constexpr int64_t bookkeeping_bytes = 4 << 10;
+
+/// So many blobs may be kept whatever the capacity.
+constexpr int64_t few_blobs = 4096;
+
 } // namespace
 
-blob_store::blob_store(mailbox& box, switchboard& lines, int64_t limit)
-    : capacity(limit), box_(box), lines_(lines), pool_(std::min(limit, usual_segment), limit) {}
+blob_store::blob_store(service_actor& self, volume_clients& volumes, int64_t limit)
+    : capacity(limit),
+      self_(self),
+      volumes_(volumes),
+      pool_(std::min(limit, usual_segment), limit) {}
 
 expected<view> blob_store::allocate(int64_t bytes) {
   SHARDWIRE_TRY(memory, pool_.take(bytes));
   *used_ += bytes;
   auto* data = memory.get();
-  auto release = [memory = std::move(memory), used = used_, bytes,
-                  wake = box_.waker()](void*) mutable {
+  auto release = [this, memory = std::move(memory), used = used_, bytes,
+                  home = executor::current()->share()](void*) mutable {
     memory.reset();
     *used -= bytes;
-    wake();
+    home->post([this] { released_.notify(); });
   };
   return view::dense(data, dtype::u8, {bytes}, {data, std::move(release)});
 }
 
-expected<reserve::reply> blob_store::grant(const reserve& asked) {
-  SHARDWIRE_TRY(memory, allocate(asked.bytes));
-  SHARDWIRE_TRY(writable, box_.transfers().expose(memory, {access_rights::read_write}));
-  SHARDWIRE_TRY(readable, box_.transfers().expose(memory));
-  blobs_[asked.id] = {asked.home.id, asked.bytes, memory, writable, readable};
+expected<void> blob_store::check_room(int64_t bytes) const {
+  if (bytes < 0 || bytes > capacity - live_)
+    return fail(errc::limit,
+                "it is full: {} more bytes do not fit, with {} of {} in use; delete keys or raise "
+                "the capacity, which must hold both values while one is overwritten, and shards "
+                "that wait for other writers",
+                bytes, live_, capacity);
+  if (std::ssize(blobs_) >= std::max(capacity / bookkeeping_bytes, few_blobs))
+    return fail(errc::limit,
+                "it is full: it keeps {} values, one for each {} bytes of its capacity; put small "
+                "tensors together in a state dict, or raise the capacity",
+                blobs_.size(), bookkeeping_bytes);
+  return {};
+}
+
+future<reserved_blob> blob_store::grant(reserve asked) {
+  bool is_overdue = false;
+  timer patience;
+  while (true) {
+    SHARDWIRE_CO_CHECK(check_room(asked.bytes));
+    if (asked.bytes <= capacity - used())
+      break;
+    if (is_overdue) {
+      // Readers of replaced values then start again on the new ones.
+      drop_if(std::mem_fn(&kept_blob::is_retired));
+      if (auto held = used() - live_; held > capacity)
+        co_return fail(errc::limit,
+                       "frozen writers still hold {} bytes of it; let them run, or end them", held);
+      break;
+    }
+    if (!patience)
+      patience = {*executor::current(), self_.transfers().core().options.max_hold, [&] {
+                    is_overdue = true;
+                    released_.notify();
+                  }};
+    SHARDWIRE_CO_CHECK(released_.wait());
+  }
+  SHARDWIRE_CO_TRY(memory, allocate(asked.bytes));
+  blobs_[asked.id] = {asked.home.id, asked.bytes, memory};
   live_ += asked.bytes;
   if (watched_.insert(asked.home.id).second)
-    watch(asked.home);
-  return reserve::reply{writable.handle().to_bytes(), readable.handle().to_bytes()};
+    self_.tasks.add(watch(asked.home));
+  auto& core = self_.transfers().core();
+  SHARDWIRE_CO_TRY(pins, core.pin_all({memory}));
+  auto& made = blobs_.at(asked.id); // Whatever drops it has cancelled this.
+  SHARDWIRE_CO_TRY(writable, core.expose(memory, {access_rights::read_write}, pins.front()));
+  SHARDWIRE_CO_TRY(readable, core.expose(memory, {}, pins.front()));
+  made.writable = writable;
+  made.readable = readable;
+  co_return reserved_blob{writable.handle().to_bytes(), readable.handle().to_bytes()};
 }
 
-bool blob_store::decide(const claim& one) {
-  auto bytes = one.asked.bytes;
-  if (bytes < 0 || bytes > capacity - live_) {
-    lines_.refuse(one.from,
-                  make_failure(errc::limit,
-                               "it is full: {} more bytes do not fit, with {} of {} in use; delete "
-                               "keys or raise the capacity, which must hold both values while one "
-                               "is overwritten, and shards that wait for other writers",
-                               bytes, live_, capacity));
-    return true;
+future<reserved_blob> blob_store::handle(client_id, reserve asked) {
+  auto granted = grant(asked);
+  if (!granted.done()) {
+    claims_[asked.id] = {asked.home.id, granted.weak_cancel()};
+    granted.on_done([this, id = asked.id](const auto&) { claims_.erase(id); });
   }
-  if (bytes > capacity - used()) {
-    // Readers of replaced values then start again on the new ones.
-    if (box_.is_due(one.since + box_.transfers().core().options.max_hold))
-      drop_if(std::mem_fn(&kept_blob::is_retired));
-    return false;
-  }
-  auto granted = grant(one.asked);
-  granted ? lines_.answer(one.from, *granted) : lines_.refuse(one.from, granted.error());
-  return true;
+  return granted;
 }
 
-void blob_store::handle(const switchboard::caller& from, const reserve& asked) {
-  if (claim one{from, asked, now()}; !decide(one))
-    claims_.push_back(std::move(one));
-}
-
-void blob_store::handle(const switchboard::caller&, const seal& asked) {
+void blob_store::handle(client_id, seal asked) {
   if (auto found = blobs_.find(asked.id); found != blobs_.end())
     found->second.writable = {};
 }
 
-void blob_store::handle(const switchboard::caller&, const retire& asked) {
+void blob_store::handle(client_id, retire asked) {
   if (auto found = blobs_.find(asked.id); found != blobs_.end())
     live_ -= std::exchange(found->second.is_retired, true) ? 0 : found->second.bytes;
 }
 
-void blob_store::handle(const switchboard::caller& from, const free_blob& asked) {
-  handle(from, retire{asked.id});
+expected<void> blob_store::handle(client_id client, free_blob asked) {
+  handle(client, retire{asked.id});
   blobs_.erase(asked.id);
-  claims_.remove_if([&](const claim& one) {
-    if (one.asked.id == asked.id)
-      lines_.refuse(one.from, {errc::cancelled, "the put has ended"});
-    return one.asked.id == asked.id;
-  });
-  lines_.answer(from, nothing{});
+  if (auto open = claims_.extract(asked.id))
+    open.mapped().cancel({errc::cancelled, "the put has ended"});
+  return {};
 }
 
-void blob_store::handle(const switchboard::caller& from, const digest_boxes& asked) {
+future<digest_list> blob_store::handle(client_id, digest_boxes asked) {
   auto found = blobs_.find(asked.blob);
   if (found == blobs_.end())
-    return lines_.refuse(from, {errc::stale_handle, "a writer's shards have gone"});
+    co_return fail(errc::stale_handle, "a writer's shards have gone");
   auto parts = std::make_shared<std::vector<digest_part>>();
-  for (const auto& [memory, global_shape, offset] : asked.boxes) {
-    auto within = found->second.memory.with(memory);
+  for (const auto& one : asked.boxes) {
+    auto within = found->second.memory.with(one.memory);
     auto hull = check_readable(within);
     if (!hull || hull->begin < 0 || hull->end > found->second.bytes ||
-        !box{offset, memory.shape}.fits(global_shape))
-      return lines_.refuse(from, unreadable_message());
-    parts->push_back(digest_part::of(std::move(within), global_shape, offset));
+        !box{one.offset, one.memory.shape}.fits(one.global_shape))
+      co_return unexpected{unreadable_message()};
+    parts->push_back(digest_part::of(std::move(within), one.global_shape, one.offset));
   }
-  digesting_.emplace_back(from, box_.watch(digest_in_background(box_.transfers(), parts)));
-}
-
-void blob_store::advance() {
-  digesting_.remove_if([&](const auto& one) {
-    const auto& [from, pending] = one;
-    if (!pending.done())
-      return false;
-    auto sums = pending.get();
-    sums ? lines_.answer(from, *sums) : lines_.refuse(from, sums.error());
-    return true;
-  });
-  claims_.remove_if([&](const claim& one) { return decide(one); });
+  SHARDWIRE_CO_TRY(sums, digest_in_background(self_.transfers(), parts));
+  co_return digest_list{std::move(sums)};
 }
 
 void blob_store::drop_if(const std::function<bool(const kept_blob&)>& test) {
@@ -123,14 +141,19 @@ void blob_store::drop_if(const std::function<bool(const kept_blob&)>& test) {
 }
 
 /// Nobody else knows a home's blobs, so they end with it.
-void blob_store::watch(const volume_handle& home) {
-  lines_.request_with_retry(home, ask_usage{}, [this, home](bool lives) {
-    if (lives)
-      return lines_.ask(home, await_end{}, [this, home](const auto&) { watch(home); });
-    watched_.erase(home.id);
-    claims_.remove_if([&](const claim& one) { return one.asked.home.id == home.id; });
-    drop_if([&](const kept_blob& one) { return one.home == home.id; });
-  });
+future<void> blob_store::watch(volume_handle home) {
+  while (true) {
+    SHARDWIRE_CO_TRY(lives, volumes_.ask_until_answered(home, ask_usage{}));
+    if (!lives)
+      break;
+    SHARDWIRE_CO_CHECK(when_done(volumes_.ask(home, await_end{})));
+  }
+  watched_.erase(home.id);
+  for (const auto& [id, one] : claims_)
+    if (one.home == home.id)
+      one.cancel({errc::cancelled, "its home has ended"});
+  drop_if([&](const kept_blob& one) { return one.home == home.id; });
+  co_return {};
 }
 
 } // namespace shardwire::storage

@@ -2,34 +2,51 @@
 
 #include <set>
 
-#include "shardwire/services/store/switchboard.hpp"
+#include "shardwire/services/store/volume_clients.hpp"
+#include "shardwire/transport/executor/executor.hpp"
 
 namespace shardwire::storage {
 
-class store_operation;
+class client;
 
-/// The actor that runs one `store`'s operations.
-class client final : public resident {
+/// One operation on one key or volume, as its coroutine sees the client.
+struct store_operation {
+  /// Asks its volume, which an error then names.
+  template <class Request>
+  future<typename Request::reply> ask(Request asked) const;
+
+  const place& home() const;
+
+  client& runner;
+  size_t volume = 0;
+  duration timeout{};
+};
+
+/// An operation that is ready to run in the client's actor. It is made on the caller's thread.
+struct prepared_operation {
+  size_t volume = 0;
+  std::string key;
+  std::function<future<void>(store_operation)> start;
+};
+
+/// The service that runs one `store`'s operations.
+class client final : public service {
 public:
-  client(mailbox& own, std::vector<place> all);
+  client(service_actor& own, std::vector<place> all);
 
-  void start(const std::shared_ptr<store_operation>& one, std::optional<duration> timeout);
-  void forget(const std::shared_ptr<store_operation>& one) { operations_.erase(one); }
-
-  /// A function for any thread, that has its argument run in this actor.
-  std::function<void(std::function<void()>)> poster();
+  /// It ends by the timeout, and its error names the key.
+  future<void> run(prepared_operation one, std::optional<duration> timeout);
 
   /// Since this process began, or for a run that the user named, since this client first saw it.
   duration age_in_run(const std::string& chosen_name);
 
-  line_listener& door() override { return lines; }
-  void advance() override;
-  void add_figures(sync_figures&) const override {}
-  void stop(const error& reason) override;
-  bool is_quiet() const override;
+  /// The slots for casts, which all gets share, and which are freed when none is under way.
+  expected<std::shared_ptr<staging_pool>> landing();
 
-  mailbox& box;
-  switchboard lines;
+  future<void> stop(const error& reason) override;
+
+  service_actor& self;
+  volume_clients volumes;
   const std::vector<place> places;
   const uint64_t id;
   /// Homes where its shares may be waiting for other writers'.
@@ -37,79 +54,22 @@ public:
   bool withdraws_at_end = false;
 
 private:
-  struct inbox {
-    std::mutex mutex;
-    std::vector<std::function<void()>> tasks;
-  };
-
-  std::shared_ptr<inbox> posted_ = std::make_shared<inbox>();
-  std::set<std::shared_ptr<store_operation>> operations_;
+  std::weak_ptr<staging_pool> landing_;
   std::map<std::string, moment> named_runs_;
-  std::optional<error> stopped_;
-  moment leave_by_;
 };
 
-/// One operation on one key or volume. It lives in the client's actor once it has started.
-class store_operation : public std::enable_shared_from_this<store_operation> {
-public:
-  store_operation(size_t volume, std::string key) : volume_(volume), key_(std::move(key)) {}
-  virtual ~store_operation() = default;
+/// The work's result, with the volume named in any error but the caller's own cancelling.
+template <class T>
+future<T> at_volume(place where, future<T> work) {
+  auto outcome = co_await work;
+  if (!outcome && outcome.error().code != errc::cancelled)
+    co_return unexpected{at_volume(where, outcome.error())};
+  co_return outcome;
+}
 
-  /// From any thread. `abort` is what cancelling it leads to.
-  future<void> ended() const { return result_.get_future(); }
-  void on_cancel(std::function<void(const error&)> handler) {
-    result_.on_cancel(std::move(handler));
-  }
-
-  void start(client& runner, duration timeout);
-
-  /// Ends it as soon as its memory is quiet.
-  void abort(const error& reason);
-
-protected:
-  /// A peer's memory to move, by volume.
-  struct transfer_list {
-    void add(const place& where, transfer_item item);
-
-    std::map<int64_t, std::pair<place, std::vector<transfer_item>>> by_volume;
-  };
-
-  using step = std::function<void(const expected<void>&)>;
-
-  virtual void begin() = 0;
-  /// Lets go of memory and of what the home keeps for it. It may add to an error.
-  virtual void end(expected<void>&) {}
-
-  void finish(expected<void> outcome);
-
-  /// Asks its volume. An error ends the operation.
-  template <class Request, class Next>
-  void ask(Request asked, Next next) {
-    runner_->lines.ask(home().volume, std::move(asked),
-                       [self = shared_from_this(), next = std::move(next)](auto answer) {
-                         if (!answer)
-                           self->finish(unexpected{at_volume(self->home(), answer.error())});
-                         else if (!self->is_over_)
-                           next(std::move(*answer));
-                       });
-  }
-
-  /// `next` gets the first error once all have ended, unless the operation was aborted meanwhile.
-  void after(std::vector<future<void>> work, step next);
-  void transfer(direction way, const transfer_list& items, step next);
-
-  const place& home() const { return runner_->places[volume_]; }
-
-  const size_t volume_;
-  const std::string key_;
-  client* runner_ = nullptr;
-  duration timeout_{};
-
-private:
-  promise<void> result_;
-  std::vector<future<void>> under_way_;
-  std::optional<error> aborted_;
-  bool is_over_ = false;
-};
+template <class Request>
+future<typename Request::reply> store_operation::ask(Request asked) const {
+  return at_volume(home(), runner.volumes.ask(home().volume, std::move(asked)));
+}
 
 } // namespace shardwire::storage

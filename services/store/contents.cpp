@@ -1,7 +1,7 @@
 #include "shardwire/services/store/contents.hpp"
 
-#include "shardwire/services/sync/protocol.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/sync/protocol.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::storage {

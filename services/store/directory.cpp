@@ -8,6 +8,12 @@
 
 namespace shardwire::storage {
 
+directory::directory(service_actor& self, volume_clients& volumes, uint64_t volume)
+    : volumes_(volumes),
+      uploads_(volumes),
+      drafts_(self.transfers()),
+      exits_(self.transfers(), volume, [this] { hear_of_exits(); }) {}
+
 expected<void> directory::check_version(const begin_put& asked, moment run_began) const {
   auto found = values_.find(asked.key);
   if (found == values_.end() || !found->second->described.version || !asked.version)
@@ -32,31 +38,25 @@ void directory::hear_of_exits() {
     drafts_.end_writer(one);
 }
 
-void directory::handle(const caller& from, begin_put asked) {
+future<storage_map> directory::handle(client_id client, begin_put asked) {
   auto run_began = now() - bounded_wait(duration{asked.run_age});
   if (auto fine = check_version(asked, run_began); !fine)
-    return lines_.refuse(from, fine.error());
+    return failed_future<storage_map>(fine.error());
   hear_of_exits();
   drafts_.make_room_for(asked);
-  uploads_.begin(from, std::move(asked), run_began);
+  return uploads_.begin(client, std::move(asked), run_began);
 }
 
-void directory::handle(const caller& from, commit_put asked) {
-  if (asked.exit_line == 0 || exits_.is_open(asked.exit_line))
-    commit(from, std::move(asked));
-  else
-    early_commits_.push_back({from, std::move(asked), box_.watch(exits_.catch_up())});
-}
-
-void directory::commit(const caller& from, commit_put asked) {
+future<bool> directory::handle(client_id, commit_put asked) {
+  if (asked.exit_line != 0 && !exits_.is_open(asked.exit_line))
+    SHARDWIRE_CO_CHECK(exits_.catch_up());
   hear_of_exits();
   if (asked.exit_line != 0 && !exits_.is_open(asked.exit_line))
-    return lines_.answer(from, false);
+    co_return false;
   auto done = uploads_.take(asked.id);
   if (!done)
-    return conclude(from, fail(errc::deadline, "the put outlasted its timeout; allow more time"));
-  if (auto fine = check_version(done->asked, done->run_began); !fine)
-    return conclude(from, fine);
+    co_return fail(errc::deadline, "the put outlasted its timeout; allow more time");
+  SHARDWIRE_CO_CHECK(check_version(done->asked, done->run_began));
   for (const auto& one : done->blobs)
     one->seal_it();
   done->exit_line = asked.exit_line;
@@ -66,59 +66,35 @@ void directory::commit(const caller& from, commit_put asked) {
     whole = drafts_.add(std::move(*done));
   else
     whole->push_back(std::move(*done));
-  if (!whole)
-    return lines_.refuse(from, whole.error());
-  if (whole->empty())
-    return conclude(from, {});
+  if (!whole || whole->empty())
+    co_return whole.map([](const draft&) { return true; });
   // A lone writer has checked that its shards are complete.
-  if (whole->size() == 1 && whole->front().replicas.empty()) {
-    publish(std::move(*whole));
-    return conclude(from, {});
+  if (whole->size() > 1 || !whole->front().replicas.empty()) {
+    SHARDWIRE_CO_CHECK(check_shares(*whole));
+    // Another value may have appeared meanwhile.
+    SHARDWIRE_CO_CHECK(check_version(whole->back().asked, whole->back().run_began));
   }
-  if (auto begun = begin_checking(from, std::move(*whole)); !begun)
-    conclude(from, begun);
+  publish(std::move(*whole));
+  co_return true;
 }
 
-expected<void> directory::begin_checking(const caller& from, draft shares) {
-  SHARDWIRE_CHECK(check_agreement(shares));
+future<void> directory::check_shares(const draft& shares) {
+  SHARDWIRE_CO_CHECK(check_agreement(shares));
   value_index index;
   for (const auto& one : shares)
-    SHARDWIRE_CHECK(index.add(one.asked.tensors));
-  SHARDWIRE_CHECK(index.check_complete());
-  SHARDWIRE_TRY(check, replica_check::plan(index, shares));
-  auto count = check.questions.size();
-  if (count == 0) {
-    publish(std::move(shares));
-    conclude(from, {});
-    return {};
-  }
-  auto id = shares.back().asked.id;
-  for (size_t i = 0; i < count; ++i)
-    lines_.ask(check.questions[i].where.volume, check.questions[i].asked,
-               [this, id, i](auto answer) { hear_digests(id, i, std::move(answer)); });
-  candidates_[id] = {from, std::move(shares), std::move(check), count};
-  return {};
-}
-
-void directory::hear_digests(uint64_t id, size_t question, expected<std::vector<digest>> answer) {
-  auto found = candidates_.find(id);
-  if (found == candidates_.end())
-    return;
-  auto& [last_writer, shares, check, unanswered] = found->second;
-  if (answer) {
-    check.questions[question].answer = std::move(*answer);
-    if (--unanswered > 0)
-      return;
-  }
-  auto outcome = answer ? check.verdict()
-                        : unexpected{at_volume(check.questions[question].where, answer.error())};
-  // Another value may have appeared meanwhile.
-  if (outcome)
-    outcome = check_version(shares.back().asked, shares.back().run_began);
-  if (outcome)
-    publish(std::move(shares));
-  conclude(last_writer, outcome);
-  candidates_.erase(found);
+    SHARDWIRE_CO_CHECK(index.add(one.asked.tensors));
+  SHARDWIRE_CO_CHECK(index.check_complete());
+  SHARDWIRE_CO_TRY(check, replica_check::plan(index, shares));
+  auto ask = [&](size_t number, size_t) -> future<void> {
+    auto& question = check.questions[number];
+    SHARDWIRE_AWAIT(answer, volumes_.ask(question.where.volume, question.asked));
+    if (!answer)
+      co_return unexpected{at_volume(question.where, answer.error())};
+    question.answer = std::move(answer->values);
+    co_return {};
+  };
+  SHARDWIRE_CO_CHECK(in_parallel(check.questions.size(), check.questions.size(), ask));
+  co_return check.verdict();
 }
 
 void directory::publish(draft shares) {
@@ -144,10 +120,6 @@ void directory::publish(draft shares) {
     drafts_.erase_up_to(first.key, *first.version);
 }
 
-void directory::conclude(const caller& from, const expected<void>& outcome) {
-  outcome ? lines_.answer(from, true) : lines_.refuse(from, outcome.error());
-}
-
 bool directory::remove(const std::string& key) {
   auto old = values_.extract(key);
   if (old && old.mapped().use_count() > 1)
@@ -156,53 +128,44 @@ bool directory::remove(const std::string& key) {
   return !old.empty();
 }
 
-void directory::handle(const caller& from, const look_up& asked) {
+expected<record> directory::handle(client_id client, const look_up& asked) {
   auto found = values_.find(asked.key);
   if (found == values_.end())
-    return lines_.refuse(from, drafts_.explain_absence(asked.key));
-  readers_[asked.id] = {from.line, found->second};
-  lines_.answer(from, found->second->described);
+    return unexpected{drafts_.explain_absence(asked.key)};
+  readers_[asked.id] = {client, found->second};
+  return found->second->described;
 }
 
-void directory::handle(const caller&, const let_go& asked) {
+void directory::handle(client_id, let_go asked) {
   readers_.erase(asked.id);
   uploads_.take(asked.id);
 }
 
-void directory::handle(const caller& from, const withdraw& asked) {
+expected<void> directory::handle(client_id, withdraw asked) {
   drafts_.withdraw(asked.id);
-  lines_.answer(from, nothing{});
+  return {};
 }
 
-void directory::handle(const caller& from, const erase_key& asked) {
+expected<bool> directory::handle(client_id, const erase_key& asked) {
   drafts_.erase(asked.key);
-  lines_.answer(from, remove(asked.key));
+  return remove(asked.key);
 }
 
-void directory::handle(const caller& from, const has_key& asked) {
-  lines_.answer(from, values_.contains(asked.key));
+expected<bool> directory::handle(client_id, const has_key& asked) const {
+  return values_.contains(asked.key);
 }
 
-void directory::handle(const caller& from, const list_keys& asked) {
-  std::vector<std::string> found;
+expected<key_list> directory::handle(client_id, const list_keys& asked) const {
+  key_list found;
   for (auto one = values_.lower_bound(asked.key);
        one != values_.end() && one->first.starts_with(asked.key); ++one)
-    found.push_back(one->first);
-  lines_.answer(from, found);
+    found.keys.push_back(one->first);
+  return found;
 }
 
-void directory::forget(line_id client) {
+void directory::forget(client_id client) {
   uploads_.forget(client);
   std::erase_if(readers_, [&](const auto& entry) { return entry.second.first == client; });
-}
-
-void directory::advance() {
-  for (; !early_commits_.empty() && early_commits_.front().caught_up.done();
-       early_commits_.pop_front())
-    commit(early_commits_.front().from, std::move(early_commits_.front().asked));
-  hear_of_exits();
-  drafts_.advance();
-  uploads_.advance();
 }
 
 } // namespace shardwire::storage

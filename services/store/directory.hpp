@@ -7,25 +7,20 @@
 namespace shardwire::storage {
 
 /// The keys whose home a volume is. A value changes by swapping one record, so no reader sees
-/// parts of two.
+/// parts of two. It lives in the volume's actor.
 class directory {
 public:
-  using caller = switchboard::caller;
+  directory(service_actor& self, volume_clients& volumes, uint64_t volume);
 
-  directory(mailbox& box, switchboard& lines, uint64_t volume)
-      : box_(box), lines_(lines), uploads_(box, lines), drafts_(box), exits_(box, volume) {}
-
-  void handle(const caller& from, begin_put asked);
-  void handle(const caller& from, commit_put asked);
-  void handle(const caller& from, const look_up& asked);
-  void handle(const caller& from, const let_go& asked);
-  void handle(const caller& from, const withdraw& asked);
-  void handle(const caller& from, const erase_key& asked);
-  void handle(const caller& from, const has_key& asked);
-  void handle(const caller& from, const list_keys& asked);
-
-  void forget(line_id client);
-  void advance();
+  future<storage_map> handle(client_id client, begin_put asked);
+  future<bool> handle(client_id, commit_put asked);
+  expected<record> handle(client_id client, const look_up& asked);
+  void handle(client_id, let_go asked);
+  expected<void> handle(client_id, withdraw asked);
+  expected<bool> handle(client_id, const erase_key& asked);
+  expected<bool> handle(client_id, const has_key& asked) const;
+  expected<key_list> handle(client_id, const list_keys& asked) const;
+  void forget(client_id client);
 
   int64_t keys() const { return std::ssize(values_); }
 
@@ -37,39 +32,21 @@ private:
     moment appeared;
   };
 
-  /// A commit whose exit line the volume did not know yet.
-  struct early_commit {
-    caller from;
-    commit_put asked;
-    future<void> caught_up;
-  };
-
-  /// A value whose writers are all in, and whose replicas are being compared.
-  struct candidate {
-    caller last_writer;
-    draft shares;
-    replica_check check;
-    size_t unanswered = 0;
-  };
-
   expected<void> check_version(const begin_put& asked, moment run_began) const;
   void hear_of_exits();
-  void commit(const caller& from, commit_put asked);
-  expected<void> begin_checking(const caller& from, draft shares);
-  void hear_digests(uint64_t id, size_t question, expected<std::vector<digest>> answer);
+
+  /// For a value whose writers are all in: checks that their shards fit, and that replicas agree.
+  future<void> check_shares(const draft& shares);
+
   void publish(draft shares);
-  void conclude(const caller& from, const expected<void>& outcome);
   bool remove(const std::string& key);
 
-  mailbox& box_;
-  switchboard& lines_;
+  volume_clients& volumes_;
   uploads uploads_;
   drafts drafts_;
   exit_watch exits_;
-  std::list<early_commit> early_commits_;
-  std::unordered_map<uint64_t, candidate> candidates_;
   std::map<std::string, std::shared_ptr<const value>> values_;
-  std::unordered_map<uint64_t, std::pair<line_id, std::shared_ptr<const value>>> readers_;
+  std::unordered_map<uint64_t, std::pair<client_id, std::shared_ptr<const value>>> readers_;
 };
 
 } // namespace shardwire::storage

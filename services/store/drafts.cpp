@@ -109,22 +109,18 @@ error drafts::explain_absence(const std::string& key) const {
                       "only {}; wait for the others, which must be of the same run", progress);
 }
 
-void drafts::advance() {
-  if (next_expiry_ == moment::max() || !box_.is_due(next_expiry_))
-    return;
+void drafts::expire() {
   revise([&](const std::string& key, draft& shares) {
     if (expiry_of(shares) > now())
       return;
     warn(key, shares, "they have ended, and are dropped since no other came within the timeout");
     shares.clear();
   });
-  if (next_expiry_ != moment::max())
-    box_.wake_by(next_expiry_);
 }
 
 /// Never, while one of its writers lives.
 moment drafts::expiry_of(const draft& shares) const {
-  auto usual = box_.transfers().core().options.timeout;
+  auto usual = transfers_.core().options.timeout;
   moment expiry;
   for (const auto& one : shares) {
     if (!one.writer_ended)
@@ -136,21 +132,24 @@ moment drafts::expiry_of(const draft& shares) const {
 }
 
 void drafts::warn(const std::string& key, const draft& shares, std::string_view what) const {
-  box_.transfers().core().log->warn(
+  transfers_.core().log->warn(
       fmt::format("store key '{}': only {}; {}", key, progress_of(shares), what));
 }
 
 void drafts::revise(const std::function<void(const std::string&, draft&)>& change) {
-  next_expiry_ = moment::max();
+  auto next = moment::max();
   for (auto& [key, open] : by_key_) {
     for (auto& [which, shares] : open) {
       change(key, shares);
       if (!shares.empty())
-        next_expiry_ = std::min(next_expiry_, expiry_of(shares));
+        next = std::min(next, expiry_of(shares));
     }
     std::erase_if(open, [](const auto& entry) { return entry.second.empty(); });
   }
   std::erase_if(by_key_, [](const auto& entry) { return entry.second.empty(); });
+  next_expiry_ = next == moment::max()
+                     ? timer{}
+                     : timer{*executor::current(), next - now(), [this] { expire(); }};
 }
 
 } // namespace shardwire::storage

@@ -11,7 +11,7 @@ using draft = std::vector<uploads::upload>;
 /// A home's shares that wait for other writers'. Only those of one run and version make a value.
 class drafts {
 public:
-  explicit drafts(mailbox& box) : box_(box) {}
+  explicit drafts(engine& transfers) : transfers_(transfers) {}
 
   /// Gives all shares of the value if this was the last, and otherwise none.
   expected<draft> add(uploads::upload done);
@@ -30,11 +30,11 @@ public:
   /// For a reader of a key that has no value.
   error explain_absence(const std::string& key) const;
 
-  /// Drops the drafts that no writer has come back to in time.
-  void advance();
-
 private:
   using version_and_run = std::pair<int64_t, std::string>;
+
+  /// Drops the drafts that no writer has come back to in time.
+  void expire();
 
   moment expiry_of(const draft& shares) const;
   void warn(const std::string& key, const draft& shares, std::string_view what) const;
@@ -42,9 +42,9 @@ private:
   /// Lets `change` drop shares, and forgets the drafts that are then empty.
   void revise(const std::function<void(const std::string& key, draft&)>& change);
 
-  mailbox& box_;
+  engine& transfers_;
   std::map<std::string, std::map<version_and_run, draft>> by_key_;
-  moment next_expiry_ = moment::max();
+  timer next_expiry_;
 };
 
 } // namespace shardwire::storage

@@ -8,8 +8,8 @@
 
 #include <fmt/core.h>
 
-#include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::storage {
 namespace {
@@ -64,10 +64,7 @@ future<uint64_t> open_exit_line(engine& transfers, const volume_handle& home, ui
     std::erase_if(table.by_volume, [&](const auto& one) { return !one.second.is_usable(broken); });
     found = table.by_volume.insert_or_assign(home.id, dial_exit_line(transfers.core(), home)).first;
   }
-  // A future of its own, so that cancelling it leaves other puts waiting.
-  promise<uint64_t> result;
-  found->second.id.on_done([result](const expected<uint64_t>& id) { result.set(id); });
-  return result.get_future();
+  return observe(found->second.id);
 }
 
 void announce_exit(int status) {
@@ -110,11 +107,11 @@ struct exit_watch::state {
   std::vector<ending> endings;
 };
 
-exit_watch::exit_watch(mailbox& box, uint64_t volume)
-    : core_(box.transfers().core()),
-      purpose_(exit_purpose(volume)),
-      state_(std::make_shared<state>()) {
-  state_->wake = box.waker();
+exit_watch::exit_watch(engine& transfers, uint64_t volume, task changed)
+    : core_(transfers.core()), purpose_(exit_purpose(volume)), state_(std::make_shared<state>()) {
+  state_->wake = [home = executor::current()->share(), changed = std::move(changed)] {
+    home->post(changed);
+  };
   core_.loop->post([&core = core_, purpose = purpose_, shared = state_] {
     core.door.serve(purpose, [&core, shared](connection made) {
       shared->sockets[made.id] = watched_fd{*core.loop, std::move(made.socket)};

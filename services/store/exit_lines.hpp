@@ -4,8 +4,9 @@
 // the writer's runtime has gone, so each writer keeps one socket to the home that belongs to its
 // process. It sends a byte if it exits with 0. Any other end closes the socket with nothing sent.
 
+#include "shardwire/base/async/executor.hpp"
 #include "shardwire/services/store/protocol.hpp"
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire::storage {
 
@@ -27,7 +28,8 @@ public:
     bool is_clean = false;
   };
 
-  exit_watch(mailbox& box, uint64_t volume);
+  /// `changed` runs on the current executor when a line has ended.
+  exit_watch(engine& transfers, uint64_t volume, task changed);
   exit_watch(const exit_watch&) = delete;
   ~exit_watch();
 

@@ -3,16 +3,14 @@
 // A key's home keeps its record, and has the tensors' bytes kept in blobs, in its own volume or
 // in others. Clients talk only to homes, and read and write the blobs one-sidedly.
 
+#include <variant>
+
 #include "shardwire/actors/store.hpp"
-#include "shardwire/tensor/kernels/digest.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/services/run.hpp"
-#include "shardwire/base/encoding/wire_variant.hpp"
+#include "shardwire/tensor/kernels/digest.hpp"
 
 namespace shardwire::storage {
-
-struct nothing {
-  static void fields(auto&, auto&) {}
-};
 
 struct place {
   int64_t number = 0; ///< In its store.
@@ -72,7 +70,35 @@ struct record {
   }
 };
 
-template <class Tag, class Reply = nothing>
+struct key_list {
+  std::vector<std::string> keys;
+
+  static void fields(auto& self, auto& visit) { visit(self.keys); }
+};
+
+struct digest_list {
+  std::vector<digest> values;
+
+  static void fields(auto& self, auto& visit) { visit(self.values); }
+};
+
+/// Two handles of the same memory.
+struct reserved_blob {
+  std::string writable;
+  std::string readable;
+
+  static void fields(auto& self, auto& visit) { visit(self.writable, self.readable); }
+};
+
+/// A message that gets no answer.
+template <class Tag>
+struct notice {
+  uint64_t id = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.id); }
+};
+
+template <class Tag, class Reply = void>
 struct about_id {
   using reply = Reply;
 
@@ -149,23 +175,18 @@ struct look_up {
 };
 
 /// Ends a look-up, or a put that was not committed.
-using let_go = about_id<struct let_go_tag>;
+using let_go = notice<struct let_go_tag>;
 /// Drops this client's shares that wait for other writers'.
 using withdraw = about_id<struct withdraw_tag>;
 using erase_key = about_key<struct erase_key_tag, bool>;
 using has_key = about_key<struct has_key_tag, bool>;
-using list_keys = about_key<struct list_keys_tag, std::vector<std::string>>;
+using list_keys = about_key<struct list_keys_tag, key_list>;
 using ask_usage = about_id<struct ask_usage_tag, volume_usage>;
 
 // From a home to a blob store.
 
 struct reserve {
-  struct reply {
-    std::string writable;
-    std::string readable;
-
-    static void fields(auto& self, auto& visit) { visit(self.writable, self.readable); }
-  };
+  using reply = reserved_blob;
 
   uint64_t id = 0;
   int64_t bytes = 0;
@@ -175,13 +196,13 @@ struct reserve {
 };
 
 /// Ends the writer's access while that is awake to confirm it.
-using seal = about_id<struct seal_tag>;
+using seal = notice<struct seal_tag>;
 /// Only readers that began earlier still need the blob.
-using retire = about_id<struct retire_tag>;
+using retire = notice<struct retire_tag>;
 using free_blob = about_id<struct free_blob_tag>;
 
 struct digest_boxes {
-  using reply = std::vector<digest>;
+  using reply = digest_list;
 
   struct stored_box {
     geometry memory; ///< Within the blob.

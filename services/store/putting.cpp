@@ -1,11 +1,11 @@
 #include "shardwire/services/store/putting.hpp"
 
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/services/store/contents.hpp"
 #include "shardwire/services/store/exit_lines.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/background_digest.hpp"
 #include "shardwire/transport/device/device_context.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire::storage {
 namespace {
@@ -35,124 +35,101 @@ struct replica_list {
   std::vector<digest_part> parts;
 };
 
-class putting final : public store_operation {
-public:
-  putting(size_t home, begin_put asked, bool is_spread, std::string chosen_run,
-          std::vector<view> buffers, replica_list replicas, future<void> ready)
-      : store_operation(home, asked.key),
-        id_(asked.id),
-        has_other_writers_(asked.writers > 1),
-        asked_(std::move(asked)),
-        is_spread_(is_spread),
-        chosen_run_(std::move(chosen_run)),
-        buffers_(std::move(buffers)),
-        replicas_(std::move(replicas)),
-        ready_(std::move(ready)) {}
-
-private:
-  void begin() override {
-    const auto& all = runner_->places;
-    for (size_t i = 0; i < (is_spread_ ? all.size() : 1); ++i)
-      if (const auto& one = all[(volume_ + i) % all.size()]; !one.volume.is_lost())
-        asked_.places.push_back(one);
-    // The home gives up first, since only it knows which volume is silent.
-    asked_.timeout = (is_spread_ ? timeout_ - timeout_ / 50 : timeout_).count();
-    home_deadline_ = now() + duration{asked_.timeout};
-    asked_.client = runner_->id;
-    if (has_other_writers_)
-      runner_->homes_with_shares.insert(volume_);
-    after({ready_}, [this](const expected<void>& ready) {
-      if (!ready)
-        return finish(ready);
-      asked_.run_age = runner_->age_in_run(chosen_run_).count();
-      ask(std::move(asked_), [this](const storage_map& room) {
-        if (auto begun = write(room); !begun)
-          finish(begun);
-      });
-    });
-  }
-
-  expected<void> write(const storage_map& room) {
-    SHARDWIRE_TRY(blobs, opened_map::of(room));
-    transfer_list items;
-    for (uint32_t i = 0; i < buffers_.size(); ++i) {
-      SHARDWIRE_TRY(target, blobs.locate(i, copy_of(buffers_[i].geometry, {})));
-      items.add(blobs.place_of(i), {std::move(target), buffers_[i]});
-    }
-    transfer(direction::write, items, [this](const expected<void>& written) {
-      written ? digest_replicas() : finish(written);
-    });
-    return {};
-  }
-
-  void digest_replicas() {
-    if (replicas_.parts.empty())
-      return find_exit_line();
-    auto sums = digest_in_background(
-        runner_->box.transfers(),
-        std::make_shared<std::vector<digest_part>>(std::exchange(replicas_.parts, {})));
-    after({end_of(sums)}, [this, sums](const expected<void>& done) {
-      if (!done)
-        return finish(done);
-      auto values = *sums.get();
-      for (size_t i = 0; i < values.size(); ++i)
-        replicas_.boxes[i].sum = values[i];
-      find_exit_line();
-    });
-  }
-
-  void find_exit_line(uint64_t broken = 0) {
-    if (!has_other_writers_)
-      return commit(0);
-    auto line = open_exit_line(runner_->box.transfers(), home().volume, broken);
-    after({end_of(line)}, [this, line](const expected<void>& opened) {
-      opened ? commit(*line.get()) : finish(unexpected{at_volume(home(), opened.error())});
-    });
-  }
-
-  void commit(uint64_t exit_line) {
-    is_committing_ = true;
-    ask(commit_put{id_, exit_line, replicas_.boxes}, [this, exit_line](bool is_committed) {
-      is_committed ? finish({}) : find_exit_line(exit_line);
-    });
-  }
-
-  template <class T>
-  static future<void> end_of(const future<T>& work) {
-    return work.then([](const T&) { return expected<void>{}; });
-  }
-
-  void end(expected<void>& outcome) override {
-    buffers_.clear();
-    replicas_ = {};
-    if (outcome)
-      return;
-    runner_->lines.tell(home().volume, let_go{id_});
-    // A home that has given up drops the blobs, which looks like a lost volume.
-    if (!is_committing_ && is_loss(outcome.error()) && now() >= home_deadline_)
-      outcome = unexpected{at_volume(home(), detail::timed_out(timeout_))};
-    if (auto code = outcome.error().code;
-        is_committing_ &&
-        (code == errc::deadline || code == errc::cancelled || code == errc::peer_lost))
-      outcome.error().cause += "; the key may have the old value or the new one";
-  }
-
-  uint64_t id_;
-  bool has_other_writers_;
-  begin_put asked_;
-  bool is_spread_;
-  std::string chosen_run_;
-  std::vector<view> buffers_;
-  replica_list replicas_;
-  future<void> ready_;
-  moment home_deadline_ = moment::max();
-  bool is_committing_ = false;
+/// What a put needs from its caller's thread.
+struct put_plan {
+  begin_put asked;
+  bool is_spread = false;
+  std::string chosen_run;
+  std::vector<view> buffers;
+  replica_list replicas;
+  future<void> ready;
 };
+
+future<void> write_blobs(store_operation call, const std::vector<view>& buffers,
+                         const storage_map& room) {
+  SHARDWIRE_CO_TRY(blobs, opened_map::of(room));
+  std::vector<std::vector<transfer_item>> by_blob(room.blobs.size());
+  for (uint32_t i = 0; i < buffers.size(); ++i) {
+    SHARDWIRE_CO_TRY(target, blobs.locate(i, copy_of(buffers[i].geometry, {})));
+    by_blob[room.blob_of[i]].push_back({std::move(target), buffers[i]});
+  }
+  std::vector<future<void>> writes;
+  for (size_t i = 0; i < by_blob.size(); ++i)
+    writes.push_back(
+        at_volume(room.blobs[i].where,
+                  completion_of(call.runner.self.transfers().write(
+                      by_blob[i], {.timeout = call.timeout, .stream = gpu_stream::none()}))));
+  auto done = when_all(writes);
+  co_return co_await done;
+}
+
+/// Everything before the commit.
+future<void> upload(store_operation call, put_plan& plan) {
+  SHARDWIRE_CO_CHECK(plan.ready);
+  plan.asked.run_age = call.runner.age_in_run(plan.chosen_run).count();
+  SHARDWIRE_CO_TRY(room, call.ask(std::move(plan.asked)));
+  SHARDWIRE_CO_CHECK(write_blobs(call, plan.buffers, room));
+  if (plan.replicas.parts.empty())
+    co_return {};
+  SHARDWIRE_CO_TRY(sums, digest_in_background(call.runner.self.transfers(),
+                                              std::make_shared<std::vector<digest_part>>(
+                                                  std::move(plan.replicas.parts))));
+  for (size_t i = 0; i < sums.size(); ++i)
+    plan.replicas.boxes[i].sum = sums[i];
+  co_return {};
+}
+
+future<void> commit(store_operation call, commit_put asked, bool has_other_writers) {
+  while (true) {
+    if (has_other_writers) { // A line that the volume has refused is replaced.
+      SHARDWIRE_CO_TRY(line,
+                       at_volume(call.home(), open_exit_line(call.runner.self.transfers(),
+                                                             call.home().volume, asked.exit_line)));
+      asked.exit_line = line;
+    }
+    SHARDWIRE_AWAIT(is_committed, call.ask(asked));
+    if (is_committed == false)
+      continue;
+    if (auto code = is_committed ? errc{} : is_committed.error().code;
+        code == errc::deadline || code == errc::cancelled || code == errc::peer_lost)
+      is_committed.error().cause += "; the key may have the old value or the new one";
+    co_return is_committed.map([](bool) {});
+  }
+}
+
+future<void> put(store_operation call, put_plan plan) {
+  auto& runner = call.runner;
+  auto& asked = plan.asked;
+  for (size_t i = 0; i < (plan.is_spread ? runner.places.size() : 1); ++i)
+    if (const auto& one = runner.places[(call.volume + i) % runner.places.size()];
+        !one.volume.is_lost())
+      asked.places.push_back(one);
+  // The home gives up first, since only it knows which volume is silent.
+  asked.timeout = (plan.is_spread ? call.timeout - call.timeout / 50 : call.timeout).count();
+  auto home_deadline = now() + duration{asked.timeout};
+  asked.client = runner.id;
+  auto id = asked.id;
+  bool has_other_writers = asked.writers > 1;
+  if (has_other_writers)
+    runner.homes_with_shares.insert(call.volume);
+  SHARDWIRE_AWAIT(outcome, upload(call, plan));
+  if (outcome) {
+    SHARDWIRE_AWAIT(committed,
+                    commit(call, {id, 0, std::move(plan.replicas.boxes)}, has_other_writers));
+    outcome = committed;
+  } else if (is_loss(outcome.error()) && now() >= home_deadline) {
+    // A home that has given up drops the blobs, which looks like a lost volume.
+    outcome = unexpected{at_volume(call.home(), detail::timed_out(call.timeout))};
+  }
+  if (!outcome)
+    runner.volumes.tell(call.home().volume, let_go{id});
+  co_return outcome;
+}
 
 } // namespace
 
-expected<std::shared_ptr<store_operation>> make_put(size_t home, const put_request& asked,
-                                                    const put_options& options, const run_id& run) {
+expected<prepared_operation> make_put(size_t home, const put_request& asked,
+                                      const put_options& options, const run_id& run) {
   if (options.writers < 1)
     return fail(errc::invalid_argument, "writers is {}; count this one", options.writers);
   if (options.writers > 1 && !options.version)
@@ -182,9 +159,13 @@ expected<std::shared_ptr<store_operation>> make_put(size_t home, const put_reque
   auto read = listed.buffers;
   for (const auto& one : replicas.parts)
     read.push_back(one.memory);
-  return std::make_shared<putting>(home, std::move(first), asked.is_spread, options.run,
-                                   std::move(listed.buffers), std::move(replicas),
-                                   work_queued_on(options.stream, read));
+  put_plan plan{std::move(first),    asked.is_spread,
+                options.run,         std::move(listed.buffers),
+                std::move(replicas), work_queued_on(options.stream, read)};
+  return prepared_operation{home, asked.key,
+                            [plan = std::move(plan)](store_operation call) mutable {
+                              return put(call, std::move(plan));
+                            }};
 }
 
 } // namespace shardwire::storage

@@ -5,7 +5,7 @@
 namespace shardwire::storage {
 
 /// Asks the home for room, writes into it, and commits. It is made on the caller's thread.
-expected<std::shared_ptr<store_operation>> make_put(size_t home, const put_request& asked,
-                                                    const put_options& options, const run_id& run);
+expected<prepared_operation> make_put(size_t home, const put_request& asked,
+                                      const put_options& options, const run_id& run);
 
 } // namespace shardwire::storage

@@ -1,53 +1,47 @@
+#include "shardwire/base/async/tasks.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/services/host/service_host.hpp"
 #include "shardwire/services/store/getting.hpp"
 #include "shardwire/services/store/putting.hpp"
-#include "shardwire/services/host/actor_host.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/sealed.hpp"
-#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire {
 namespace {
 
 using namespace storage;
-using operation_list = std::vector<std::shared_ptr<store_operation>>;
+using operation_list = std::vector<prepared_operation>;
 
 constexpr sealed_format store_format{"SWS", 1, "store's handle"};
 
-/// One request, whose answer or error it keeps.
+/// One request to a volume, for that volume or for a key.
 template <class Request>
-class question final : public store_operation {
-public:
-  question(size_t volume, const std::string& key, Request asked)
-      : store_operation(volume, key), asked_(std::move(asked)) {}
-
-  using result = expected<typename Request::reply>;
-
-  /// Apart from the operation, which must go, and so fail its promise, if the actor has ended.
-  const std::shared_ptr<result> answer =
-      std::make_shared<result>(fail(errc::cancelled, "the runtime has ended"));
-
-private:
-  void begin() override {
-    ask(std::move(asked_), [this](auto value) {
-      *answer = std::move(value);
-      finish({});
-    });
-  }
-
-  void end(expected<void>& outcome) override {
-    if (!outcome)
-      *answer = unexpected{outcome.error()};
-  }
-
-  Request asked_;
+struct question {
+  size_t volume = 0;
+  std::string key;
+  Request asked;
 };
 
-template <class Request>
-using question_list = std::vector<std::shared_ptr<question<Request>>>;
-
-template <class T>
-future<T> failed(const error& reason) {
-  return future<T>::of(unexpected{reason});
+/// Each one's answer or error.
+template <class Request, class Answers = std::vector<expected<typename Request::reply>>>
+future<Answers> ask_all(client& runner, std::vector<question<Request>> all,
+                        std::optional<duration> timeout) {
+  Answers answers(all.size());
+  std::vector<future<void>> pending;
+  for (auto& one : all) {
+    auto& answer = answers[pending.size()];
+    auto start = [&one, &answer](store_operation call) {
+      return call.ask(std::move(one.asked)).then([&answer](const auto& value) {
+        answer = value;
+        return expected<void>{};
+      });
+    };
+    pending.push_back(runner.run({one.volume, one.key, start}, timeout));
+  }
+  SHARDWIRE_AWAIT(ended, when_all(pending));
+  for (size_t i = 0; i < pending.size(); ++i)
+    if (auto outcome = pending[i].get(); !outcome)
+      answers[i] = unexpected{outcome.error()};
+  co_return answers;
 }
 
 } // namespace
@@ -63,53 +57,36 @@ std::string store_handle::to_bytes() const {
 struct store::state : std::enable_shared_from_this<state> {
   ~state() { actor->stop({errc::cancelled, "the store was closed"}); }
 
-  /// In one turn of the actor, so that their messages travel together.
-  future<void> run(operation_list all, std::optional<duration> timeout) {
-    std::vector<future<void>> endings;
-    for (const auto& one : all) {
-      endings.push_back(one->ended());
-      one->on_cancel([bell = actor, weak = std::weak_ptr{one}](const error& reason) {
-        bell->post([=](resident&) {
-          if (auto live = weak.lock())
-            live->abort(reason);
-        });
-      });
-    }
-    auto whole = when_all(endings);
-    whole.on_done([kept = shared_from_this()](const auto&) {});
-    actor->post([all = std::move(all), timeout](resident& self) {
-      for (const auto& one : all)
-        static_cast<client&>(self).start(one, timeout);
-    });
-    return whole;
+  /// The store stays open until the work has ended.
+  template <class Start>
+  auto in_actor(Start start) {
+    auto work = actor->run<client>(std::move(start));
+    work.on_done([kept = shared_from_this()](const auto&) {});
+    return work;
   }
 
-  /// Each one's answer or error.
-  template <class Request>
-  auto poll(const question_list<Request>& all, std::optional<duration> timeout) {
-    using answer = expected<typename Request::reply>;
-    promise<std::vector<answer>> result;
-    auto whole = run({all.begin(), all.end()}, timeout);
-    result.on_cancel(whole.weak_cancel());
-    std::vector<std::shared_ptr<answer>> answers;
-    for (const auto& one : all)
-      answers.push_back(one->answer);
-    whole.on_done([result, answers](const auto&) {
-      std::vector<answer> values;
-      values.reserve(answers.size());
-      for (const auto& one : answers)
-        values.push_back(std::move(*one));
-      result.set(std::move(values));
+  future<void> run(operation_list all, std::optional<duration> timeout) {
+    return in_actor([all = std::move(all), timeout](client& runner) mutable {
+      std::vector<future<void>> endings;
+      for (auto& one : all)
+        endings.push_back(runner.run(std::move(one), timeout));
+      return when_all(endings);
     });
-    return result.get_future();
+  }
+
+  template <class Request>
+  auto poll(std::vector<question<Request>> all, std::optional<duration> timeout) {
+    return in_actor([all = std::move(all), timeout](client& runner) mutable {
+      return ask_all(runner, std::move(all), timeout);
+    });
   }
 
   template <class Request>
   auto poll_volumes(const Request& asked, std::optional<duration> timeout) {
-    question_list<Request> all;
+    std::vector<question<Request>> all;
     for (size_t i = 0; i < handle.volumes.size(); ++i)
-      all.push_back(std::make_shared<question<Request>>(i, "", asked));
-    return poll(all, timeout);
+      all.push_back({i, "", asked});
+    return poll(std::move(all), timeout);
   }
 
   size_t home_of(std::string_view key) const {
@@ -119,10 +96,10 @@ struct store::state : std::enable_shared_from_this<state> {
   /// For how many of the keys the answer is yes.
   template <class Request>
   future<int64_t> count(const std::vector<std::string>& keys, std::optional<duration> timeout) {
-    question_list<Request> all;
+    std::vector<question<Request>> all;
     for (const auto& key : keys)
-      all.push_back(std::make_shared<question<Request>>(home_of(key), key, Request{key}));
-    return poll(all, timeout).then([](const auto& answers) -> expected<int64_t> {
+      all.push_back({home_of(key), key, Request{key}});
+    return poll(std::move(all), timeout).then([](const auto& answers) -> expected<int64_t> {
       int64_t sum = 0;
       for (const auto& one : answers) {
         SHARDWIRE_CHECK(one);
@@ -133,10 +110,10 @@ struct store::state : std::enable_shared_from_this<state> {
   }
 
   store_handle handle;
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
 };
 
-expected<store> store::open(actor_host& host, store_handle volumes) {
+expected<store> store::open(service_host& host, store_handle volumes) {
   std::vector<place> places;
   std::set<uint64_t> seen{0};
   for (const auto& one : volumes.volumes) {
@@ -147,8 +124,9 @@ expected<store> store::open(actor_host& host, store_handle volumes) {
   }
   if (places.empty())
     return fail(errc::invalid_argument, "the store has no volume; pass the volumes' handles");
-  auto actor =
-      host.spawn({}, [places](mailbox& box) { return std::make_unique<client>(box, places); });
+  SHARDWIRE_TRY(actor, host.spawn({}, [places](service_actor& self) {
+    return std::make_unique<client>(self, places);
+  }));
   auto made = std::make_shared<state>();
   made->handle = std::move(volumes);
   made->actor = std::move(actor);
@@ -174,7 +152,7 @@ future<void> store::put_batch(const std::vector<put_request>& all,
                     : fail_tensor(errc::invalid_argument, one.key,
                                   "a key is empty or comes twice; give each value its own");
     if (!made)
-      return failed<void>(made.error());
+      return failed_future<void>(made.error());
     puts.push_back(std::move(*made));
   }
   return state_->run(std::move(puts), options.timeout);
@@ -187,7 +165,7 @@ future<std::vector<stored_value>> store::get_batch(const std::vector<get_request
   for (const auto& one : all) {
     auto made = make_get(home_of(one.key), one, options, {values, &(*values)[gets.size()]});
     if (!made)
-      return failed<std::vector<stored_value>>(made.error());
+      return failed_future<std::vector<stored_value>>(made.error());
     gets.push_back(std::move(*made));
   }
   promise<std::vector<stored_value>> result;
@@ -256,7 +234,7 @@ future<std::vector<std::string>> store::keys(const std::string& prefix, bool ski
           if (!one && skip_lost && is_loss(one.error()))
             continue;
           SHARDWIRE_CHECK(one);
-          all.insert(all.end(), one->begin(), one->end());
+          all.insert(all.end(), one->keys.begin(), one->keys.end());
         }
         std::sort(all.begin(), all.end());
         return all;
@@ -268,7 +246,7 @@ future<std::vector<expected<volume_usage>>> store::usage(std::optional<duration>
 }
 
 void store::disown_waiting_shards() const {
-  state_->actor->post([](resident& self) { static_cast<client&>(self).withdraws_at_end = true; });
+  state_->actor->visit<client>([](client& runner) { runner.withdraws_at_end = true; });
 }
 
 } // namespace shardwire

@@ -1,51 +1,44 @@
-#include "shardwire/services/store/blob_store.hpp"
-#include "shardwire/services/store/directory.hpp"
-#include "shardwire/services/host/actor_host.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/services/host/service_host.hpp"
+#include "shardwire/services/store/blob_store.hpp"
+#include "shardwire/services/store/directory.hpp"
 
 namespace shardwire {
 namespace storage {
 namespace {
 
-class volume final : public resident {
+/// A volume's service: the home of some keys, and the memory for any home's values.
+class volume final : public service {
 public:
-  volume(mailbox& box, int64_t capacity, uint64_t id)
-      : lines_(box), memory_(box, lines_, capacity), keys_(box, lines_, id) {
-    lines_.on_caller_lost = [this](line_id line) { keys_.forget(line); };
-    lines_.on_request = [this](const caller& from, request asked) {
-      std::visit([&](auto& one) { handle(from, one); }, asked);
-    };
+  volume(service_actor& self, int64_t capacity, uint64_t id)
+      : self_(self), volumes_(self), memory_(self, volumes_, capacity), keys_(self, volumes_, id) {}
+
+  caf::message_handler handlers() override { return self_.serve<request>(*this); }
+
+  void lose(client_id client) override {
+    keys_.forget(client);
+    watchers_.erase(client);
   }
-
-  line_listener& door() override { return lines_; }
-
-  void advance() override {
-    keys_.advance();
-    memory_.advance();
-    lines_.flush();
-  }
-
-  void add_figures(sync_figures&) const override {}
-  void stop(const error&) override {}
-  bool is_quiet() const override { return true; }
-
-private:
-  using caller = switchboard::caller;
 
   template <class Request>
-  void handle(const caller& from, Request& asked) {
+  auto handle(client_id client, Request asked) {
     if constexpr (std::is_same_v<Request, ask_usage>)
-      lines_.answer(from, volume_usage{memory_.capacity, memory_.used(), keys_.keys()});
-    else if constexpr (requires { memory_.handle(from, asked); })
-      memory_.handle(from, asked);
-    else if constexpr (!std::is_same_v<Request, await_end>)
-      keys_.handle(from, std::move(asked));
+      return expected<volume_usage>{{memory_.capacity, memory_.used(), keys_.keys()}};
+    else if constexpr (std::is_same_v<Request, await_end>)
+      return watchers_[client].get_future();
+    else if constexpr (requires { memory_.handle(client, asked); })
+      return memory_.handle(client, std::move(asked));
+    else
+      return keys_.handle(client, std::move(asked));
   }
 
-  switchboard lines_;
+private:
+  service_actor& self_;
+  volume_clients volumes_;
   blob_store memory_;
   directory keys_;
+  std::map<client_id, promise<void>> watchers_;
 };
 
 const error closed{errc::cancelled, "the volume was closed"};
@@ -57,17 +50,18 @@ struct store_volume::state {
   ~state() { actor->stop(storage::closed); }
 
   volume_handle handle;
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
 };
 
-expected<store_volume> store_volume::make(actor_host& host, int64_t capacity) {
+expected<store_volume> store_volume::make(service_host& host, int64_t capacity) {
   if (capacity < 1)
     return fail(errc::invalid_argument, "the capacity is {}; give each volume some bytes",
                 capacity);
   volume_handle own{host.transfers().self(), random_id()};
-  auto actor = host.spawn({storage::actor_name(own)}, [capacity, id = own.id](mailbox& box) {
-    return std::make_unique<storage::volume>(box, capacity, id);
-  });
+  SHARDWIRE_TRY(
+      actor, host.spawn({storage::actor_name(own)}, [capacity, id = own.id](service_actor& self) {
+        return std::make_unique<storage::volume>(self, capacity, id);
+      }));
   auto made = std::make_shared<state>();
   made->handle = std::move(own);
   made->actor = std::move(actor);
@@ -76,6 +70,14 @@ expected<store_volume> store_volume::make(actor_host& host, int64_t capacity) {
 
 const volume_handle& store_volume::handle() const {
   return state_->handle;
+}
+
+service_ref& store_volume::service() const {
+  return *state_->actor;
+}
+
+volume_actor actor_of(const store_volume& service) {
+  return caf::actor_cast<volume_actor>(service.service().actor());
 }
 
 future<void> store_volume::close() const {

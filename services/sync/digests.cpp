@@ -18,9 +18,9 @@ digest_part part_of_entry(const catalog& contents, const buffer_set& memory, uin
   return part;
 }
 
-digest_future start_digests(mailbox& box, std::vector<digest_part> parts, uint64_t seed) {
-  return box.watch(digest_in_background(
-      box.transfers(), std::make_shared<std::vector<digest_part>>(std::move(parts)), seed));
+digest_future start_digests(engine& transfers, std::vector<digest_part> parts, uint64_t seed) {
+  return digest_in_background(transfers,
+                              std::make_shared<std::vector<digest_part>>(std::move(parts)), seed);
 }
 
 std::vector<std::string> names_of_buffers(const catalog& contents, const buffer_mask& flags) {

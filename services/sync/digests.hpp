@@ -2,10 +2,10 @@
 
 // What both sides of weight sync need in order to digest the boxes of a catalog.
 
-#include "shardwire/services/sync/buffer_set.hpp"
-#include "shardwire/tensor/error.hpp"
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/actors/buffers/buffer_set.hpp"
 #include "shardwire/services/sync/protocol.hpp"
+#include "shardwire/tensor/error.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire::sync {
 
@@ -15,8 +15,7 @@ using digest_future = future<std::vector<digest>>;
 digest_part part_of_entry(const catalog& contents, const buffer_set& memory, uint32_t entry,
                           const digest_form& form);
 
-/// Wakes the actor when the digests are done.
-digest_future start_digests(mailbox& box, std::vector<digest_part> parts, uint64_t seed = 0);
+digest_future start_digests(engine& transfers, std::vector<digest_part> parts, uint64_t seed = 0);
 
 /// Every name, once, of the buffers whose flag is set.
 std::vector<std::string> names_of_buffers(const catalog& contents, const buffer_mask& flags);

@@ -21,22 +21,6 @@ struct wire_fields<catalog_entry> {
 
 namespace sync {
 
-std::string to_bytes(const request& message) {
-  return encode_variant(message);
-}
-
-std::string to_bytes(const reply& message) {
-  return encode_variant(message);
-}
-
-expected<request> parse_request(std::string_view bytes) {
-  return decode_variant<request>(bytes);
-}
-
-expected<reply> parse_reply(std::string_view bytes) {
-  return decode_variant<reply>(bytes);
-}
-
 std::string encode_entries(const catalog& contents) {
   return encode(contents.forms, contents.entries, contents.ties);
 }
@@ -49,9 +33,9 @@ expected<catalog> decode_entries(std::string_view bytes,
   return result;
 }
 
-std::string actor_name(const publisher_handle& lease_server) {
-  return lease_server.id != 0 ? fmt::format("shardwire.weights/{:016x}", lease_server.id)
-                        : "shardwire.publisher/" + lease_server.name;
+std::string actor_name(const publisher_handle& source) {
+  return source.id != 0 ? fmt::format("shardwire.weights/{:016x}", source.id)
+                        : "shardwire.publisher/" + source.name;
 }
 
 } // namespace sync

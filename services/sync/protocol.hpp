@@ -1,15 +1,15 @@
 #pragma once
 
-// Between a reader and a source, which is a publisher or a relay. A reader numbers its requests
-// with tickets. Times are nanoseconds on the source's steady clock.
+// Between a reader and a source, which is a publisher or a relay. A reader names its leases
+// by tickets. Times are nanoseconds on the source's steady clock.
 
 #include <variant>
 
+#include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/services/run.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/tensor/plan/catalog.hpp"
-#include "shardwire/services/run.hpp"
-#include "shardwire/base/encoding/wire_variant.hpp"
 #include "shardwire/transport/executor/read_program.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 
@@ -20,128 +20,7 @@ using buffer_mask = std::vector<bool>;
 
 inline constexpr int64_t no_version = -1;
 
-// From the reader.
-
-struct describe {
-  static void fields(auto&, auto&) {}
-};
-
-enum class choice : uint8_t { exactly, newest_from, oldest_from };
-
-/// Asks for a lease, now or as soon as such a version is published.
-struct want {
-  uint64_t ticket = 0;
-  choice which = choice::newest_from;
-  int64_t version = 0;
-  int64_t held = no_version; ///< What the reader has from this source already.
-  std::string lineage;       ///< Only a relay with the same may answer.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.which, self.version, self.held, self.lineage);
-  }
-};
-
-template <class Tag>
-struct about_ticket {
-  uint64_t ticket = 0;
-
-  static void fields(auto& self, auto& visit) { visit(self.ticket); }
-};
-
-using renew = about_ticket<struct renew_tag>;
-using release = about_ticket<struct release_tag>;
-/// Ends a lease, and asks whether it has held until now.
-using confirm = about_ticket<struct confirm_tag>;
-
-/// Asks whether a lease has held until now for these buffers. It goes on, and gives up its ring.
-struct confirm_part {
-  uint64_t ticket = 0;
-  std::vector<uint32_t> buffers;
-
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.buffers); }
-};
-
-struct ask_handles {
-  uint64_t ticket = 0;
-  std::vector<uint32_t> buffers;
-
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.buffers); }
-};
-
-/// The reader must have finished with what the slot held before.
-struct pack {
-  uint64_t ticket = 0;
-  uint32_t slot = 0;
-  std::vector<pack_part> parts;
-
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.slot, self.parts); }
-};
-
-/// Asks which earlier reader of the same bytes could serve them.
-struct join {
-  uint64_t ticket = 0;
-  std::string lineage;
-  int64_t version = 0;
-  std::optional<publisher_handle> own_relay; ///< If the reader will serve them in turn.
-  uint64_t failed_relay = 0;
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.lineage, self.version, self.own_relay, self.failed_relay);
-  }
-};
-
-/// What the digests of many tensors have in common.
-struct digest_form {
-  box region; ///< In the whole tensor.
-  dtype type = dtype::u8;
-  int64_t samples = 0; ///< As in `digest_part`.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.region.offset, self.region.shape, self.type, self.samples);
-  }
-};
-
-struct digest_item {
-  uint32_t entry = 0; ///< In the source's catalog.
-  uint32_t form = 0;
-
-  static void fields(auto& self, auto& visit) { visit(self.entry, self.form); }
-};
-
-/// Asks for digests of a leased version. A lease has one such request open at a time.
-struct ask_digests {
-  uint64_t ticket = 0;
-  std::vector<digest_form> forms;
-  std::vector<digest_item> items;
-  bool is_fresh = false; ///< Whether to read the memory again, even if another reader has asked.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.forms, self.items, self.is_fresh);
-  }
-};
-
-/// Tells the other ranks of a generator, through a publisher, how far this rank's pull has come.
-/// It is sent again whenever that changes. Releasing the ticket fails the pull for all of them.
-struct group_progress {
-  uint64_t ticket = 0;
-  std::string group;
-  int64_t rank = 0;
-  int64_t size = 0;
-  bool is_first = false;
-  int64_t version = no_version; ///< This rank can get no lower one.
-  bool is_filled = false;       ///< Whether it has all the bytes of that version.
-  bool starts_again = false;    ///< It leaves to plan anew, and the others should wait for it.
-
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.group, self.rank, self.size, self.is_first, self.version,
-          self.is_filled, self.starts_again);
-  }
-};
-
-using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
-                             ask_digests, group_progress, confirm_part>;
-
-// From the source.
+// From the source: answers, and the three messages `parked`, `ended` and `group_state`.
 
 /// What tells a reader whether one source's version dates from before another's restart.
 struct source_history {
@@ -185,7 +64,6 @@ struct parked {
 };
 
 struct grant {
-  uint64_t ticket = 0;
   int64_t version = 0;
   std::vector<int64_t> offered; ///< Rising.
   uint64_t catalog_id = 0;
@@ -195,12 +73,11 @@ struct grant {
   buffer_mask left_out;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.version, self.offered, self.catalog_id, self.memory_id, self.life,
-          self.left_out);
+    visit(self.version, self.offered, self.catalog_id, self.memory_id, self.life, self.left_out);
   }
 };
 
-/// A lease was refused or revoked.
+/// A lease was revoked, or a group has failed.
 struct ended {
   uint64_t ticket = 0;
   error reason;
@@ -208,41 +85,30 @@ struct ended {
   static void fields(auto& self, auto& visit) { visit(self.ticket, self.reason); }
 };
 
-using renewed = about_ticket<struct renewed_tag>;
-using confirmed = about_ticket<struct confirmed_tag>;
-using part_confirmed = about_ticket<struct part_confirmed_tag>;
-
 struct handles {
-  uint64_t ticket = 0;
   std::vector<std::string> encoded;
 
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.encoded); }
+  static void fields(auto& self, auto& visit) { visit(self.encoded); }
 };
 
 struct packed {
-  uint64_t ticket = 0;
-  uint32_t slot = 0;
   std::string ring; ///< Its handle.
 
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.slot, self.ring); }
+  static void fields(auto& self, auto& visit) { visit(self.ring); }
 };
 
 struct joined {
-  uint64_t ticket = 0;
   std::optional<publisher_handle> relay;
 
-  static void fields(auto& self, auto& visit) { visit(self.ticket, self.relay); }
+  static void fields(auto& self, auto& visit) { visit(self.relay); }
 };
 
 /// Both have an element for each item that was asked for.
 struct digests {
-  uint64_t ticket = 0;
   std::vector<digest> values;
   std::vector<int64_t> write_counts; ///< When the version was published; -1 with no counter.
 
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.values, self.write_counts);
-  }
+  static void fields(auto& self, auto& visit) { visit(self.values, self.write_counts); }
 };
 
 /// Where the ranks of a generator stand together. It is sent whenever that changes.
@@ -257,13 +123,191 @@ struct group_state {
   }
 };
 
-using reply = std::variant<description, parked, grant, ended, renewed, confirmed, handles, packed,
-                           joined, digests, group_state, part_confirmed>;
+// From the reader.
 
-std::string to_bytes(const request& message);
-std::string to_bytes(const reply& message);
-expected<request> parse_request(std::string_view bytes);
-expected<reply> parse_reply(std::string_view bytes);
+struct describe {
+  using reply = description;
+
+  static void fields(auto&, auto&) {}
+};
+
+enum class choice : uint8_t { exactly, newest_from, oldest_from };
+
+/// Asks for a lease, now or as soon as such a version is published.
+struct want {
+  using reply = grant;
+
+  uint64_t ticket = 0;
+  choice which = choice::newest_from;
+  int64_t version = 0;
+  int64_t held = no_version; ///< What the reader has from this source already.
+  std::string lineage;       ///< Only a relay with the same may answer.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.which, self.version, self.held, self.lineage);
+  }
+};
+
+/// It is answered for any ticket, and so also shows that the source runs.
+struct renew {
+  using reply = void;
+
+  uint64_t ticket = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket); }
+};
+
+struct release {
+  uint64_t ticket = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket); }
+};
+
+/// Ends a lease, and asks whether it has held until now.
+struct confirm {
+  using reply = void;
+
+  uint64_t ticket = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket); }
+};
+
+/// Asks whether a lease has held until now for these buffers. It goes on, and gives up its ring.
+struct confirm_part {
+  using reply = void;
+
+  uint64_t ticket = 0;
+  std::vector<uint32_t> buffers;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.buffers); }
+};
+
+struct ask_handles {
+  using reply = handles;
+
+  uint64_t ticket = 0;
+  std::vector<uint32_t> buffers;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.buffers); }
+};
+
+/// The reader must have finished with what the slot held before.
+struct pack {
+  using reply = packed;
+
+  uint64_t ticket = 0;
+  uint32_t slot = 0;
+  std::vector<pack_part> parts;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.slot, self.parts); }
+};
+
+/// Asks which earlier reader of the same bytes could serve them.
+struct join {
+  using reply = joined;
+
+  uint64_t ticket = 0;
+  std::string lineage;
+  int64_t version = 0;
+  std::optional<publisher_handle> own_relay; ///< If the reader will serve them in turn.
+  uint64_t failed_relay = 0;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.lineage, self.version, self.own_relay, self.failed_relay);
+  }
+};
+
+/// What the digests of many tensors have in common.
+struct digest_form {
+  box region; ///< In the whole tensor.
+  dtype type = dtype::u8;
+  int64_t samples = 0; ///< As in `digest_part`.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.region.offset, self.region.shape, self.type, self.samples);
+  }
+};
+
+struct digest_item {
+  uint32_t entry = 0; ///< In the source's catalog.
+  uint32_t form = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.entry, self.form); }
+};
+
+/// Asks for digests of a leased version. A lease has one such request open at a time.
+struct ask_digests {
+  using reply = digests;
+
+  uint64_t ticket = 0;
+  std::vector<digest_form> forms;
+  std::vector<digest_item> items;
+  bool is_fresh = false; ///< Whether to read the memory again, even if another reader has asked.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.forms, self.items, self.is_fresh);
+  }
+};
+
+/// Tells the other ranks of a generator, through a publisher, how far this rank's pull has come.
+/// It is sent again whenever that changes. Releasing the ticket fails the pull for all of them.
+struct group_progress {
+  uint64_t ticket = 0;
+  std::string group;
+  int64_t rank = 0;
+  int64_t size = 0;
+  bool is_first = false;
+  int64_t version = no_version; ///< This rank can get no lower one.
+  bool is_filled = false;       ///< Whether it has all the bytes of that version.
+  bool starts_again = false;    ///< It leaves to plan anew, and the others should wait for it.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.group, self.rank, self.size, self.is_first, self.version,
+          self.is_filled, self.starts_again);
+  }
+};
+
+using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
+                             ask_digests, group_progress, confirm_part>;
+
+using reply =
+    std::variant<description, parked, grant, ended, handles, packed, joined, digests, group_state>;
+
+// From an application's own actors, to a publisher or a subscriber.
+
+/// As `publisher::publish`, for weights that were captured and are ready.
+struct publish_version {
+  using reply = void;
+
+  int64_t version = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.version); }
+};
+
+struct retract_version {
+  using reply = void;
+
+  static void fields(auto&, auto&) {}
+};
+
+/// As `subscriber::pull`, or as `stage`, with the configured timeout.
+struct pull_version {
+  using reply = int64_t;
+
+  std::optional<int64_t> version;
+  bool is_staging = false;
+
+  static void fields(auto& self, auto& visit) { visit(self.version, self.is_staging); }
+};
+
+struct commit_stage {
+  using reply = int64_t;
+
+  static void fields(auto&, auto&) {}
+};
+
+using publisher_request = std::variant<publish_version, retract_version>;
+using subscriber_request = std::variant<pull_version, commit_stage>;
 
 /// Everything but the names.
 std::string encode_entries(const catalog& contents);
@@ -271,6 +315,6 @@ expected<catalog> decode_entries(std::string_view bytes,
                                  std::shared_ptr<const catalog::name_list> names);
 
 /// The name under which the source of that handle is found.
-std::string actor_name(const publisher_handle& lease_server);
+std::string actor_name(const publisher_handle& source);
 
 } // namespace shardwire::sync

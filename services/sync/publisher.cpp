@@ -1,13 +1,13 @@
 #include "shardwire/services/sync/publisher.hpp"
 
-#include "shardwire/services/host/actor_host.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
+#include "shardwire/services/host/service_host.hpp"
 #include "shardwire/services/sync/source/mapped_checkpoint.hpp"
 #include "shardwire/services/sync/source/publishing.hpp"
-#include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {
@@ -47,7 +47,7 @@ expected<void> check_options(publish_mode mode, const publisher_options& options
   return options.type ? check_narrowing(*options.type) : expected<void>{};
 }
 
-expected<sync::publishing::setup> setup_for(actor_host& host, publish_mode mode,
+expected<sync::publishing::setup> setup_for(service_host& host, publish_mode mode,
                                             const publisher_options& options) {
   const auto& configured = host.transfers().core().options;
   sync::publishing::setup setup{random_id(), mode, options};
@@ -62,37 +62,33 @@ expected<sync::publishing::setup> setup_for(actor_host& host, publish_mode mode,
 } // namespace
 
 struct publisher::state {
-  state(actor_host& host, sync::publishing::setup setup)
-      : handle{host.transfers().self(), setup.id, setup.options.name} {
+  static expected<std::shared_ptr<state>> start(service_host& host, sync::publishing::setup setup) {
+    auto made = std::make_shared<state>();
+    auto& handle = made->handle = {host.transfers().self(), setup.id, setup.options.name};
     setup.born = now();
     std::vector names{sync::actor_name(handle)};
     if (!handle.name.empty())
       names.push_back(sync::actor_name(publisher_handle::named(handle.owner, handle.name)));
-    actor = host.spawn(names, [setup = std::move(setup)](mailbox& box) {
-      return std::make_unique<sync::publishing>(box, setup);
-    });
+    SHARDWIRE_TRY(actor, host.spawn(names, [setup = std::move(setup)](service_actor& self) {
+      return std::make_unique<sync::publishing>(self, setup);
+    }));
+    made->actor = actor;
+    return made;
   }
 
-  ~state() { actor->stop(publisher_closed); }
-
-  future<void> add(sync::publishing::step next) const {
-    // Each step ends in bounded time, and only then may the tensors change.
-    next.result.on_cancel([](const error&) {});
-    auto result = next.result.get_future();
-    actor->post([next = std::move(next)](resident& self) mutable {
-      static_cast<sync::publishing&>(self).add(std::move(next));
-    });
-    return result;
+  ~state() {
+    if (actor)
+      actor->stop(publisher_closed);
   }
 
   publisher_handle handle;
   offer_options how;
   std::optional<weight_source> reader; ///< Empty if the weights were captured.
   catalog_ptr captured;
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
 };
 
-expected<publisher> publisher::make(actor_host& host, weight_source tensors, publish_mode mode,
+expected<publisher> publisher::make(service_host& host, weight_source tensors, publish_mode mode,
                                     const publisher_options& options) {
   SHARDWIRE_TRY(setup, setup_for(host, mode, options));
   offer_options how{options.replicated, mode == publish_mode::snapshot, options.type, options.wide,
@@ -101,7 +97,8 @@ expected<publisher> publisher::make(actor_host& host, weight_source tensors, pub
   setup.tensors = first;
   // The launcher's count of restarts tells more than a name that the user keeps through them.
   setup.run = {current_run(options.run).name, current_run().restarts};
-  auto made = std::make_shared<state>(host, std::move(setup));
+  setup.is_captured = std::holds_alternative<weights>(tensors);
+  SHARDWIRE_TRY(made, state::start(host, std::move(setup)));
   made->how = std::move(how);
   if (std::holds_alternative<weight_reader>(tensors))
     made->reader = std::move(tensors);
@@ -110,15 +107,16 @@ expected<publisher> publisher::make(actor_host& host, weight_source tensors, pub
   return publisher{std::move(made)};
 }
 
-expected<publisher> publisher::of_checkpoint(actor_host& host, const std::filesystem::path& path,
+expected<publisher> publisher::of_checkpoint(service_host& host, const std::filesystem::path& path,
                                              const publisher_options& options) {
   SHARDWIRE_TRY(setup, setup_for(host, publish_mode::zero_copy, options));
   SHARDWIRE_TRY(model, sync::mapped_checkpoint::open(path));
-  SHARDWIRE_TRY(memory, sync::expose_locally(host.transfers(), model.tensors));
+  SHARDWIRE_TRY(memory, expose_locally(host.transfers(), model.tensors));
   setup.run = options.run.empty() ? run_id{model.files->identity()} : current_run(options.run);
   setup.tensors = std::make_shared<weight_catalog>(std::move(model.tensors));
   setup.checkpoint = {.memory = std::move(memory), .files = std::move(model.files)};
-  return publisher{std::make_shared<state>(host, std::move(setup))};
+  SHARDWIRE_TRY(made, state::start(host, std::move(setup)));
+  return publisher{std::move(made)};
 }
 
 const publisher_handle& publisher::handle() const {
@@ -127,25 +125,34 @@ const publisher_handle& publisher::handle() const {
 
 future<void> publisher::publish(int64_t version, std::vector<std::string> unchanged,
                                 gpu_stream stream) const {
-  if (version < 0 || version == INT64_MAX)
-    return future<void>::of(
-        fail(errc::invalid_argument, "version {} is out of range; count from 0 or 1", version));
+  if (auto fine = sync::check_version_to_publish(version); !fine)
+    return future<void>::of(fine);
   auto tensors = state_->reader ? catalog_now(*state_->reader, state_->how) : state_->captured;
   if (!tensors)
     return future<void>::of(unexpected{tensors.error()});
   auto ready = work_queued_on(stream, (*tensors)->buffers);
-  return state_->add({{}, std::move(*tensors), version, std::move(unchanged), ready});
+  // Each step ends in bounded time, and only then may the tensors change.
+  return uncancellable(state_->actor->run<sync::publishing>(
+      [next = sync::publishing::step{std::move(*tensors), version, std::move(unchanged), ready}](
+          auto& self) mutable { return self.publish(std::move(next)); }));
 }
 
 future<void> publisher::retract() const {
-  return state_->add({});
+  return uncancellable(
+      state_->actor->run<sync::publishing>(std::mem_fn(&sync::publishing::retract)));
 }
 
 future<publisher_status> publisher::status() const {
-  promise<publisher_status> result;
-  state_->actor->post(
-      [result](resident& self) { result.set(static_cast<sync::publishing&>(self).status()); });
-  return result.get_future();
+  return state_->actor->run<sync::publishing>(
+      [](auto& self) { return future<publisher_status>::of(self.status()); });
+}
+
+service_ref& publisher::service() const {
+  return *state_->actor;
+}
+
+publisher_actor actor_of(const publisher& service) {
+  return caf::actor_cast<publisher_actor>(service.service().actor());
 }
 
 future<void> publisher::close() const {

@@ -5,14 +5,15 @@
 #include <memory>
 #include <variant>
 
+#include "shardwire/base/async/future.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/tensor/core/weights.hpp"
-#include "shardwire/base/async/future.hpp"
 #include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire {
 
-class actor_host;
+class service_host;
+class service_ref;
 
 enum class publish_mode : uint8_t {
   zero_copy, ///< Readers read the tensors themselves, so `retract` before changing them.
@@ -74,15 +75,18 @@ public:
   /// Fails what is pending and every reader, and makes the handle stale.
   future<void> close() const;
 
+  /// For `actor_of` in "shardwire/services/messages.hpp".
+  service_ref& service() const;
+
 private:
   friend class runtime_ref;
   struct state;
 
   explicit publisher(std::shared_ptr<state> made) : state_(std::move(made)) {}
 
-  static expected<publisher> make(actor_host& host, weight_source tensors, publish_mode mode,
+  static expected<publisher> make(service_host& host, weight_source tensors, publish_mode mode,
                                   const publisher_options& options);
-  static expected<publisher> of_checkpoint(actor_host& host, const std::filesystem::path& path,
+  static expected<publisher> of_checkpoint(service_host& host, const std::filesystem::path& path,
                                            const publisher_options& options);
 
   std::shared_ptr<state> state_;

@@ -1,20 +1,17 @@
 #include "shardwire/services/sync/subscriber.hpp"
 
-#include "shardwire/services/host/actor_host.hpp"
-#include "shardwire/services/sync/reader/subscribing.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
+#include "shardwire/services/host/service_host.hpp"
+#include "shardwire/services/sync/listing.hpp"
+#include "shardwire/services/sync/reader/subscribing.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/net/auth/token.hpp"
 
 namespace shardwire {
 namespace {
 
 const error subscriber_closed{errc::cancelled, "the subscriber was closed"};
-
-sync::subscribing& as_subscriber(resident& self) {
-  return static_cast<sync::subscribing&>(self);
-}
 
 } // namespace
 
@@ -22,43 +19,28 @@ struct subscriber::state {
   ~state() { actor->stop(subscriber_closed); }
 
   sync::time_limit limit(std::optional<duration> timeout) const {
-    auto chosen = bounded_wait(timeout.value_or(default_timeout));
-    return {chosen, now() + chosen};
+    return sync::time_limit::of(bounded_wait(timeout.value_or(default_timeout)));
   }
 
-  future<int64_t> add(sync::subscribing::call next) {
-    next.number = ++last_call;
-    next.result.on_cancel([bell = actor, number = next.number](const error& reason) {
-      bell->post([=](resident& self) { as_subscriber(self).cancel(number, reason); });
+  template <class Start>
+  auto run(Start start) const {
+    return actor->run<sync::subscribing>(std::move(start));
+  }
+
+  future<int64_t> fetch(sync::pull_version asked, std::optional<duration> timeout,
+                        gpu_stream stream) const {
+    return run([asked, until = limit(timeout), ready = work_queued_on(stream, homes)](auto& self) {
+      return self.pull(asked, until, ready);
     });
-    auto result = next.result.get_future();
-    actor->post([next = std::move(next)](resident& self) mutable {
-      as_subscriber(self).add(std::move(next));
-    });
-    return result;
   }
 
-  future<int64_t> fetch(bool is_staging, std::optional<int64_t> version,
-                        std::optional<duration> timeout, gpu_stream stream) {
-    if (auto checked = sync::check_version(version); !checked)
-      return future<int64_t>::of(unexpected{checked.error()});
-    auto until = limit(timeout);
-    return add({.limit = until,
-                .start =
-                    [=](sync::subscriber_state& own, promise<int64_t> result) {
-                      return make_fetch(own, std::move(result), is_staging, version, until);
-                    },
-                .ready = work_queued_on(stream, homes)});
-  }
-
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
   std::shared_ptr<sync::shared_status> board;
   std::vector<device_context> homes;
   duration default_timeout{};
-  std::atomic<uint64_t> last_call = 0;
 };
 
-expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_handle> sources,
+expected<subscriber> subscriber::make(service_host& host, std::vector<publisher_handle> sources,
                                       const weights& live, subscriber_options options) {
   const auto& configured = host.transfers().core().options;
   SHARDWIRE_CHECK(sync::check_sources(sources));
@@ -74,13 +56,15 @@ expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_ha
   auto board = std::make_shared<sync::shared_status>();
   auto setup = std::make_shared<sync::subscriber_state::setup>(sync::subscriber_state::setup{
       std::move(wanted), std::move(options), sizes, random_id(), board, homes});
+  SHARDWIRE_TRY(actor, host.spawn({sync::actor_name({{}, setup->id})},
+                                  [setup, sources = std::move(sources)](service_actor& self) {
+                                    auto made = std::make_unique<sync::subscribing>(
+                                        self, std::move(*setup));
+                                    made->own.sources.assign(sources);
+                                    return made;
+                                  }));
   auto made = std::make_shared<state>();
-  made->actor = host.spawn(
-      {sync::actor_name({{}, setup->id})}, [setup, sources = std::move(sources)](mailbox& box) {
-        auto self = std::make_unique<sync::subscribing>(box, std::move(*setup));
-        self->set_sources(sources);
-        return self;
-      });
+  made->actor = actor;
   made->homes = homes;
   made->board = std::move(board);
   made->default_timeout = configured.timeout;
@@ -89,50 +73,45 @@ expected<subscriber> subscriber::make(actor_host& host, std::vector<publisher_ha
 
 future<int64_t> subscriber::pull(std::optional<int64_t> version, std::optional<duration> timeout,
                                  gpu_stream stream) const {
-  return state_->fetch(false, version, timeout, stream);
+  return state_->fetch({version, false}, timeout, stream);
 }
 
 future<int64_t> subscriber::stage(std::optional<int64_t> version,
                                   std::optional<duration> timeout) const {
-  return state_->fetch(true, version, timeout, gpu_stream::none());
+  return state_->fetch({version, true}, timeout, gpu_stream::none());
 }
 
 future<int64_t> subscriber::commit(gpu_stream stream) const {
-  auto ready = work_queued_on(stream, state_->homes);
-  return state_->add({.limit = ready.done() ? std::nullopt : std::optional{state_->limit({})},
-                      .start = sync::make_commit,
-                      .ready = ready});
+  return state_->run(
+      [ready = work_queued_on(stream, state_->homes)](auto& self) { return self.commit(ready); });
 }
 
 future<int64_t> subscriber::verify(std::optional<duration> timeout, gpu_stream stream) const {
-  auto until = state_->limit(timeout);
-  auto start = [until](sync::subscriber_state& own, promise<int64_t> result) {
-    return make_verification(own, std::move(result), until);
-  };
-  return state_->add(
-      {.limit = until, .start = start, .ready = work_queued_on(stream, state_->homes)});
+  return state_->run([until = state_->limit(timeout),
+                      ready = work_queued_on(stream, state_->homes)](sync::subscribing& self) {
+    return self.in_turn(until, ready,
+                        [&self, until] { return within(until, sync::verify(self.own)); });
+  });
 }
 
 future<int64_t> subscriber::available(std::optional<int64_t> newer_than,
                                       std::optional<duration> timeout) const {
   auto lowest = std::clamp<int64_t>(newer_than.value_or(-1), -1, INT64_MAX - 1) + 1;
-  auto until = state_->limit(timeout);
-  return state_->add(
-      {.takes_turns = false, .start = [=](sync::subscriber_state& own, promise<int64_t> result) {
-         return make_lookout(own, std::move(result), lowest, until, !timeout);
-       }});
+  return state_->run([=, until = state_->limit(timeout)](sync::subscribing& self) {
+    return timeout ? within(until, await_version(self.own, lowest, std::nullopt))
+                   : await_version(self.own, lowest, until.timeout);
+  });
 }
 
 future<std::vector<offered_tensor>> subscriber::list_offered(
     std::optional<duration> timeout) const {
-  auto found = std::make_shared<std::vector<offered_tensor>>();
-  auto start = [found, until = state_->limit(timeout)](sync::subscriber_state& own,
-                                                       promise<int64_t> result) {
-    return make_inventory(own, std::move(result), found, until);
-  };
-  return state_->add({.takes_turns = false, .start = start}).then([found, kept = state_](int64_t) {
-    return expected<std::vector<offered_tensor>>{std::move(*found)};
+  auto listed = state_->run([until = state_->limit(timeout)](sync::subscribing& self) {
+    return within(until, self.own.sources.current()).then([](const auto& plan) {
+      return expected<std::vector<offered_tensor>>{sync::tensors_in(catalogs_of(plan->listed))};
+    });
   });
+  listed.on_done([kept = state_](const auto&) {});
+  return listed;
 }
 
 std::optional<int64_t> subscriber::version() const {
@@ -147,19 +126,29 @@ pull_report subscriber::last_pull() const {
 
 expected<void> subscriber::set_sources(std::vector<publisher_handle> sources) const {
   SHARDWIRE_CHECK(sync::check_sources(sources));
-  state_->actor->post(
-      [sources = std::move(sources)](resident& self) { as_subscriber(self).set_sources(sources); });
+  state_->actor->visit<sync::subscribing>(
+      [sources = std::move(sources)](auto& self) { self.own.sources.assign(sources); });
   return {};
 }
 
 void subscriber::rule_out_restarts() const {
-  state_->actor->post([](resident& self) { as_subscriber(self).rule_out_restarts(); });
+  state_->actor->visit<sync::subscribing>(
+      [](auto& self) { self.own.last_combined.can_restart = false; });
 }
 
 future<void> subscriber::invalidate() const {
-  return state_->add({.start = sync::make_invalidation}).then([](int64_t) {
-    return expected<void>{};
+  return state_->run([](sync::subscribing& self) {
+    return self.in_turn({}, future<void>::of({}),
+                        [&self] { return uncancellable(sync::invalidate(self.own)); });
   });
+}
+
+service_ref& subscriber::service() const {
+  return *state_->actor;
+}
+
+subscriber_actor actor_of(const subscriber& service) {
+  return caf::actor_cast<subscriber_actor>(service.service().actor());
 }
 
 future<void> subscriber::close() const {

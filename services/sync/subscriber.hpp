@@ -3,15 +3,16 @@
 #include <functional>
 #include <memory>
 
+#include "shardwire/base/async/future.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/tensor/core/weights.hpp"
-#include "shardwire/transport/engine/counters.hpp"
-#include "shardwire/base/async/future.hpp"
 #include "shardwire/transport/device/gpu.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 
 namespace shardwire {
 
-class actor_host;
+class service_host;
+class service_ref;
 
 namespace tables {
 class migration;
@@ -114,6 +115,9 @@ public:
   /// Fails what is pending.
   future<void> close() const;
 
+  /// For `actor_of` in "shardwire/services/messages.hpp".
+  service_ref& service() const;
+
 private:
   friend class runtime_ref;
   friend class tables::migration;
@@ -121,7 +125,7 @@ private:
 
   explicit subscriber(std::shared_ptr<state> made) : state_(std::move(made)) {}
 
-  static expected<subscriber> make(actor_host& host, std::vector<publisher_handle> sources,
+  static expected<subscriber> make(service_host& host, std::vector<publisher_handle> sources,
                                    const weights& live, subscriber_options options);
 
   future<std::vector<offered_tensor>> list_offered(std::optional<duration> timeout) const;

@@ -1,8 +1,8 @@
 #include "shardwire/services/sync/weight_stream.hpp"
 
-#include "shardwire/services/host/actor_host.hpp"
-#include "shardwire/services/sync/reader/streaming.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/host/service_host.hpp"
+#include "shardwire/services/sync/reader/streaming.hpp"
 #include "shardwire/tensor/limits.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
@@ -12,7 +12,7 @@ namespace {
 const error stream_closed{errc::cancelled,
                           "the stream was closed before its last tensor; open another"};
 
-std::function<void(const error&)> stopper_of(const std::shared_ptr<resident_ref>& actor) {
+std::function<void(const error&)> stopper_of(const std::shared_ptr<service_ref>& actor) {
   return [actor](const error& reason) { actor->stop(reason); };
 }
 
@@ -21,11 +21,11 @@ std::function<void(const error&)> stopper_of(const std::shared_ptr<resident_ref>
 struct weight_stream::state {
   ~state() { actor->stop(stream_closed); }
 
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
   std::shared_ptr<sync::stream_queue> queue;
 };
 
-expected<future<weight_stream>> weight_stream::open(actor_host& host,
+expected<future<weight_stream>> weight_stream::open(service_host& host,
                                                     std::vector<publisher_handle> sources,
                                                     stream_options options) {
   const auto& configured = host.transfers().core().options;
@@ -33,29 +33,29 @@ expected<future<weight_stream>> weight_stream::open(actor_host& host,
   SHARDWIRE_CHECK(sync::check_version(options.version));
   SHARDWIRE_CHECK(check_tensor_count(options.parts ? options.parts->size() : 0));
   SHARDWIRE_TRY(sizes, staging_plan::within(configured.staging_budget));
-  SHARDWIRE_CHECK(device_context::of(options.device));
+  SHARDWIRE_TRY(home, device_context::of(options.device));
   auto timeout = bounded_wait(options.timeout.value_or(configured.timeout));
   auto queue = std::make_shared<sync::stream_queue>(configured.staging_budget -
                                                     sizes.landing_slots * sizes.slot_bytes);
-  promise<int64_t> opened;
   auto setup = std::make_shared<sync::streaming::setup>(sync::streaming::setup{
-      std::move(sources), std::move(options), sizes, {timeout, now() + timeout}, queue, opened});
+      std::move(sources), std::move(options), home, sizes, sync::time_limit::of(timeout), queue});
+  SHARDWIRE_TRY(actor, host.spawn({}, [setup](service_actor& self) {
+    return std::make_unique<sync::streaming>(self, std::move(*setup));
+  }));
   auto made = std::make_shared<state>();
   made->queue = queue;
-  made->actor = host.spawn({}, [setup](mailbox& box) {
-    return std::make_unique<sync::streaming>(box, std::move(*setup));
-  });
-  opened.on_cancel(stopper_of(made->actor));
-  return opened.get_future().then([made](int64_t version) {
-    return expected<weight_stream>{weight_stream{made, version}};
-  });
+  made->actor = actor;
+  return actor->run<sync::streaming>(std::mem_fn(&sync::streaming::open))
+      .then([made](int64_t version) {
+        return expected<weight_stream>{weight_stream{made, version}};
+      });
 }
 
 future<std::optional<streamed_tensor>> weight_stream::next() const {
   sync::stream_queue::taker result;
   result.on_cancel(stopper_of(state_->actor));
   if (state_->queue->take(result))
-    state_->actor->post([](resident&) {});
+    state_->actor->visit<sync::streaming>(std::mem_fn(&sync::streaming::note_room));
   return result.get_future();
 }
 

@@ -54,7 +54,7 @@ private:
   weight_stream(std::shared_ptr<state> made, int64_t version)
       : state_(std::move(made)), version_(version) {}
 
-  static expected<future<weight_stream>> open(actor_host& host,
+  static expected<future<weight_stream>> open(service_host& host,
                                               std::vector<publisher_handle> sources,
                                               stream_options options);
 

@@ -2,8 +2,8 @@
 
 // One reshard's proposals and votes, as one rank knows them.
 
-#include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/services/sync/publisher_handle.hpp"
 
 namespace shardwire::tables {
 

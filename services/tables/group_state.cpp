@@ -3,6 +3,8 @@
 #include <set>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/host/service_client.hpp"
+#include "shardwire/services/messages.hpp"
 
 namespace shardwire::tables {
 namespace {
@@ -14,106 +16,125 @@ using namespace std::chrono_literals;
 constexpr auto gossip_delay = 100ms;
 constexpr duration longest_pause = 30s;
 
-class delegate final : public resident, line_listener {
+/// Passes votes between one rank and the others. Each rank is a client of every other: it sends its
+/// news there, and gets from there what it may have missed.
+class vote_exchange final : public service {
 public:
-  delegate(mailbox& box, std::shared_ptr<group_state> shared) : box_(box), all_(std::move(shared)) {
+  vote_exchange(service_actor& self, std::shared_ptr<group_state> shared)
+      : self_(self), all_(std::move(shared)) {
     std::lock_guard lock{all_->mutex};
-    all_->transfers = &box.transfers();
-    all_->wake = box.waker();
+    all_->transfers = &self.transfers();
+    all_->wake = [this, home = executor::current()->share()] { home->post([this] { advance(); }); };
     all_->wake(); // It may have been connected already.
   }
 
-  line_listener& door() override { return *this; }
-
-  void receive(line_id line, std::string_view bytes) override {
-    if (!decode(bytes, unread_.emplace_back(line, vote_message{}).second))
-      unread_.pop_back();
+  caf::message_handler handlers() override {
+    return self_.serve<std::variant<vote_message>>(*this);
   }
 
-  void lose(line_id line, const error&) override {
-    std::lock_guard lock{all_->mutex};
-    for (size_t rank = 0; rank < peers_.size(); ++rank) {
-      auto& one = peers_[rank];
-      if (one.line != line)
-        continue;
-      one = {0, now() + one.pause, std::min(2 * one.pause, longest_pause)};
-      if (!all_->lost[rank])
-        for (const auto& [round, votes] : all_->ballots)
-          all_->news.try_emplace(round);
-      all_->lost[rank] = true;
-    }
+  void handle(client_id client, vote_message news) {
+    unread_.emplace_back(client, std::move(news));
+    advance();
   }
 
-  void advance() override {
-    std::lock_guard lock{all_->mutex};
-    if (!all_->ranks.empty()) {
-      dial_all();
-      for (auto& [line, news] : std::exchange(unread_, {}))
-        hear(line, std::move(news));
-      send_news();
-    }
-    all_->changed.notify_all();
-  }
-
-  void add_figures(sync_figures&) const override {}
-
-  void stop(const error& reason) override {
+  future<void> stop(const error& reason) override {
     std::lock_guard lock{all_->mutex};
     all_->closed = reason;
-  }
-
-  bool is_quiet() const override {
-    std::lock_guard lock{all_->mutex};
-    return !all_->is_busy && all_->news.empty();
+    all_->wake();
+    return quiet_.get_future();
   }
 
 private:
   struct peer {
-    line_id line = 0;
+    std::unique_ptr<service_client> client;
     moment next_try;
     duration pause = 250ms;
   };
 
+  void advance() {
+    std::lock_guard lock{all_->mutex};
+    next_due_ = moment::max();
+    if (!all_->ranks.empty()) {
+      dial_all();
+      for (auto& [client, news] : std::exchange(unread_, {}))
+        hear(client, std::move(news));
+      send_news();
+    }
+    alarm_ = next_due_ == moment::max()
+                 ? timer{}
+                 : timer{*executor::current(), next_due_ - now(), all_->wake};
+    all_->changed.notify_all();
+    if (all_->closed && !all_->is_busy && all_->news.empty())
+      quiet_.set({});
+  }
+
+  bool is_due(moment when) {
+    if (now() >= when)
+      return true;
+    next_due_ = std::min(next_due_, when);
+    return false;
+  }
+
+  void lose_rank(size_t rank) {
+    auto& one = peers_[rank];
+    one = {nullptr, now() + one.pause, std::min(2 * one.pause, longest_pause)};
+    std::lock_guard lock{all_->mutex};
+    if (!all_->lost[rank])
+      for (const auto& [round, votes] : all_->ballots)
+        all_->news.try_emplace(round);
+    all_->lost[rank] = true;
+    all_->wake();
+  }
+
   void dial_all() {
     peers_.resize(all_->ranks.size());
     bool at_once = std::exchange(all_->should_redial, false);
+    auto receive = [this](const caf::message& news) {
+      if (news.match_elements<vote_message>())
+        handle(0, news.get_as<vote_message>(0));
+    };
     for (size_t rank = 0; rank < peers_.size(); ++rank) {
       const auto& other = all_->ranks[rank];
       auto& one = peers_[rank];
-      if (other.id == all_->own.id || one.line != 0 || !(at_once || box_.is_due(one.next_try)))
+      if (other.id == all_->own.id || one.client || !(at_once || is_due(one.next_try)))
         continue;
       rank_by_id_[other.id] = rank;
-      one.line = box_.dial(other.owner, actor_name(other.id), *this);
-      box_.send(one.line, encode(vote_message{all_->own.id}));
-      tell_all(one.line);
+      one.client = std::make_unique<service_client>(
+          self_, other.owner, actor_name(other.id),
+          service_client::handlers{receive, [this, rank](error&) { lose_rank(rank); }});
+      for (auto& news : all_news())
+        one.client->send(std::move(news));
     }
   }
 
-  std::string vote_message_of(round_id round, bool with_proposal) const {
+  vote_message vote_message_of(round_id round, bool with_proposal) const {
     auto news = all_->ballots.at(round).tell(with_proposal);
     news.sender = all_->own.id;
     news.round = round;
     news.lost = all_->lost;
-    return encode(news);
+    return news;
   }
 
-  /// For a rank that may have missed something.
-  void tell_all(line_id line) {
+  /// A greeting, and all that this rank knows, for one that may have missed something.
+  std::vector<vote_message> all_news() const {
+    std::vector<vote_message> all{{all_->own.id}};
     for (const auto& [round, votes] : all_->ballots)
-      box_.send(line, vote_message_of(round, true));
+      all.push_back(vote_message_of(round, true));
+    return all;
   }
 
-  void hear(line_id line, vote_message news) {
+  /// `client` is 0 for what has come back on this rank's own connection.
+  void hear(client_id client, vote_message news) {
     auto sender = rank_by_id_.find(news.sender);
     if (sender == rank_by_id_.end())
       return;
     auto rank = sender->second;
-    if (line == peers_[rank].line) {
+    if (client == 0 && peers_[rank].client) {
       all_->lost[rank] = false;
       peers_[rank].pause = peer{}.pause;
     } else if (!news.round) {
-      box_.send(line, encode(vote_message{all_->own.id}));
-      tell_all(line);
+      for (auto& known : all_news())
+        self_.notify(client, std::move(known));
     }
     if (!news.round || *news.round < all_->first_round)
       return;
@@ -132,26 +153,30 @@ private:
   }
 
   void send_news() {
-    if (!gossip_.empty() && box_.is_due(gossip_time_))
+    if (!gossip_.empty() && is_due(gossip_time_))
       for (auto round : std::exchange(gossip_, {}))
         all_->news.try_emplace(round);
     for (auto [round, with_proposal] : std::exchange(all_->news, {})) {
       gossip_.erase(round);
       if (!all_->ballots.contains(round))
         continue;
-      auto bytes = vote_message_of(round, with_proposal);
+      auto news = vote_message_of(round, with_proposal);
       for (const auto& one : peers_)
-        box_.send(one.line, bytes);
+        if (one.client)
+          one.client->send(news);
     }
   }
 
-  mailbox& box_;
+  service_actor& self_;
   std::shared_ptr<group_state> all_;
   std::vector<peer> peers_;
   std::map<uint64_t, size_t> rank_by_id_;
-  std::vector<std::pair<line_id, vote_message>> unread_;
+  std::vector<std::pair<client_id, vote_message>> unread_;
   std::set<round_id> gossip_;
   moment gossip_time_;
+  moment next_due_;
+  timer alarm_;
+  promise<void> quiet_;
 };
 
 } // namespace
@@ -165,8 +190,9 @@ error group_state::loss_of(size_t rank) const {
           to_string(ranks[rank].owner)};
 }
 
-std::unique_ptr<resident> group_state::seat(mailbox& box, std::shared_ptr<group_state> shared) {
-  return std::make_unique<delegate>(box, std::move(shared));
+std::unique_ptr<service> group_state::make_service(service_actor& self,
+                                                   std::shared_ptr<group_state> shared) {
+  return std::make_unique<vote_exchange>(self, std::move(shared));
 }
 
 } // namespace shardwire::tables

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardwire/services/host/mailbox.hpp"
 #include "shardwire/actors/table_set.hpp"
+#include "shardwire/services/host/service.hpp"
 #include "shardwire/services/tables/round_counter.hpp"
 
 namespace shardwire::tables {
@@ -23,8 +23,9 @@ struct group_state {
 
   error loss_of(size_t rank) const;
 
-  /// The actor, which stays until `is_busy` is false.
-  static std::unique_ptr<resident> seat(mailbox& box, std::shared_ptr<group_state> shared);
+  /// The rank's service, which stays until `is_busy` is false.
+  static std::unique_ptr<service> make_service(service_actor& self,
+                                               std::shared_ptr<group_state> shared);
 
   std::mutex mutex;
   std::condition_variable changed;

@@ -1,8 +1,8 @@
 #include "shardwire/services/tables/migration.hpp"
 
+#include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
-#include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire::tables {

@@ -1,9 +1,9 @@
 #include "shardwire/services/tables/resharder.hpp"
 
-#include "shardwire/base/fail.hpp"
-#include "shardwire/transport/device/device_context.hpp"
-#include "shardwire/net/auth/token.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/device/device_context.hpp"
 
 namespace shardwire::tables {
 namespace {

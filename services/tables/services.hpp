@@ -1,8 +1,8 @@
 #pragma once
 
+#include "shardwire/services/host/service.hpp"
 #include "shardwire/services/sync/publisher.hpp"
 #include "shardwire/services/sync/subscriber.hpp"
-#include "shardwire/services/host/actor_host.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 
 namespace shardwire::tables {
@@ -11,7 +11,7 @@ namespace shardwire::tables {
 struct services {
   peer_id self;
   duration timeout{};
-  std::function<expected<std::shared_ptr<resident_ref>>(const std::string&, actor_host::maker)>
+  std::function<expected<std::shared_ptr<service_ref>>(const std::string&, service_actor::maker)>
       spawn;
   std::function<expected<publisher>(const weights&, const publisher_options&)> make_publisher;
   std::function<expected<subscriber>(std::vector<publisher_handle>, const weights&,

@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 
 namespace shardwire::tables {
@@ -149,9 +149,8 @@ expected<pinned_memory> shard_storage::host_block(int64_t bytes) {
   auto size = std::max(bytes, std::min(bytes + bytes / 8, budget_));
   auto home = room->home();
   SHARDWIRE_TRY(block, !home.is_host() ? home.allocate_on_host(size).get(wire_.timeout)
-                                       : allocate_to_fill(size).map([](const view& host) {
-                                           return pinned_memory{host};
-                                         }));
+                                       : allocate_to_fill(size).map(
+                                             [](const view& host) { return pinned_memory{host}; }));
   return host_block_ = block;
 }
 
@@ -173,7 +172,7 @@ expected<int64_t> shard_storage::offload(const std::vector<kept_tensor*>& chosen
     const auto& dense = tensor->memory.geometry;
     auto copy = dense_at(block.host, position, dense.type, dense.shape);
     auto copied = home.is_host() ? wire_.convert(tensor->memory, copy)
- : home.copy_to_host(tensor->memory, block, position);
+                                 : home.copy_to_host(tensor->memory, block, position);
     SHARDWIRE_CHECK(copied.get(wire_.timeout));
     position += aligned_for_any_dtype(dense.bytes());
     *tensor = {std::move(copy), true};

@@ -2,11 +2,11 @@
 
 #include <thread>
 
-#include "shardwire/services/tables/resharder.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/tables/resharder.hpp"
 #include "shardwire/transport/device/background_digest.hpp"
 #include "shardwire/transport/device/device_context.hpp"
-#include "shardwire/base/encoding/sealed.hpp"
 
 namespace shardwire {
 namespace {
@@ -16,12 +16,12 @@ constexpr sealed_format tables_format{"SWT", 1, "handle of tables"};
 const error tables_closed{errc::cancelled, "the tables were closed"};
 
 /// In the actor, which holds the engine. It fails once that has ended.
-future<digest> digest_through(resident_ref& actor, const std::shared_ptr<tables::group_state>& seat,
+future<digest> digest_through(service_ref& actor, const std::shared_ptr<tables::group_state>& group,
                               digest_part part) {
   promise<digest> result;
   part.memory = with_deferred_release(std::move(part.memory));
-  actor.post([seat, result, parts = std::make_shared<std::vector<digest_part>>(1, part)](auto&) {
-    digest_in_background(*seat->transfers, parts).on_done([result](const auto& sums) {
+  actor.post([group, result, parts = std::make_shared<std::vector<digest_part>>(1, part)] {
+    digest_in_background(*group->transfers, parts).on_done([result](const auto& sums) {
       result.set(sums.map([](const std::vector<digest>& all) { return all.front(); }));
     });
   });
@@ -85,7 +85,7 @@ struct table_set::state : std::enable_shared_from_this<state> {
   }
 
   std::unique_ptr<tables::resharder> rank;
-  std::shared_ptr<resident_ref> actor;
+  std::shared_ptr<service_ref> actor;
 };
 
 expected<table_set> table_set::make(tables::services wire, std::vector<embedding_table> all,
@@ -95,16 +95,17 @@ expected<table_set> table_set::make(tables::services wire, std::vector<embedding
                 options.rank, options.budget);
   SHARDWIRE_TRY(checked, check_tables(std::move(all)));
   SHARDWIRE_TRY(layout, lay_out(checked, plan));
-  SHARDWIRE_TRY(home, device_context::of(options.gpu ? device{device_kind::cuda, *options.gpu} : device{}));
+  SHARDWIRE_TRY(
+      home, device_context::of(options.gpu ? device{device_kind::cuda, *options.gpu} : device{}));
   auto made = std::make_shared<state>();
   made->rank = std::make_unique<tables::resharder>(std::move(wire), std::move(checked),
                                                    std::move(layout), std::move(options), home);
   SHARDWIRE_CHECK(made->rank->fill());
   auto others = made->rank->others;
-  SHARDWIRE_TRY(actor,
-                made->rank->wire.spawn(tables::actor_name(others->own.id), [others](mailbox& box) {
-                  return tables::group_state::seat(box, others);
-                }));
+  SHARDWIRE_TRY(actor, made->rank->wire.spawn(
+                           tables::actor_name(others->own.id), [others](service_actor& self) {
+                             return tables::group_state::make_service(self, others);
+                           }));
   made->actor = actor;
   made->rank->wire.digest_of = [actor, others](const digest_part& part) {
     return digest_through(*actor, others, part);

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/tensor/core/dtype.hpp"
 #include "shardwire/base/error.hpp"
+#include "shardwire/tensor/core/dtype.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #include "shardwire/tensor/families/model_config.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,13 +4,13 @@
 #include <map>
 #include <set>
 
+#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/config_json.hpp"
 #include "shardwire/tensor/io/model_files.hpp"
 #include "shardwire/tensor/io/rank_folder.hpp"
-#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/limits.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

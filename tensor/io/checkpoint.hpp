@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "shardwire/tensor/io/safetensors.hpp"
 #include "shardwire/base/encoding/json.hpp"
+#include "shardwire/tensor/io/safetensors.hpp"
 #include "shardwire/tensor/layout/placement.hpp"
 
 namespace shardwire {

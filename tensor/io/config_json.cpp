@@ -5,8 +5,8 @@
 #include <charconv>
 #include <limits>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/json_text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

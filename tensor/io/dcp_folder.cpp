@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <set>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/missing_ranks.hpp"
 #include "shardwire/tensor/io/rank_folder.hpp"
 #include "shardwire/tensor/io/stored_pieces.hpp"
 #include "shardwire/tensor/limits.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

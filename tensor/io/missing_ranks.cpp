@@ -7,10 +7,10 @@
 
 #include <fmt/core.h>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/layout/layout_report.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

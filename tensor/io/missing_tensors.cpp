@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <set>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/layout/layout_report.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

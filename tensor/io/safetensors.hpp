@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/tensor/core/box.hpp"
 #include "shardwire/tensor/core/view.hpp"
-#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 

@@ -5,9 +5,9 @@
 #include <bit>
 #include <cstring>
 
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/safetensors.hpp"
-#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/tensor/limits.hpp"
 

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
+#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/safetensors.hpp"
-#include "shardwire/base/encoding/json.hpp"
 #include "shardwire/tensor/kernels/copy.hpp"
 
 namespace shardwire {

@@ -1,11 +1,11 @@
 #include "shardwire/tensor/layout/layout.hpp"
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/layout/layout_rules.hpp"
 #include "shardwire/tensor/local_tensors.hpp"
 #include "shardwire/tensor/quantised/quantised_layout.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/families/model_parts.hpp"
 #include "shardwire/tensor/layout/layout_file.hpp"
 #include "shardwire/tensor/layout/layout_rules.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <set>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/families/parallelism.hpp"
 #include "shardwire/tensor/layout/layout_rules.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "shardwire/tensor/families/parallelism.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/tensor/families/parallelism.hpp"
 
 namespace shardwire {
 namespace {

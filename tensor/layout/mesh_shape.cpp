@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 

@@ -48,6 +48,8 @@ struct read_plan {
                           const catalog& wanted) const;
 };
 
+catalog catalog_of(const manifest& bindings);
+
 /// `make_plan` for catalogs. Its time grows with the number of entries and reads, and its geometry
 /// only with the number of different forms.
 expected<read_plan> plan_reads(std::span<const catalog* const> sources, const catalog& wanted,

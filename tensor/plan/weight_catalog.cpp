@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <set>
 
-#include "shardwire/tensor/core/aliasing.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/core/aliasing.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/limits.hpp"
 #include "shardwire/tensor/plan/coverage.hpp"
 #include "shardwire/tensor/planner.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

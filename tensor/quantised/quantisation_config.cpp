@@ -1,9 +1,9 @@
 #include "shardwire/tensor/quantised/quantisation_config.hpp"
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/io/config_json.hpp"
 #include "shardwire/tensor/io/model_files.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

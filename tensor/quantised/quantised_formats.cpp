@@ -5,10 +5,10 @@
 #include <cstring>
 #include <numeric>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/quantised/quantisation_config.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire {
 namespace {

@@ -244,6 +244,8 @@ TEST(runtime, a_buffer_is_dropped_with_its_last_copy) {
   auto exposed = must(own.wire->expose(must(view::allocate(dtype::u8, {4}))).get());
   auto weights = exposed.handle();
   exposed = {};
+  // The registration actor has a copy until it has finished with the request.
+  must(own.wire->release_idle_registrations());
   EXPECT_TRUE(fails_with(own.wire->read(weights, must(view::allocate(dtype::u8, {4}))).get(),
                          errc::stale_handle));
 }

@@ -111,6 +111,10 @@ def test_a_report_that_cannot_be_written_is_a_failure(llama):
     assert result.returncode == 1
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Job:
     """A reshard that repeats for a long time, caught once bytes are moving."""
 
@@ -139,15 +143,18 @@ class Job:
         wait_until(lambda: all(state_of(pid) == "Z" for pid in self.ranks.values()), seconds=5)
 
     def find_ranks(self):
+        """They are the children of the launcher's keeper."""
+        names = ["source 0", "source 1", "destination 0", "destination 1", "destination 2"]
         ranks = {}
         for entry in Path("/proc").glob("[0-9]*"):
             try:
-                parent = (entry / "stat").read_text().rpartition(")")[2].split()[1]
                 words = (entry / "cmdline").read_text().split("\0")
+                if words[1:2] == ["rank"] and parent_of(parent_of(entry.name)) == self.process.pid:
+                    variables = (entry / "environ").read_bytes()
+                    number = variables.split(b"\0SHARDWIRE_RANK=")[1].partition(b"\0")[0]
+                    ranks[names[int(number)]] = int(entry.name)
             except OSError:
                 continue
-            if parent == str(self.process.pid) and words[1:2] == ["rank"]:
-                ranks[" ".join(words[2:4])] = int(entry.name)
         return ranks
 
     def last_words(self, status, seconds=20):

@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include "cuda/fixture.hpp"
-#include "shardwire/runtime/process_group.hpp"
 #include "services/sync/remap_scenario.hpp"
+#include "shardwire/runtime/process_group.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

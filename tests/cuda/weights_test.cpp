@@ -1,9 +1,9 @@
 // Weight sync with tensors on GPUs.
 
 #include "cuda/fixture.hpp"
+#include "services/sync/start_node.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
-#include "services/sync/start_node.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "fuzz/targets.hpp"
-#include "shardwire/tensor/local_tensors.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/tensor/local_tensors.hpp"
 
 namespace shardwire::fuzz {
 namespace {

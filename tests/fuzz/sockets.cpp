@@ -7,9 +7,9 @@
 #include <array>
 
 #include "fuzz/targets.hpp"
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire::fuzz {
 namespace {

@@ -3,10 +3,11 @@
 #include <array>
 
 #include "fuzz/targets.hpp"
-#include "shardwire/services/sync/protocol.hpp"
-#include "shardwire/cli/repl/syntax.hpp"
-#include "shardwire/tensor/plan/read_plan.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/encoding/wire_variant.hpp"
+#include "shardwire/cli/repl/syntax.hpp"
+#include "shardwire/services/sync/protocol.hpp"
+#include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::fuzz {
 namespace {
@@ -73,10 +74,12 @@ void handles(std::string_view input) {
 }
 
 void manifests(std::string_view input) {
-  if (auto message = sync::parse_request(input))
-    require(sync::parse_request(sync::to_bytes(*message)).has_value(), "it survives its bytes");
-  if (auto message = sync::parse_reply(input))
-    require(sync::parse_reply(sync::to_bytes(*message)).has_value(), "it survives its bytes");
+  if (auto message = decode_variant<sync::request>(input))
+    require(decode_variant<sync::request>(encode_variant(*message)).has_value(),
+            "it survives its bytes");
+  if (auto message = decode_variant<sync::reply>(input))
+    require(decode_variant<sync::reply>(encode_variant(*message)).has_value(),
+            "it survives its bytes");
   static const auto names = std::make_shared<catalog::name_list>(catalog::name_list{"a", "b", "c"});
   if (auto offered = sync::decode_entries(input, names))
     check_plan(*offered);

@@ -8,8 +8,8 @@
 #include <fstream>
 
 #include "cuda/gpu_memory.hpp"
-#include "shardwire/transport/shm/shareable.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/transport/shm/shareable.hpp"
 #include "support/tensors.hpp"
 
 namespace shardwire::test {

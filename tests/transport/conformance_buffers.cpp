@@ -153,6 +153,7 @@ TEST_P(conformance, ten_thousand_abandoned_buffers_leave_nothing_behind) {
     GTEST_SKIP() << "allocations and slots stay registered; gpu_test counts what must come back";
   ASSERT_TRUE(owner->read(must(own->expose(make(dtype::u8, {8}))).handle()));
   ASSERT_TRUE(eventually([&] { return own->statistics().registered_bytes == 0; }));
+  ASSERT_TRUE(own->locate(own->self()).get()); // By then the loop has closed what it has passed on.
   auto descriptors = open_descriptors();
   auto pinned = pinned_bytes();
   // The double looks through all of its keys at each call.

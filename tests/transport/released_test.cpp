@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "shardwire/transport/buffers/handle.hpp"
 #include "shardwire/base/settings.hpp"
+#include "shardwire/transport/buffers/handle.hpp"
 #include "support/expect.hpp"
 
 namespace shardwire::test {

@@ -229,7 +229,8 @@ TEST_F(segments, old_pages_are_never_served_whatever_the_allocator_does) {
     if (mode == 8)
       map->set_scanner(nullptr);
     std::vector<std::shared_ptr<const pin>> live;
-    std::deque<std::pair<view, std::shared_ptr<const segment_scan>>> is_scanned; // As between two actors.
+    std::deque<std::pair<view, std::shared_ptr<const segment_scan>>>
+        is_scanned; // As between two actors.
     int checked = 0;
     for (int step = 0; step < 4000; ++step) {
       auto index = static_cast<int>(pick(random, 0, 14));

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "shardwire/transport/device/gpu.hpp"
 #include "shardwire/transport/buffers/handle.hpp"
+#include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire {
 

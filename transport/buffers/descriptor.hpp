@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "shardwire/tensor/core/view.hpp"
 #include "shardwire/net/peer.hpp"
+#include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
 

@@ -1,8 +1,8 @@
 #include "shardwire/transport/buffers/handle.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

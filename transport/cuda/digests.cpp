@@ -2,11 +2,11 @@
 
 #include <map>
 
+#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/digest_loops.hpp"
 #include "shardwire/transport/cuda/digest_kernel.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
-#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire::cuda {
 namespace {

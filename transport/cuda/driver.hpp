@@ -4,8 +4,8 @@
 
 #include <cuda.h>
 
-#include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/net/sockets/event_loop.hpp"
+#include "shardwire/transport/cuda/memory.hpp"
 
 // cuda.h turns some of these names into versioned ones, such as cuMemAlloc_v2.
 // clang-format off

@@ -2,9 +2,9 @@
 #include <filesystem>
 #include <map>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/transport/cuda/driver.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 

@@ -5,8 +5,8 @@
 
 #include <string>
 
-#include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/base/async/future.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/transport/memory/registration.hpp"
 
 struct CUctx_st;

@@ -1,10 +1,10 @@
 #include "shardwire/transport/device/background_copy.hpp"
 
+#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/transport/staging/chunks.hpp"
 
 namespace shardwire {

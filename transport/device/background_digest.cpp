@@ -2,10 +2,10 @@
 
 #include <bit>
 
+#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
-#include "shardwire/base/async/tasks.hpp"
 
 namespace shardwire {
 namespace {

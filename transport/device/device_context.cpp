@@ -14,7 +14,8 @@ expected<device_context> device_context::of(const view& tensor) {
 }
 
 expected<device_context> device_context::of(device where) {
-  SHARDWIRE_TRY(gpu, where.kind == device_kind::cuda ? cuda::primary_context(where.index) : nullptr);
+  SHARDWIRE_TRY(gpu,
+                where.kind == device_kind::cuda ? cuda::primary_context(where.index) : nullptr);
   return device_context{gpu};
 }
 
@@ -46,7 +47,8 @@ future<pinned_memory> device_context::allocate_on_host(int64_t bytes) const {
 
 future<void> device_context::copy_to_host(const view& tensor, const pinned_memory& block,
                                           int64_t position) const {
-  view target{block.on_device + position, geometry::dense(tensor.geometry.type, tensor.geometry.shape)};
+  view target{block.on_device + position,
+              geometry::dense(tensor.geometry.type, tensor.geometry.shape)};
   return cuda::run_copies({cuda::device_copy::between(gpu_, tensor, target)}, cuda::lane::to_host);
 }
 

@@ -1,7 +1,7 @@
 #include "shardwire/transport/engine/atomics.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,16 +1,16 @@
 #include "shardwire/transport/engine/engine.hpp"
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
-#include "shardwire/base/encoding/text.hpp"
-#include "shardwire/transport/engine/atomics.hpp"
 #include "shardwire/transport/backend_registry.hpp"
-#include "shardwire/transport/device/background_copy.hpp"
 #include "shardwire/transport/cuda/work.hpp"
+#include "shardwire/transport/device/background_copy.hpp"
+#include "shardwire/transport/engine/atomics.hpp"
 #include "shardwire/transport/engine/locate.hpp"
 #include "shardwire/transport/engine/operation.hpp"
-#include "shardwire/transport/staging/staging_server.hpp"
 #include "shardwire/transport/staging/protocol.hpp"
+#include "shardwire/transport/staging/staging_server.hpp"
 
 namespace shardwire {
 namespace {
@@ -183,7 +183,13 @@ void engine::set_scanner(std::shared_ptr<segment_scanner> scanner) {
 }
 
 void engine::release_idle_registrations() {
-  core_->segments->release_idle();
+  promise<void> done;
+  auto result = done.get_future();
+  core_->on_map_thread([segments = core_->segments, done = std::move(done)] {
+    segments->release_idle();
+    done.set({});
+  });
+  result.wait_for(core_->options.timeout); // A callback cannot wait, and the release then follows.
 }
 
 expected<buffer> engine::expose(const view& tensor, const buffer_options& options) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -7,14 +8,13 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/transport/engine/batch.hpp"
-#include "shardwire/transport/buffers/buffer.hpp"
-#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/base/async/future.hpp"
+#include "shardwire/base/settings.hpp"
+#include "shardwire/transport/buffers/buffer.hpp"
+#include "shardwire/transport/engine/batch.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/transport/engine/locality.hpp"
 #include "shardwire/transport/memory/scanner.hpp"
-#include "shardwire/base/settings.hpp"
-#include <atomic>
 
 namespace shardwire {
 

@@ -34,8 +34,16 @@ engine_core::engine_core(settings chosen, std::shared_ptr<event_loop> started,
       segments(std::make_shared<segment_map>(
           [this](const memory_range& range) { return register_everywhere(backends, range); },
           options.registration_budget, log)),
- own_slots(make_pinned_pool(options.staging_budget / 2, gpu)),
- lent_slots(make_pinned_pool(options.staging_budget / 2, gpu)) {}
+      own_slots(make_pinned_pool(options.staging_budget / 2, gpu)),
+      lent_slots(make_pinned_pool(options.staging_budget / 2, gpu)) {}
+
+future<pin_list> engine_core::pin_all(std::vector<view> tensors) const {
+  pin_list known;
+  for (const auto& one : tensors)
+    if (!known.emplace_back(segments->find(one)))
+      return registrar(std::move(tensors));
+  return future<pin_list>::of(std::move(known));
+}
 
 expected<void> engine_core::check_exposure(const view& tensor, const buffer_options& options) {
   SHARDWIRE_CHECK(check_name(options.name));

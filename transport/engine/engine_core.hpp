@@ -36,6 +36,9 @@ struct engine_core {
     return pending;
   }
 
+  /// At once if the map knows all of the memory, and otherwise through `registrar`. Thread-safe.
+  future<pin_list> pin_all(std::vector<view> tensors) const;
+
   /// Refuses a view that cannot become a buffer. Thread-safe.
   static expected<void> check_exposure(const view& tensor, const buffer_options& options);
 
@@ -64,6 +67,10 @@ struct engine_core {
   /// Pins local memory that is not registered yet, somewhere off the loop. A runtime sends this
   /// work to its registration actor.
   std::function<future<pin_list>(std::vector<view>)> registrar;
+  /// Runs other work on the map, such as evicting, where registrations are made. Thread-safe.
+  std::function<void(task)> on_map_thread = [this](task work) {
+    registering.post(std::move(work));
+  };
 
   std::unordered_map<const operation*, std::shared_ptr<operation>> operations;
   std::mutex conversions_mutex;

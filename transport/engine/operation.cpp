@@ -1,8 +1,8 @@
 #include "shardwire/transport/engine/operation.hpp"
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 namespace {
@@ -25,8 +25,8 @@ callback<T> operation::resume(leg waiting, const Step& step) {
 }
 
 template <class... Ts>
-void operation::ask_owner(leg about, service_request question, const std::optional<error>& otherwise,
-                          const Ts&... more) {
+void operation::ask_owner(leg about, service_request question,
+                          const std::optional<error>& otherwise, const Ts&... more) {
   auto peer = about.peer();
   auto buffers = buffers_of(about.pieces);
   std::vector<buffer_name> names;

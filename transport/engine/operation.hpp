@@ -22,7 +22,7 @@ public:
   /// For a chunk of a staged transfer, whose own operation has the deadline and the stream.
   static future<transfer_report> post_part(engine_core& core, direction way,
                                            std::span<const transfer_item> items,
- std::shared_ptr<transfer_progress> progress);
+                                           std::shared_ptr<transfer_progress> progress);
 
   bool involves(uint64_t incarnation) const;
 

@@ -13,11 +13,15 @@ constexpr int max_lost_connections = 8;
 } // namespace
 
 future<transfer_report> operation::post_part(engine_core& core, direction way,
-                                             std::span<const transfer_item> items, std::shared_ptr<transfer_progress> progress) {
+                                             std::span<const transfer_item> items,
+                                             std::shared_ptr<transfer_progress> progress) {
   auto prepared = batch::content::of(way, items);
   if (!prepared)
     return future<transfer_report>::of(unexpected{prepared.error()});
-  return post(core, *prepared, {.timeout = duration::max(), .stream = gpu_stream::none(), .progress = std::move(progress)}, true);
+  return post(
+      core, *prepared,
+      {.timeout = duration::max(), .stream = gpu_stream::none(), .progress = std::move(progress)},
+      true);
 }
 
 void operation::stage(leg next, bool is_at_owner) {
@@ -25,7 +29,8 @@ void operation::stage(leg next, bool is_at_owner) {
     return;
   if (is_at_owner && batch_->way == direction::write && core_.routes->needs_fence(next.peer()))
     return fence_then_route(std::move(next));
-  auto result = (is_at_owner ? staging::stage_at_owner : staging::stage_here)({core_, batch_->way, next.pieces, progress_});
+  auto result = (is_at_owner ? staging::stage_at_owner
+                             : staging::stage_here)({core_, batch_->way, next.pieces, progress_});
   auto entry = staged_.insert(staged_.end(), {result, std::move(next), is_at_owner});
   result.on_done([self = shared_from_this(), entry](const expected<transfer_report>& outcome) {
     self->core_.loop->post([self, entry, outcome] { self->staging_ended(entry, outcome); });

@@ -1,7 +1,7 @@
 // The parts of an operation that give its local memory registrations which hold the right pages.
 
-#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/engine/operation.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 
 namespace shardwire {
 

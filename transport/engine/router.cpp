@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {
@@ -148,7 +148,7 @@ void router::forget_if_unused(uint64_t incarnation) {
     return;
   auto& state = found->second;
   if (std::any_of(state.slots.begin(), state.slots.end(),
-                                    [](const slot& one) { return one.open || one.connecting; }))
+                  [](const slot& one) { return one.open || one.connecting; }))
     return;
   state.slots.clear();
   if (state.unfenced.empty())

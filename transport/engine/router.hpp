@@ -1,12 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <optional>
 #include <unordered_map>
 
 #include "shardwire/transport/engine/service.hpp"
 #include "shardwire/transport/engine/shortcut.hpp"
-#include <deque>
 
 namespace shardwire {
 

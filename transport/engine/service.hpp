@@ -2,10 +2,9 @@
 
 // Requests that the owner's loop answers itself, whatever back end moves the bytes.
 
-
+#include "shardwire/net/link/link_table.hpp"
 #include "shardwire/transport/backend.hpp"
 #include "shardwire/transport/net/control_connection.hpp"
-#include "shardwire/net/link/link_table.hpp"
 
 namespace shardwire {
 

@@ -1,8 +1,8 @@
 #include "shardwire/transport/engine/session_table.hpp"
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/transport/buffer_table.hpp"
 #include "shardwire/transport/cuda/work.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 namespace {
@@ -11,7 +11,8 @@ using reply_future = future<service_reply>;
 
 } // namespace
 
-void session_table::open(const backend_context& context, link_table& links, const backend_list& backends) {
+void session_table::open(const backend_context& context, link_table& links,
+                         const backend_list& backends) {
   buffers_ = &context.buffers;
   for (const auto& one : backends)
     context.door.serve(std::string{one->name()}, [this, one](connection accepted) {

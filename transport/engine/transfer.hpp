@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
-#include "shardwire/transport/engine/batch.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
+#include "shardwire/transport/engine/batch.hpp"
 #include "shardwire/transport/engine/locality.hpp"
 #include "shardwire/transport/memory/registration.hpp"
 

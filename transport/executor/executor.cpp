@@ -34,8 +34,9 @@ expected<std::vector<transfer_item>> reads_of(const chunk& content, const handle
   }
   std::vector<transfer_item> items;
   for (size_t i = 0; i < content.parts.size(); ++i) {
-    SHARDWIRE_TRY(item, ring_slot ? from_ring(ring_slot, content.parts[i].position, content.targets[i])
-                                  : transfer_item{content.sources[i], landed(*landing, content.parts[i])});
+    SHARDWIRE_TRY(
+        item, ring_slot ? from_ring(ring_slot, content.parts[i].position, content.targets[i])
+                        : transfer_item{content.sources[i], landed(*landing, content.parts[i])});
     items.push_back(std::move(item));
   }
   return items;
@@ -105,8 +106,9 @@ expected<std::shared_ptr<staging_pool>> make_host_landing(int64_t budget) {
   return std::make_shared<staging_pool>(
       sizes.slot_bytes, budget / sizes.slot_bytes, staging_pool::window,
       [](device_context, int64_t bytes) {
-        return future<slot_memory>::of(
-            view::allocate(dtype::u8, {bytes}).map([](const view& made) { return slot_memory{made}; }));
+        return future<slot_memory>::of(view::allocate(dtype::u8, {bytes}).map([](const view& made) {
+          return slot_memory{made};
+        }));
       });
 }
 

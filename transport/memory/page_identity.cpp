@@ -3,8 +3,8 @@
 #include <span>
 #include <string_view>
 
-#include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/cuda/memory.hpp"
 
 namespace shardwire {
 namespace {

@@ -4,8 +4,8 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/memory/page_identity.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,7 +1,7 @@
 #include "shardwire/transport/memory/segment_map.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
@@ -249,7 +249,7 @@ void segment_map::reconcile(span_index& index, const segment_scan& seen) {
 }
 
 std::shared_ptr<const segment_scan> segment_map::ask_driver(std::span<const view> tensors,
-                                                      const segment_scan* seen) {
+                                                            const segment_scan* seen) {
   std::vector<view> unknown;
   for (const auto& tensor : tensors)
     if (tensor.device.kind == device_kind::cuda &&

@@ -6,8 +6,8 @@
 #include <span>
 #include <unordered_map>
 
-#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/transport/cuda/allocation_scanner.hpp"
+#include "shardwire/transport/engine/counters.hpp"
 #include "shardwire/transport/memory/region_pool.hpp"
 
 namespace shardwire {
@@ -24,10 +24,7 @@ public:
 
   /// `budget` is in bytes for each device; 0 leaves the limit to the system.
   segment_map(registrar make_region, int64_t budget, std::shared_ptr<logger> log)
-      : make_region_(std::move(make_region)),
-        budget_(budget),
-        log_(log),
-        scans_(std::move(log)) {}
+      : make_region_(std::move(make_region)), budget_(budget), log_(log), scans_(std::move(log)) {}
 
   void set_scanner(std::shared_ptr<segment_scanner> scanner) { scans_.use(std::move(scanner)); }
 
@@ -91,7 +88,8 @@ private:
   void unpin(const pin& ended, span_index* holder, address_range held);
   void reconcile(span_index& index, const segment_scan& seen);
   /// Null if no tensor needs it.
-  std::shared_ptr<const segment_scan> ask_driver(std::span<const view> tensors, const segment_scan* seen);
+  std::shared_ptr<const segment_scan> ask_driver(std::span<const view> tensors,
+                                                 const segment_scan* seen);
   /// An `optional` range is more than the tensor needs.
   expected<region> register_within_budget(const memory_range& range, bool optional = false);
   span_index& index_of(const std::shared_ptr<shareable_segment>& segment);

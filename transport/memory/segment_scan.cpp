@@ -75,8 +75,9 @@ std::shared_ptr<const segment_scan> scan_cache::look_at(std::span<const view> te
   return result.value_or(nullptr);
 }
 
-expected<std::shared_ptr<const segment_scan>> scan_cache::ask(segment_scanner& scanner, uint64_t number,
-                                                      std::span<const view> tensors) {
+expected<std::shared_ptr<const segment_scan>> scan_cache::ask(segment_scanner& scanner,
+                                                              uint64_t number,
+                                                              std::span<const view> tensors) {
   std::lock_guard lock{scanning_};
   auto releases = scanner.release_count();
   if (last_ && last_->scanner == number && releases && last_->releases == releases &&
@@ -86,7 +87,8 @@ expected<std::shared_ptr<const segment_scan>> scan_cache::ask(segment_scanner& s
   ++scans_;
   SHARDWIRE_TRY(segments, scanner.scan());
   SHARDWIRE_CHECK(sort_and_check(segments));
-  return last_ = std::make_shared<segment_scan>(segment_scan{std::move(segments), releases, number});
+  return last_ =
+             std::make_shared<segment_scan>(segment_scan{std::move(segments), releases, number});
 }
 
 } // namespace shardwire

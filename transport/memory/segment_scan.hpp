@@ -39,7 +39,7 @@ public:
 
 private:
   expected<std::shared_ptr<const segment_scan>> ask(segment_scanner& scanner, uint64_t number,
-                                              std::span<const view> tensors);
+                                                    std::span<const view> tensors);
 
   std::shared_ptr<logger> log_;
   mutable std::mutex scanner_mutex_;

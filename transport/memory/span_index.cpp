@@ -119,7 +119,8 @@ bool span_index::is_held(address_range range) const {
   return boost::icl::contains(holds_->counts, to_interval(range));
 }
 
-std::vector<address_range> span_index::confirmed_parts(const span& old, const segment_scan& seen) const {
+std::vector<address_range> span_index::confirmed_parts(const span& old,
+                                                       const segment_scan& seen) const {
   bool same_scanner = old.scanner == seen.scanner;
   if (same_scanner && seen.releases && old.releases == seen.releases)
     return {old.range};

@@ -20,9 +20,9 @@ enum class control_type : uint32_t {
   call = 14,
   hold_request = 18, ///< As `grant_request`, for GPU memory that is read-only.
   export_request = 19,
-  export_reply = 20, ///< May carry an allocation's descriptor.
-  liveness_page = 25,  ///< Carries its page's descriptor.
-  spare_pair = 26, ///< Asks for a queue pair for small reads, or gives it.
+  export_reply = 20,  ///< May carry an allocation's descriptor.
+  liveness_page = 25, ///< Carries its page's descriptor.
+  spare_pair = 26,    ///< Asks for a queue pair for small reads, or gives it.
 };
 
 struct control_message {
@@ -40,7 +40,8 @@ public:
   void start(receiver receive, std::function<void(const error&)> lost) {
     framed_connection::start(
         [receive = std::move(receive)](framed_message& one) {
-          control_message typed{control_type{one.type}, std::move(one.payload), std::move(one.file)};
+          control_message typed{control_type{one.type}, std::move(one.payload),
+                                std::move(one.file)};
           return receive(typed);
         },
         std::move(lost));

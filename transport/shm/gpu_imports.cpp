@@ -1,9 +1,9 @@
 #include "shardwire/transport/shm/gpu_imports.hpp"
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/buffer_table.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
-#include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
 namespace {

@@ -3,9 +3,9 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "shardwire/transport/engine/shortcut.hpp"
 #include "shardwire/transport/shm/peer_process.hpp"
 #include "shardwire/transport/shm/segment_mapping.hpp"
-#include "shardwire/transport/engine/shortcut.hpp"
 
 namespace shardwire {
 

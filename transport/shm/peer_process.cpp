@@ -47,7 +47,8 @@ void peer_process::watch_liveness_page(const unique_fd& page) {
 }
 
 bool peer_process::shows_life() const {
-  auto* sign = liveness_page_ ? liveness_page_->locate(0, sizeof(uint32_t), direction::read) : nullptr;
+  auto* sign =
+      liveness_page_ ? liveness_page_->locate(0, sizeof(uint32_t), direction::read) : nullptr;
   return (sign != nullptr && liveness_page::is_shown(sign)) || alive();
 }
 

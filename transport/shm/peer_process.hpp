@@ -4,8 +4,8 @@
 
 #include <span>
 
-#include "shardwire/transport/shm/segment_mapping.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
+#include "shardwire/transport/shm/segment_mapping.hpp"
 
 namespace shardwire {
 

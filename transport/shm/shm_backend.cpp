@@ -4,13 +4,13 @@
 
 #include <unordered_map>
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
 #include "shardwire/transport/shm/liveness_page.hpp"
 #include "shardwire/transport/shm/peer_process.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
-#include "shardwire/base/encoding/wire.hpp"
-#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {
@@ -86,7 +86,8 @@ public:
         grants_(context.buffers, control_) {}
 
   /// The peer proves its access to both kinds of memory with words that hold the incarnation.
-  void start(const uint64_t* ordinary_word, const extent& shareable_word, const liveness_page& life) {
+  void start(const uint64_t* ordinary_word, const extent& shareable_word,
+             const liveness_page& life) {
     auto self = shared_from_this();
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) {

@@ -2,12 +2,12 @@
 
 #include <set>
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/device/parallel_copy.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
 #include "shardwire/transport/shm/peer_memory.hpp"
-#include "shardwire/base/encoding/wire.hpp"
-#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {

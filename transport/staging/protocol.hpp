@@ -1,8 +1,8 @@
 #pragma once
 
 // Staging at the owner, for GPU memory that a peer cannot reach. A loan is one slot, exposed as a
-// buffer that any back end can move. For a read the owner fills it first, and for a write it empties
-// it at the client's commit. A loan has a random number, by which a fence can end it.
+// buffer that any back end can move. For a read the owner fills it first, and for a write it
+// empties it at the client's commit. A loan has a random number, by which a fence can end it.
 
 #include <variant>
 

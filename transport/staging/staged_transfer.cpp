@@ -46,7 +46,8 @@ future<std::string> ask_owner(const staged_work& work, const chunk& parts, peer_
       .then([&work, &parts](const std::string& bytes) -> expected<std::string> {
         SHARDWIRE_TRY(reply, decode_as<loan_reply>(bytes));
         if (reply.refusal != errc{})
-          return refused(reply.refusal, work.pieces[parts[reply.part % parts.size()].item]->buffer());
+          return refused(reply.refusal,
+                         work.pieces[parts[reply.part % parts.size()].item]->buffer());
         return std::move(reply.slot_handle);
       });
 }
@@ -59,7 +60,8 @@ future<void> pass_through_lent_slot(const staged_work& work, const chunk& parts,
     wanted.parts.push_back({{buffer.id, buffer.generation}, part.other, part.position});
   }
   std::shared_ptr<void> ends_loan{nullptr, [&owner, number = wanted.number](void*) {
-                                    owner.send(topic::staging, encode_variant(request{loan_end{number}}));
+                                    owner.send(topic::staging,
+                                               encode_variant(request{loan_end{number}}));
                                   }};
   SHARDWIRE_CO_TRY(lent, ask_owner(work, parts, owner, wanted));
   SHARDWIRE_CO_TRY(slot, handle::from_bytes(lent));
@@ -71,7 +73,8 @@ future<void> pass_through_lent_slot(const staged_work& work, const chunk& parts,
   SHARDWIRE_AWAIT(moved, operation::post_part(work.core, work.way, items, work.progress));
   // A slot that has gone stale was taken back, and says nothing about the caller's handle.
   if (!moved)
-    co_return unexpected{moved.error().code == errc::stale_handle ? connection_lost() : moved.error()};
+    co_return unexpected{moved.error().code == errc::stale_handle ? connection_lost()
+                                                                  : moved.error()};
   report.add(*moved);
   if (work.way == direction::read)
     co_return {};

@@ -17,7 +17,10 @@ using record_list = std::vector<std::shared_ptr<const buffer_record>>;
 class loan final : public session, public std::enable_shared_from_this<loan> {
 public:
   loan(engine_core& core, link_ptr client, loan_request asked, task forget)
-      : client(std::move(client)), core_(core), asked_(std::move(asked)), forget_(std::move(forget)) {}
+      : client(std::move(client)),
+        core_(core),
+        asked_(std::move(asked)),
+        forget_(std::move(forget)) {}
 
   const link_ptr client;
 
@@ -98,8 +101,7 @@ private:
     auto bytes = memory_->bytes;
     // The slot is then taken for as long as a writer might reach it.
     bytes.owner = std::const_pointer_cast<slot_memory>(memory_);
-    auto known = core_.segments->find(bytes);
-    SHARDWIRE_CO_TRY(pins, known ? future<pin_list>::of(pin_list{known}) : core_.registrar({bytes}));
+    SHARDWIRE_CO_TRY(pins, core_.pin_all({bytes}));
     auto rights = is_read ? access_rights::read_only : access_rights::read_write;
     SHARDWIRE_CO_TRY(opened, core_.expose(bytes, {rights}, pins.front()));
     exposed_ = opened;
@@ -134,7 +136,8 @@ struct loan_table : std::enable_shared_from_this<loan_table> {
       if (wanted->way > direction::write || wanted->parts.empty() || open.contains(wanted->number))
         return false;
       auto made = open[wanted->number] = std::make_shared<loan>(
-          core, from, *wanted, [self = shared_from_this(), number = wanted->number] { self->open.erase(number); });
+          core, from, *wanted,
+          [self = shared_from_this(), number = wanted->number] { self->open.erase(number); });
       core.sessions.add(wanted->number, made);
       answer(made, id, made->begin());
     } else if (const auto* filled = std::get_if<loan_commit>(&asked)) {
@@ -172,8 +175,9 @@ void serve_loans(engine_core& core) {
     auto asked = decode_variant<request>(bytes);
     return asked && loans->receive(from, id, *asked);
   };
-  core.links->serve(topic::staging,
-                    {receive, [loans](const link_ptr& client, const error&) { loans->lose(client); }});
+  core.links->serve(topic::staging, {receive, [loans](const link_ptr& client, const error&) {
+                                       loans->lose(client);
+                                     }});
 }
 
 } // namespace shardwire::staging

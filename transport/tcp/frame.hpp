@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/transport/tcp/page_pipe.hpp"
-#include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/transport/engine/transfer.hpp"
+#include "shardwire/transport/tcp/page_pipe.hpp"
 
 namespace shardwire {
 

@@ -1,7 +1,7 @@
 #include "shardwire/transport/verbs/gpu_registrar.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/memory/segment_map.hpp"
 
 namespace shardwire {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <list>
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/verbs/gpu_registrar.hpp"
 #include "shardwire/transport/verbs/key_joiner.hpp"
 #include "shardwire/transport/verbs/rail_choice.hpp"
 #include "shardwire/transport/verbs/rail_events.hpp"
 #include "shardwire/transport/verbs/verbs_channel.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
-#include "shardwire/base/encoding/wire.hpp"
-#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <list>
 
+#include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/verbs/small_read_queue.hpp"
 #include "shardwire/transport/verbs/verbs_job.hpp"
-#include "shardwire/base/encoding/wire.hpp"
-#include "shardwire/transport/buffers/write_grants.hpp"
 
 namespace shardwire {
 namespace {
@@ -77,7 +77,7 @@ public:
       lose_rail(*one, port.usable ? port.name + " has a new address" : port.usable.error().cause);
     else if (port.usable && !opened_) {
       lacks_a_rail_ = true;
-      progress_thread();
+      post_requests();
     }
   }
 
@@ -120,11 +120,16 @@ public:
                             [&](const verbs_job& one) { return one.work().get() == &work; });
     if (job == jobs_.end())
       return;
-    // No verb takes back one request, so the queue pairs have to go.
-    if (job->is_in_flight())
-      return shut(connection_lost(), next_step::retry_innocent, &*job, next_step::give_up);
-    jobs_.erase(job);
-    work.end(aborted());
+    if (!job->is_in_flight()) {
+      jobs_.erase(job);
+      return work.end(aborted());
+    }
+    // No verb takes back one request. Destroying the queue pairs does, and is quickest, but would
+    // restart the other transfers. For their sake the job's last requests get to complete.
+    if (jobs_.size() == 1)
+      return shut(connection_lost(), next_step::give_up);
+    job->abandon();
+    await_drain();
   }
 
   void close(const error& reason) override { shut(reason, next_step::retry); }
@@ -138,6 +143,7 @@ private:
       small_reads_->close();
     control_->close();
     opening_ = {};
+    draining_ = {};
     bool writing = std::any_of(jobs_.begin(), jobs_.end(), [](const verbs_job& job) {
       return job.work()->way == direction::write && job.is_moving_bytes();
     });
@@ -148,6 +154,18 @@ private:
     grants_.close(reason);
     for (const auto& job : std::exchange(jobs_, {}))
       job.work()->end(unexpected{reason}, &job == culprit ? its_next : others);
+  }
+
+  /// A path that completes nothing is of no use to the other transfers either.
+  void await_drain() {
+    constexpr std::chrono::milliseconds patience{500};
+    draining_ = {context_.loop, patience, [self = shared_from_this(), before = completions_] {
+                   if (std::ranges::none_of(self->jobs_, &verbs_job::is_abandoned))
+                     return;
+                   self->completions_ != before
+                       ? self->await_drain()
+                       : self->shut(connection_lost(), next_step::retry_innocent);
+                 }};
   }
 
   void ask_for_spare() {
@@ -206,6 +224,7 @@ private:
   void collect(lane& one) {
     auto fault =
         one.queue->poll([&](const send_queue::tag& request, std::span<const uint64_t> words) {
+          ++completions_;
           if (request.owner == nullptr)
             one.proved = words.front() == owner_;
           else
@@ -218,7 +237,7 @@ private:
       opening_ = {};
       std::exchange(opened_, {})(shared_from_this());
     }
-    progress_thread();
+    post_requests();
   }
 
   lane* lane_on(const rail& port) {
@@ -258,7 +277,7 @@ private:
 
   void begin(const std::shared_ptr<transfer>& work) {
     jobs_.emplace_front(work);
-    progress_thread();
+    post_requests();
   }
 
   send_queue* least_busy_queue() {
@@ -270,7 +289,7 @@ private:
     return best;
   }
 
-  void progress_thread() {
+  void post_requests() {
     jobs_.remove_if([](verbs_job& job) {
       auto result = job.advance();
       if (result)
@@ -299,6 +318,8 @@ private:
   grant_holder grants_;
   callback<std::shared_ptr<channel>> opened_;
   timer opening_;
+  timer draining_;
+  int64_t completions_ = 0;
   std::string problem_;
   size_t remote_rails_ = 0;
   bool lacks_a_rail_ = false;

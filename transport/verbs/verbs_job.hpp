@@ -18,6 +18,10 @@ public:
   bool is_in_flight() const { return in_flight_ > 0; }
   bool is_moving_bytes() const { return phase_ == phase::bytes; }
 
+  /// It posts nothing more, and fails once its requests have completed.
+  void abandon() { outcome_ = aborted(); }
+  bool is_abandoned() const { return work_->abandoned; }
+
   /// Fills the queue's chain as far as there is room.
   void add_requests(send_queue& queue);
   void complete(const send_queue::tag& request, std::span<const uint64_t> words);

@@ -1,11 +1,14 @@
 #pragma once
 
+#include "shardwire/services/sync/reader/lease.hpp"
 #include "shardwire/services/sync/reader/restart_rule.hpp"
 #include "shardwire/services/sync/reader/source_set.hpp"
+#include "shardwire/services/sync/reader/time_limit.hpp"
 
 namespace shardwire::sync {
 
-/// Takes leases on one version at every needed source, and holds them until it is destroyed.
+/// Takes leases on one version at every needed source, and holds and renews them until it is
+/// destroyed. It lives in the reader's actor.
 ///
 /// It first asks each for its newest. If what they offer has no version in common, it holds the
 /// highest that it has seen, lets go of lower ones, and waits for the laggards.
@@ -17,14 +20,21 @@ public:
     int64_t held = no_version; ///< From these very sources.
     bool is_intact = true;     ///< Whether nothing of `held` has been overwritten.
     bool seeks_lowest = false; ///< Whether to take the first version from `lowest`, not the newest.
+    /// If set, every source has to answer now and then, and one that is silent for so long fails
+    /// it.
+    std::optional<duration> patience;
 
     bool is_met_already() const { return exactly == held && is_intact; }
   };
 
-  agreement(std::shared_ptr<sync_plan> plan, terms asked);
+  /// Leases are renewed only while `progress`, if there is one, shows that the reader is not stuck.
+  agreement(std::shared_ptr<sync_plan> plan, terms asked, progress_meter* progress = nullptr);
 
-  /// False until all agree. Records the outcome in `last`.
-  expected<bool> advance(last_pull_sources& last);
+  /// Done when all agree. Records the outcome in `last`.
+  future<void> reach(last_pull_sources& last);
+
+  /// Runs when `lowest_possible` may have risen, and when a lease has failed.
+  task on_change = [] {};
 
   sync_plan& plan() const { return *plan_; }
   int64_t version() const { return *target_; }
@@ -33,23 +43,22 @@ public:
   int64_t lowest_possible() const;
 
   /// For each share. It is empty once released, and not granted if the version is held and gone.
-  ticket* lease(size_t share) const { return requests_[share].lease.get(); }
-  void release(size_t share) { requests_[share].lease.reset(); }
-
-  void keep_leases(moment progress) const;
-
-  /// Has every source answer now and then, and fails once one has been silent for that long.
-  expected<void> check_alive(duration patience) const;
-
-  /// What `advance` is waiting for.
-  error delay() const;
+  lease* lease_of(size_t share) const { return requests_[share].held.get(); }
+  void release(size_t share) { requests_[share].held.reset(); }
 
 private:
   struct open_request {
-    std::unique_ptr<ticket> lease;
+    std::unique_ptr<lease> held;
     int64_t from = 0;
   };
 
+  /// False until all agree.
+  expected<bool> advance(last_pull_sources& last);
+
+  void note_change(size_t share);
+  void renew_all(progress_meter* progress);
+  expected<void> check_alive() const;
+  error delay() const;
   void ask(size_t share, choice which, int64_t version);
   expected<void> check_runs() const;
   expected<void> check_answers();
@@ -59,10 +68,12 @@ private:
 
   std::shared_ptr<sync_plan> plan_;
   terms terms_;
+  condition changed_;
+  int64_t ungranted_ = 0; ///< At least so many, since `advance` last counted.
   std::vector<open_request> requests_;
   std::optional<int64_t> target_; ///< Once set, it only rises.
   std::optional<error> setback_;
-  bool has_checked_runs_ = false;
+  ticker renewals_;
 };
 
 } // namespace shardwire::sync

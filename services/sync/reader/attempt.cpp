@@ -1,6 +1,8 @@
 #include "shardwire/services/sync/reader/attempt.hpp"
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/sync/reader/relay_search.hpp"
+#include "shardwire/services/sync/reader/replica_check.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -24,83 +26,37 @@ attempt::attempt(subscriber_state& own, fetch_state& fetch, destination& area,
       fetch_(fetch),
       area_(area),
       plan_(std::move(plan)),
-      leases_(plan_, terms_for(fetch, *plan_)) {
+      leases_(plan_, terms_for(fetch, *plan_), &fetch.progress) {
   ++fetch.report.attempts;
+  if (own.options.group)
+    leases_.on_change = [&own] { own.sources.changed.notify(); };
 }
 
-expected<bool> attempt::advance() {
-  if (own_.sources.has_replaced(*plan_))
-    abort({errc::stale_handle, "the sources were replaced during the pull; pull again"});
-  note_progress();
-  auto done = failure_ ? false : proceed();
-  if (!done)
-    abort(done.error());
-  if (!failure_) {
-    leases_.keep_leases(progress_);
-    return done;
+future<subscriber_state::staged_content> attempt::run() {
+  SHARDWIRE_CO_CHECK(leases_.reach(own_.last_combined));
+  if (!has_same_version())
+    SHARDWIRE_CO_CHECK(compare_replicas(own_.wanted.contents, leases_));
+  SHARDWIRE_CO_CHECK(choose_what_to_read());
+  if (!was_held_) {
+    SHARDWIRE_AWAIT(written, overwrite());
+    written ? start_relaying() : own_.relay.expect({});
+    SHARDWIRE_CO_CHECK(written);
   }
-  if (!is_quiet())
-    return false;
-  return unexpected{*failure_};
+  subscriber_state::staged_content filled{{plan_, leases_.version(), std::move(proved_)}};
+  if (was_held_)
+    filled.hook_effects = fetch_.base.hook_effects;
+  else
+    filled.fetched = needed_;
+  co_return filled;
 }
 
-bool attempt::is_quiet() {
-  return (!relays_ || relays_->advance(progress_)) && (!proof_ || proof_->is_quiet()) &&
-         (!reading_ || reading_->advance() != false);
-}
-
-subscriber_state::content attempt::outcome() const {
-  return {plan_, leases_.version(), proved_,
-          was_held_ ? fetch_.base.hook_effects : entry_digests{}};
-}
-
-expected<bool> attempt::proceed() {
-  if (step_ < step::retracting) {
-    if (auto chosen = choose_what_to_read(); !chosen || !*chosen || was_held_)
-      return chosen;
-    own_.relay.retract();
-    step_ = step::retracting;
-    last_move_ = now();
-  }
-  if (step_ == step::retracting) {
-    // Only briefly, since the trainers are waiting too. Its readers can go on there.
-    auto grace = std::min<duration>(lease_term() / 8, std::chrono::seconds{1});
-    if (own_.relay.is_lending() && !own_.box.is_due(last_move_ + grace))
-      return false;
-    own_.relay.withdraw_all();
-    begin_writing();
-  }
-  if (step_ < step::reading) {
-    if (auto taken = take_from_relays(); !taken || !*taken)
-      return taken;
-    read_from_publishers();
-  }
-  SHARDWIRE_TRY(is_read, reading_->advance());
-  if (is_read)
-    start_relaying();
-  return is_read;
-}
-
-expected<bool> attempt::choose_what_to_read() {
-  if (step_ == step::agreeing) {
-    if (auto agreed = leases_.advance(own_.last_combined); !agreed || !*agreed)
-      return agreed;
-    if (!has_same_version() && !plan_->planned.reads->comparisons.empty())
-      replicas_.emplace(own_.wanted.contents, leases_);
-    step_ = step::comparing_replicas;
-  }
-  if (step_ == step::comparing_replicas) {
-    if (auto equal = replicas_ ? replicas_->advance() : true; !equal || !*equal)
-      return equal;
-    replicas_.reset();
-    needed_ = kept_buffers();
-    start_proof(own_.live.memory(),
-                {needed_, has_same_version() ? fetch_.base.digests : entry_digests{}});
-    needed_.flip();
-    step_ = step::proving_kept;
-  }
-  if (auto proved = finish_proof(needed_); !proved || !*proved)
-    return proved;
+future<void> attempt::choose_what_to_read() {
+  auto kept = kept_buffers();
+  needed_ = kept;
+  needed_.flip();
+  SHARDWIRE_CO_CHECK(
+      prove_or_mark(own_.live.memory(),
+                    {kept, has_same_version() ? fetch_.base.digests : entry_digests{}}, needed_));
   was_held_ = has_same_version() && !any(needed_);
   if (has_same_version() && !was_held_)
     own_.hold({}); // Also for a stage, since the weights are now known to be wrong.
@@ -117,13 +73,13 @@ expected<bool> attempt::choose_what_to_read() {
   for (size_t i = 0; i < plan_->shares.size(); ++i)
     if (!plan_->shares[i].reads_any(needed_))
       leases_.release(i);
-    else if (!leases_.lease(i)->granted)
-      return unexpected{mismatch_of(
+    else if (!leases_.lease_of(i)->granted)
+      co_return unexpected{mismatch_of(
           names_of_buffers(own_.wanted.contents, needed_),
           fmt::format("it has changed since version {} was pulled, and the sources no longer offer "
                       "that; pull a newer version",
                       leases_.version()))};
-  return true;
+  co_return {};
 }
 
 bool attempt::has_same_version() const {
@@ -136,7 +92,7 @@ buffer_mask attempt::kept_buffers() const {
   buffer_mask changed(own_.wanted.buffers.size());
   if (!has_same_version()) {
     for (size_t i = 0; i < plan_->shares.size(); ++i)
-      plan_->shares[i].mark_readers_of(leases_.lease(i)->granted->left_out, false, changed);
+      plan_->shares[i].mark_readers_of(leases_.lease_of(i)->granted->left_out, false, changed);
     for (size_t i = 0; i < changed.size(); ++i)
       changed[i] = changed[i] || own_.hooked[i] || fetch_.touched[i];
   }
@@ -144,61 +100,64 @@ buffer_mask attempt::kept_buffers() const {
   return changed;
 }
 
-void attempt::start_proof(const buffer_set& memory, proof::terms asked) {
-  if (any(asked.which))
-    proof_.emplace(own_.box, own_.wanted.contents, memory, leases_, std::move(asked));
-}
-
-expected<bool> attempt::finish_proof(buffer_mask& to_read) {
-  if (!proof_)
-    return true;
-  SHARDWIRE_TRY(verdict, proof_->advance());
-  if (!verdict)
-    return false;
-  proof_.reset();
+future<void> attempt::prove_or_mark(const buffer_set& memory, proof_terms terms,
+                                    buffer_mask& to_read) {
+  SHARDWIRE_CO_TRY(
+      found, prove(own_.self.transfers(), own_.wanted.contents, memory, leases_, std::move(terms)));
   for (size_t i = 0; i < to_read.size(); ++i)
-    to_read[i] = to_read[i] || verdict->differing[i];
-  proved_.merge(verdict->proved);
-  return true;
+    to_read[i] = to_read[i] || found.differing[i];
+  proved_.merge(found.proved);
+  co_return {};
 }
 
-expected<bool> attempt::take_from_relays() {
-  if (step_ == step::asking_relays) {
-    if (relays_ && !relays_->advance(progress_))
-      return false;
-    relays_.reset();
-    auto relayed = needed_;
-    for (size_t i = 0; i < relayed.size(); ++i)
-      relayed[i] = relayed[i] && !missing_[i];
-    start_proof(area_.memory(), {std::move(relayed)});
-    step_ = step::proving_relayed;
+future<void> attempt::overwrite() {
+  if (own_.relay.is_lending()) {
+    // Only briefly, since the trainers are waiting too. Its readers can go on there.
+    auto grace = std::min<duration>(lease_term() / 8, std::chrono::seconds{1});
+    SHARDWIRE_AWAIT(retracted, with_deadline(own_.relay.retract(), grace, overdue));
+    if (!retracted)
+      SHARDWIRE_CO_CHECK(unless_cancelled());
+    own_.relay.withdraw_all();
   }
-  return finish_proof(missing_);
-}
-
-void attempt::begin_writing() {
   if (!fetch_.is_staging) {
     own_.hold({});
     fetch_.touched = needed_;
   }
-  missing_ = needed_;
-  step_ = step::asking_relays;
-  if (!own_.options.relay || !plan_->meeting_point)
-    return;
-  if (will_serve())
-    own_.relay.expect(std::pair{leases_.version(), plan_->lineage});
-  relays_.emplace(own_, *plan_, context(), leases_.version(), missing_, will_serve());
+  auto missing = needed_;
+  if (own_.options.relay && plan_->meeting_point)
+    SHARDWIRE_CO_CHECK(take_from_relays(missing));
+  SHARDWIRE_CO_CHECK(read_from_publishers(missing));
+  co_return {};
 }
 
-void attempt::read_from_publishers() {
-  step_ = step::reading;
-  last_move_ = now();
-  reading_.emplace(context(), missing_);
+future<void> attempt::take_from_relays(buffer_mask& missing) {
+  if (will_serve())
+    own_.relay.expect(std::pair{leases_.version(), plan_->lineage});
+  SHARDWIRE_CO_CHECK(
+      read_from_relays({own_, *plan_, fetch_.run, fetch_.progress, area_.memory(),
+                        leases_.version(), will_serve(), fetch_.report.relayed_bytes},
+                       missing));
+  auto relayed = needed_;
+  for (size_t i = 0; i < relayed.size(); ++i)
+    relayed[i] = relayed[i] && !missing[i];
+  SHARDWIRE_CO_CHECK(prove_or_mark(area_.memory(), {std::move(relayed)}, missing));
+  co_return {};
+}
+
+future<void> attempt::read_from_publishers(const buffer_mask& missing) {
+  ticker stall_check{lease_term() / 8, [this, begun = now()] {
+                       if (now() - std::max(begun, fetch_.progress.last_move()) > lease_term() / 2)
+                         own_.relay.expect({}); // Those who wait here may have healthier sources.
+                     }};
+  std::vector<future<void>> reads;
   for (size_t i = 0; i < plan_->shares.size(); ++i)
-    if (plan_->shares[i].reads_any(missing_))
-      reading_->add(plan_->shares[i], *leases_.lease(i));
+    if (plan_->shares[i].reads_any(missing))
+      reads.push_back(
+          read_leased(fetch_.run, plan_->shares[i], *leases_.lease_of(i), area_.memory(), missing));
     else
       leases_.release(i);
+  auto all = all_or_cancel(reads);
+  co_return co_await all;
 }
 
 bool attempt::will_serve() const {
@@ -213,43 +172,6 @@ void attempt::start_relaying() {
   for (size_t i = 0; fetch_.is_staging && i < withheld.size(); ++i)
     withheld[i] = withheld[i] || !needed_[i];
   own_.relay.publish({leases_.version(), area_.exposed(), {}, std::move(withheld), plan_->lineage});
-}
-
-/// Waiting for a laggard, a ring or a relay counts as progress. A transfer that is stuck does not.
-void attempt::note_progress() {
-  auto bytes = bytes_moved_by(own_.box.transfers());
-  bool is_transferring =
-      (relays_ && relays_->is_transferring()) || (reading_ && reading_->is_transferring());
-  bool has_moved = std::exchange(bytes_seen_, bytes) != bytes;
-  if (has_moved || !is_transferring)
-    progress_ = now();
-  if (step_ == step::reading && has_moved)
-    last_move_ = now();
-  else if (step_ == step::reading && now() - last_move_ > lease_term() / 2)
-    own_.relay.expect({}); // Those who wait here may have healthier sources.
-}
-
-void attempt::abort(const error& reason) {
-  if (failure_)
-    return;
-  failure_ = reason;
-  own_.relay.expect({});
-  if (relays_)
-    relays_->abort(reason);
-  if (proof_)
-    proof_->cancel(reason);
-  if (reading_)
-    reading_->abort(reason);
-}
-
-error attempt::delay() const {
-  if (const auto* slowest = reading_ ? reading_->slowest() : nullptr)
-    return still_being_read(*slowest, leases_.version());
-  return proof_ ? proof_->delay() : replicas_ ? replicas_->delay() : leases_.delay();
-}
-
-read_context attempt::context() const {
-  return {own_.box, own_.landing, area_.memory(), fetch_.deadline, fetch_.report};
 }
 
 } // namespace shardwire::sync

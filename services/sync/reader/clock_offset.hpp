@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/base/async/clock.hpp"
 
 namespace shardwire::sync {
 

@@ -2,9 +2,10 @@
 
 #include <numeric>
 
+#include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
 
@@ -46,16 +47,16 @@ expected<destination> destination::make_shadow() const {
   return destination{std::move(views)};
 }
 
-bool destination::expose(mailbox& box, const weight_catalog& named) {
+future<void> destination::expose(engine& transfers, const weight_catalog& named) {
   if (!exposed_) {
-    exposed_by_ = &box.transfers();
-    exposed_ = box.watch(expose_buffer_set(box.transfers(), unexposed_.views, &named));
-    exposed_->on_done([log = box.transfers().core().log](const expected<buffer_set_ptr>& result) {
+    exposed_by_ = &transfers;
+    exposed_ = expose_buffer_set(transfers, unexposed_.views, &named);
+    exposed_->on_done([log = transfers.core().log](const expected<buffer_set_ptr>& result) {
       if (!result && result.error().code != errc::cancelled)
         log->warn("these weights will not be relayed: " + to_string(result.error()));
     });
   }
-  return exposed_->done();
+  return when_done(*exposed_);
 }
 
 buffer_set_ptr destination::exposed() const {
@@ -71,41 +72,36 @@ future<void> destination::release() {
 
 future<bool> destination::has_same_pages(engine& transfers) const {
   auto kept = exposed();
-  return kept ? sync::has_same_pages(transfers, kept, host_pages::probed_by_reads)
+  return kept ? shardwire::has_same_pages(transfers, kept, host_pages::probed_by_reads)
               : future<bool>::of(true);
 }
 
-expected<void> landing_slots::allocate(const buffer_set& target) {
-  if (block_)
-    return {};
-  SHARDWIRE_TRY(home, is_on_host_ ? device_context{} : device_context::beside(target.views));
-  SHARDWIRE_TRY(block, home.allocate(count_ * bytes_));
-  for (int64_t i = 0; i < count_; ++i)
-    free_.push_back(dense_at(block, i * bytes_, dtype::u8, {bytes_}));
-  block_ = block;
-  return {};
+landing_slots::landing_slots(engine& transfers, const staging_plan& sizes,
+                             device_context weights_home)
+    : transfers_(transfers), home_(sizes.is_on_host ? device_context{} : weights_home) {
+  auto cut_slot = [count = sizes.landing_slots, rest = std::make_shared<view>()](
+                      device_context home, int64_t bytes) -> expected<slot_memory> {
+    if (!rest->owner) {
+      SHARDWIRE_TRY(block, home.allocate(count * bytes));
+      *rest = block;
+    }
+    auto slot = dense_at(*rest, 0, dtype::u8, {bytes});
+    rest->base += bytes;
+    return slot_memory{slot};
+  };
+  pool_ = std::make_shared<staging_pool>(sizes.slot_bytes, sizes.landing_slots, sizes.landing_slots,
+                                         [cut_slot](device_context home, int64_t bytes) {
+                                           return future<slot_memory>::of(cut_slot(home, bytes));
+                                         });
 }
 
-expected<bool> landing_slots::prepare(const buffer_set& target) {
-  SHARDWIRE_CHECK(allocate(target));
-  if (!registered_)
-    registered_ = box_.watch(box_.transfers().core().registrar({*block_}));
-  return registered_->done();
-}
-
-expected<landing_slots::slot> landing_slots::take(const buffer_set& target) {
-  SHARDWIRE_CHECK(allocate(target));
-  is_awaited_ = is_awaited_ || free_.empty();
-  if (free_.empty())
-    return nullptr;
-  slot taken{new view{std::move(free_.back())}, [this](const view* dropped) {
-               free_.push_back(*dropped);
-               delete dropped;
-               if (std::exchange(is_awaited_, false))
-                 box_.waker()();
-             }};
-  free_.pop_back();
-  return taken;
+future<void> landing_slots::prepare() {
+  if (!registered_) {
+    SHARDWIRE_CO_TRY(slot, pool_->take(0, home_));
+    registered_ = transfers_.core().registrar({slot->bytes}); // That covers its whole segment.
+  }
+  SHARDWIRE_CO_CHECK(when_done(*registered_));
+  co_return {};
 }
 
 } // namespace shardwire::sync

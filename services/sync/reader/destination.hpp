@@ -1,8 +1,8 @@
 #pragma once
 
-#include "shardwire/services/sync/buffer_set.hpp"
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/actors/buffers/buffer_set.hpp"
 #include "shardwire/services/sync/protocol.hpp"
+#include "shardwire/transport/executor/executor.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 
 namespace shardwire::sync {
@@ -17,8 +17,9 @@ public:
 
   const buffer_set& memory() const { return unexposed_; }
 
-  /// Opens it to peers, which also keeps it registered. False until that has ended.
-  bool expose(mailbox& box, const weight_catalog& named);
+  /// Opens it to peers, which also keeps it registered. A failure only means that it is not
+  /// relayed.
+  future<void> expose(engine& transfers, const weight_catalog& named);
 
   /// Empty unless `expose` has succeeded.
   buffer_set_ptr exposed() const;
@@ -38,35 +39,26 @@ private:
   std::optional<future<buffer_set_ptr>> exposed_;
 };
 
-/// A few slots for packed bytes on their way to a destination with short rows.
+/// A few slots for packed bytes on their way to a destination with short rows. They are one block,
+/// which is made when the first is needed.
 class landing_slots {
 public:
-  using slot = std::shared_ptr<const view>;
+  /// They lie beside weights on `weights_home`, unless the plan keeps them on the host.
+  landing_slots(engine& transfers, const staging_plan& sizes, device_context weights_home);
 
-  landing_slots(mailbox& box, const staging_plan& sizes)
-      : box_(box),
-        count_(sizes.landing_slots),
-        bytes_(sizes.slot_bytes),
-        is_on_host_(sizes.is_on_host) {}
+  /// Makes and registers them ahead of their first use.
+  future<void> prepare();
 
-  /// Makes and registers them ahead of their first use. False until that has ended.
-  expected<bool> prepare(const buffer_set& target);
-
-  /// Empty if all are in use; the actor then wakes when one is dropped. They are made beside
-  /// `target`.
-  expected<slot> take(const buffer_set& target);
+  /// For the programs of one operation.
+  execution start_execution(moment deadline, std::shared_ptr<transfer_progress> progress) const {
+    return {transfers_, pool_, home_, deadline, std::move(progress)};
+  }
 
 private:
-  expected<void> allocate(const buffer_set& target);
-
-  mailbox& box_;
-  int64_t count_;
-  int64_t bytes_;
-  bool is_on_host_;
-  std::optional<view> block_;
+  engine& transfers_;
+  device_context home_;
+  std::shared_ptr<staging_pool> pool_;
   std::optional<future<pin_list>> registered_;
-  bool is_awaited_ = false;
-  std::vector<view> free_;
 };
 
 } // namespace shardwire::sync

@@ -1,212 +1,198 @@
+#include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/attempt.hpp"
 #include "shardwire/services/sync/reader/group_member.hpp"
 #include "shardwire/services/sync/reader/hook_run.hpp"
 #include "shardwire/services/sync/reader/operations.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire::sync {
+
 namespace {
 
-class fetch final : public operation {
+using filling = subscriber_state::staged_content;
+
+/// The steps of one pull or stage, between its attempts.
+class fetcher {
 public:
-  fetch(subscriber_state& own, promise<int64_t> result, bool is_staging,
-        std::optional<int64_t> version, time_limit limit)
-      : own_(own),
-        result_(std::move(result)),
-        timeout_(limit.timeout),
-        state_{is_staging, version, limit.deadline, own.held, buffer_mask(own.hooked.size())},
-        plans_before_(own.sources.plans_made()),
-        same_pages_(own.live.has_same_pages(own.box.transfers())) {
-    own.staged.reset();
-    own.sources.retry();
+  fetcher(subscriber_state& own, fetch_state& state) : own_(own), state_(state) {
     if (own.options.group)
-      group_.emplace(*own.options.group, is_staging);
-    if (!same_pages_->done())
-      own.box.watch(*same_pages_);
+      group_.emplace(*own.options.group, state.is_staging, own.sources.changed);
   }
 
-  bool advance() override {
-    auto done = hook_ ? true : get_bytes();
-    if (done && *done && !hook_)
-      accept();
-    if (done && *done && hook_)
-      done = hook_->advance();
-    if (done && !*done)
-      return false;
+  future<filling> fill_and_hook() {
+    SHARDWIRE_AWAIT(filled, fill());
+    if (!filled && setback_ && filled.error().code == errc::deadline &&
+        now() >= state_.run.deadline)
+      filled.error().cause += fmt::format(" (in an earlier try, {})", to_string(*setback_));
     // The sources' shapes have changed, and the caller may come back with other destinations.
-    if (group_ && !done && done.error().code == errc::plan)
+    if (!filled && group_ && filled.error().code == errc::plan)
       group_->start_again();
-    group_.reset();
-    if (done)
-      own_.note_taken(filled_->outcome);
-    if (!state_.is_staging)
-      done ? own_.hold(filled_->outcome) : own_.hold_nothing();
-    if (!done && std::ranges::find(state_.touched, true) != state_.touched.end())
-      done.error().cause += " (the weights may be partly overwritten, and hold no version)";
-    if (!done && done.error().code != errc::cancelled)
-      ++own_.failed_pulls;
-    state_.report.plans = own_.sources.plans_made() - plans_before_;
-    {
-      std::lock_guard lock{own_.board->mutex};
-      own_.board->last_pull = state_.report;
-    }
-    result_.set(done.map([&](bool) { return filled_->outcome.version; }));
-    return true;
+    is_filled_ = true;
+    if (filled && filled->fetched && !state_.is_staging)
+      SHARDWIRE_CO_CHECK(run_hook(own_, *filled));
+    co_return filled;
   }
 
-  void abort(const error& reason) override {
-    failure_ = failure_.value_or(reason);
-    if (attempt_)
-      attempt_->abort(reason);
+  /// So that the next pull does not wait for the same sources, if replicas can stand in for them.
+  void note_deadline() {
+    if (!is_filled_)
+      own_.sources.do_without_silent_ones();
   }
 
 private:
-  /// What a successful attempt has left in memory.
-  struct filling {
-    subscriber_state::content outcome;
-    std::optional<buffer_mask> fetched; ///< Empty if the weights held the version already.
-  };
-
-  expected<bool> get_bytes() {
-    if (!failure_ && own_.box.is_due(state_.deadline)) {
-      abort(lateness());
-      own_.sources.do_without_silent_ones();
-    }
-    while (true) {
-      if (group_ && !failure_ && !group_->is_done())
-        follow_group();
-      if (!attempt_) {
-        if (failure_)
-          return unexpected{*failure_};
-        if (filled_)
-          return !group_ || group_->is_done();
-        if (auto started = start_attempt(); !started || !*started)
-          return started;
+  future<filling> fill() {
+    SHARDWIRE_CO_TRY(is_same, own_.live.has_same_pages(own_.self.transfers()));
+    if (!is_same)
+      own_.release_weights();
+    auto& sources = own_.sources;
+    for (retry_budget retries;;) {
+      SHARDWIRE_CO_TRY(plan, group_ ? meet() : sources.current());
+      SHARDWIRE_CO_TRY(area, prepare_memory(*plan));
+      if (sources.has_replaced(*plan))
+        continue;
+      SHARDWIRE_AWAIT(filled, try_once(plan, *area));
+      if (filled) {
+        SHARDWIRE_CO_TRY(is_kept,
+                         group_ ? wait_for_group(plan, filled->version) : future<bool>::of(true));
+        if (is_kept)
+          co_return filled;
+        continue;
       }
-      auto done = attempt_->advance();
-      if (done && !*done) {
-        if (group_)
-          group_->report(attempt_->lowest_possible(), false);
-        return false;
-      }
-      if (done)
-        note_filled();
-      else
-        note_setback(done.error());
-      attempt_.reset();
+      const auto& reason = filled.error();
+      if (reason.code == errc::version_gone ? state_.version.has_value() : !retries.allows(reason))
+        co_return filled;
+      setback_ = reason;
     }
   }
 
-  void note_filled() {
-    filled_ = {attempt_->outcome(),
-               attempt_->was_held() ? std::nullopt : std::optional{attempt_->fetched()}};
-    if (group_)
-      group_->report(filled_->outcome.version, true);
-  }
-
-  void note_setback(const error& reason) {
-    setback_ = reason;
-    if (reason.code == errc::version_gone ? state_.version.has_value() : !retries_.allows(reason))
-      failure_ = failure_.value_or(reason);
-  }
-
-  /// Gives up what this rank has, or is fetching, if the other ranks cannot get that version.
-  void follow_group() {
-    // Once the reading has begun, a source that this rank has finished with may end.
-    bool has_begun = has_met_ && (attempt_ || filled_) && !own_.sources.has_replaced(*plan_);
-    auto plan = has_begun ? expected<std::shared_ptr<sync_plan>>{plan_} : own_.sources.current();
-    if (plan && !*plan)
-      return;
-    auto has_met = plan ? group_->advance(**plan) : unexpected{plan.error()};
-    if (!has_met)
-      return abort(has_met.error());
-    has_met_ = *has_met;
-    state_.group_version = group_->version();
-    if (state_.version && group_->version() > *state_.version)
-      return abort(
-          make_failure(errc::invalid_argument,
-                       "this rank names version {}, and another can only get {} or a later "
-                       "one; name the same version on every rank, or none",
-                       *state_.version, group_->version()));
-    if (filled_ && (!has_met_ || filled_->outcome.version < group_->version()))
-      filled_.reset();
-    if (attempt_ && !has_met_)
-      attempt_->abort({errc::peer_lost, "the link to the generator's other ranks was lost"});
-    else if (attempt_ && attempt_->lowest_possible() < group_->version())
-      attempt_->abort({errc::version_gone, "another rank could only get a later version"});
-  }
-
-  expected<bool> start_attempt() {
-    if (same_pages_) {
-      if (!same_pages_->done())
-        return false;
-      SHARDWIRE_TRY(is_same, same_pages_->get());
-      same_pages_.reset();
-      if (!is_same)
-        static_cast<void>(own_.release_weights());
-    }
-    SHARDWIRE_TRY(plan, own_.sources.current());
-    if (!plan || (group_ && !has_met_))
-      return false;
+  /// Before any lease is taken, since registering can take long.
+  future<destination*> prepare_memory(const sync_plan& plan) {
     if (state_.is_staging && !own_.shadow) {
-      SHARDWIRE_TRY(made, own_.live.make_shadow());
+      SHARDWIRE_CO_TRY(made, own_.live.make_shadow());
       own_.shadow = std::move(made);
     }
     auto& area = state_.is_staging ? *own_.shadow : own_.live;
-    // Before any lease is taken, since registering can take long.
-    if (plan->meeting_point && !area.expose(own_.box, own_.wanted))
-      return false;
+    if (!plan.meeting_point)
+      co_return &area;
+    SHARDWIRE_AWAIT(exposed, area.expose(own_.self.transfers(), own_.wanted));
+    SHARDWIRE_CO_CHECK(explained(exposed, [] {
+      return error{errc::deadline, "the weights are still being registered; allow more time"};
+    }));
     // A first pull that a relay serves would otherwise leave this to a later one.
-    if (plan->meeting_point &&
-        std::any_of(plan->shares.begin(), plan->shares.end(), std::mem_fn(&source_plan::packs_any)))
-      if (auto prepared = own_.landing.prepare(area.memory()); !prepared || !*prepared)
-        return prepared;
-    state_.report.moved.useful_bytes = state_.report.packed_bytes = 0;
-    plan_ = plan;
-    attempt_.emplace(own_, state_, area, plan);
-    return true;
+    if (std::ranges::any_of(plan.shares, &source_plan::packs_any))
+      SHARDWIRE_CO_CHECK(own_.landing.prepare());
+    co_return &area;
   }
 
-  void accept() {
-    if (state_.is_staging)
-      own_.staged = {filled_->outcome, filled_->fetched};
-    else if (filled_->fetched)
-      hook_.emplace(own_, filled_->outcome);
+  future<filling> try_once(std::shared_ptr<sync_plan> plan, destination& area) {
+    state_.run.moved.useful_bytes = state_.run.packed_bytes = 0;
+    attempt one{own_, state_, area, plan};
+    auto work = own_.sources.while_current(*plan, one.run());
+    auto following = group_ ? follow_group(*plan, one) : future<void>::of({});
+    following.on_done([cancel = work.weak_cancel()](const expected<void>& outcome) {
+      if (!outcome)
+        cancel(outcome.error());
+    });
+    auto outcome = co_await work;
+    following.cancel(); // It then ends without touching anything.
+    co_return outcome;
   }
 
-  error lateness() const {
-    bool waits_for_group = group_ && (filled_ || !has_met_) && own_.sources.has_plan();
-    auto delay = attempt_          ? attempt_->delay()
-                 : waits_for_group ? group_->delay()
-                                   : own_.sources.delay();
-    if (setback_)
-      delay.cause += fmt::format(" (in an earlier try, {})", to_string(*setback_));
-    return too_late(std::move(delay), timeout_);
+  /// Whether all ranks of the group have come. It fails if they cannot get the version named here.
+  expected<bool> hear_group(const sync_plan& plan) {
+    SHARDWIRE_TRY(has_met, group_->advance(plan));
+    state_.group_version = group_->version();
+    if (state_.version && state_.group_version > *state_.version)
+      return fail(errc::invalid_argument,
+                  "this rank names version {}, and another can only get {} or a later one; name "
+                  "the same version on every rank, or none",
+                  *state_.version, state_.group_version);
+    return has_met;
+  }
+
+  future<void> await_group_news() {
+    SHARDWIRE_AWAIT(woken, own_.sources.changed.wait());
+    co_return explained(woken, [this] { return group_->delay(); });
+  }
+
+  future<std::shared_ptr<sync_plan>> meet() {
+    while (true) {
+      SHARDWIRE_CO_TRY(plan, own_.sources.current());
+      SHARDWIRE_CO_TRY(has_met, hear_group(*plan));
+      if (has_met)
+        co_return plan;
+      SHARDWIRE_CO_CHECK(await_group_news());
+    }
+  }
+
+  /// Tells the other ranks how far an attempt has come, and fails once it is of no use to them.
+  future<void> follow_group(const sync_plan& plan, const attempt& one) {
+    while (true) {
+      SHARDWIRE_CO_TRY(has_met, hear_group(plan));
+      if (!has_met)
+        co_return fail(errc::peer_lost, "the link to the generator's other ranks was lost");
+      if (one.lowest_possible() < group_->version())
+        co_return fail(errc::version_gone, "another rank could only get a later version");
+      group_->report(one.lowest_possible(), false);
+      SHARDWIRE_CO_CHECK(own_.sources.changed.wait());
+    }
+  }
+
+  /// False if this rank has to fill again, since the other ranks cannot get that version.
+  future<bool> wait_for_group(std::shared_ptr<sync_plan> plan, int64_t version) {
+    while (!group_->is_done()) {
+      // Otherwise the plan stays, since a source that this rank has finished with may end.
+      if (own_.sources.has_replaced(*plan)) {
+        SHARDWIRE_CO_TRY(next, own_.sources.current());
+        plan = next;
+        continue;
+      }
+      SHARDWIRE_CO_TRY(has_met, hear_group(*plan));
+      if (!has_met || version < group_->version())
+        co_return false;
+      group_->report(version, true);
+      SHARDWIRE_CO_CHECK(await_group_news());
+    }
+    co_return true;
   }
 
   subscriber_state& own_;
-  promise<int64_t> result_;
-  duration timeout_;
-  fetch_state state_;
-  int64_t plans_before_;
-  std::optional<future<bool>> same_pages_;
-  retry_budget retries_;
+  fetch_state& state_;
   std::optional<group_member> group_;
-  bool has_met_ = false;
-  std::shared_ptr<sync_plan> plan_; ///< Of the last attempt.
-  std::optional<attempt> attempt_;
   std::optional<error> setback_;
-  std::optional<error> failure_;
-  std::optional<filling> filled_;
-  std::optional<hook_run> hook_;
+  bool is_filled_ = false;
 };
 
 } // namespace
 
-std::unique_ptr<operation> make_fetch(subscriber_state& own, promise<int64_t> result,
-                                      bool is_staging, std::optional<int64_t> version,
-                                      time_limit limit) {
-  return std::make_unique<fetch>(own, std::move(result), is_staging, version, limit);
+future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int64_t> version,
+                      time_limit limit) {
+  auto plans_before = own.sources.plans_made();
+  own.staged.reset();
+  own.sources.retry();
+  progress_meter progress;
+  fetch_state state{is_staging, version,
+                    own.held,   buffer_mask(own.hooked.size()),
+                    progress,   own.landing.start_execution(limit.deadline, progress.counted)};
+  fetcher steps{own, state};
+  SHARDWIRE_AWAIT(filled, within(limit, steps.fill_and_hook(), [&] { steps.note_deadline(); }));
+  if (filled)
+    own.note_taken(*filled);
+  if (!is_staging)
+    filled ? own.hold(*filled) : own.hold_nothing();
+  else if (filled)
+    own.staged = *filled;
+  if (!filled && std::ranges::find(state.touched, true) != state.touched.end())
+    filled.error().cause += " (the weights may be partly overwritten, and hold no version)";
+  if (!filled && filled.error().code != errc::cancelled)
+    ++own.failed_pulls;
+  state.report.plans = own.sources.plans_made() - plans_before;
+  state.report.moved = state.run.moved;
+  state.report.packed_bytes = state.run.packed_bytes;
+  {
+    std::lock_guard lock{own.board->mutex};
+    own.board->last_pull = state.report;
+  }
+  co_return filled.map([](const filling& last) { return last.version; });
 }
 
 } // namespace shardwire::sync

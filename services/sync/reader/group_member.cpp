@@ -1,7 +1,7 @@
 #include "shardwire/services/sync/reader/group_member.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -26,19 +26,21 @@ std::vector<std::shared_ptr<source>> by_preference(const sync_plan& plan,
 
 } // namespace
 
-group_member::group_member(const subscriber_group& group, bool is_staging)
-    : said_{0, encode(group.name, is_staging), group.rank, group.size}, shown_name_(group.name) {}
+group_member::group_member(const subscriber_group& group, bool is_staging, condition& changed)
+    : said_{0, encode(group.name, is_staging), group.rank, group.size},
+      shown_name_(group.name),
+      changed_(changed) {}
 
 expected<bool> group_member::advance(const sync_plan& plan) {
-  if (ticket_) {
-    const auto& failure = ticket_->failure;
+  if (meeting_) {
+    const auto& failure = meeting_->failure;
     if (failure && failure->code != errc::peer_lost && failure->code != errc::stale_handle)
       return unexpected{error{failure->code, failure->cause}}; // The publisher is not to blame.
-    auto is_host = [&](const auto& one) { return one.get() == &ticket_->to(); };
+    auto is_host = [&](const auto& one) { return one.get() == &meeting_->to(); };
     if (failure || std::ranges::none_of(plan.listed, is_host))
-      ticket_.reset();
+      meeting_.reset();
   }
-  if (ticket_)
+  if (meeting_)
     return news().has_all_ranks;
   expected<bool> reached = false;
   for (const auto& one : by_preference(plan, said_.group)) {
@@ -48,7 +50,7 @@ expected<bool> group_member::advance(const sync_plan& plan) {
       said_.is_filled = false;
       auto first = said_;
       first.is_first = true;
-      ticket_.emplace(one).send(std::move(first));
+      meeting_.emplace(one, [this] { changed_.notify(); }).report(std::move(first));
     }
     if (reached)
       return false;
@@ -57,7 +59,7 @@ expected<bool> group_member::advance(const sync_plan& plan) {
 }
 
 group_state group_member::news() const {
-  return ticket_ ? ticket_->group_news.value_or(group_state{}) : group_state{};
+  return meeting_ ? meeting_->group_news.value_or(group_state{}) : group_state{};
 }
 
 void group_member::report(int64_t version, bool is_filled) {
@@ -65,18 +67,18 @@ void group_member::report(int64_t version, bool is_filled) {
     return;
   said_.version = version;
   said_.is_filled = is_filled;
-  ticket_->send(said_);
+  meeting_->report(said_);
 }
 
 void group_member::start_again() {
   said_.starts_again = true;
-  if (ticket_)
-    ticket_->send(said_);
+  if (meeting_)
+    meeting_->report(said_);
 }
 
 error group_member::delay() const {
-  if (ticket_ && !ticket_->group_news)
-    return ticket_->to().blame({errc::deadline, "it has not answered; check that it is running"});
+  if (meeting_ && !meeting_->group_news)
+    return meeting_->to().blame({errc::deadline, "it has not answered; check that it is running"});
   if (news().has_all_ranks)
     return make_failure(
         errc::deadline,

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/services/sync/reader/lease.hpp"
 #include "shardwire/services/sync/reader/source_set.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
 
 namespace shardwire::sync {
 
@@ -10,7 +11,8 @@ namespace shardwire::sync {
 class group_member {
 public:
   /// Pulls meet only pulls, and stages only stages.
-  group_member(const subscriber_group& group, bool is_staging);
+  /// `changed` hears of the other ranks' news.
+  group_member(const subscriber_group& group, bool is_staging, condition& changed);
 
   /// False until every rank has come. After a lost link it begins again, at another publisher if
   /// that one has died.
@@ -35,7 +37,8 @@ private:
 
   group_progress said_;
   std::string shown_name_;
-  std::optional<ticket> ticket_;
+  condition& changed_;
+  std::optional<lease> meeting_;
 };
 
 } // namespace shardwire::sync

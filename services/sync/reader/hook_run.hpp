@@ -5,24 +5,13 @@
 namespace shardwire::sync {
 
 /// Runs a subscriber's hook, if it has one. It digests what the hook may change before and after,
-/// since those weights could otherwise never be proved again.
-class hook_run {
-public:
-  /// It adds the digests to `filled`, which must outlive it.
-  hook_run(subscriber_state& own, subscriber_state::content& filled);
+/// and adds that to `filled`, since those weights could otherwise never be proved again.
+///
+/// Nothing can stop a hook. So cancelling waits for it, but a deadline leaves it running, and later
+/// operations wait for `subscriber_state::last_hook`.
+future<void> run_hook(subscriber_state& own, subscriber_state::content& filled);
 
-  /// False until it has ended and memory is quiet.
-  expected<bool> advance();
-
-private:
-  future<void> start_hook();
-  own_digests digest_hooked() const;
-
-  subscriber_state& own_;
-  subscriber_state::content& filled_;
-  std::optional<own_digests> before_;
-  std::optional<future<void>> hook_;
-  std::optional<own_digests> after_;
-};
+/// The error for an operation that a hook has held up for too long.
+error hook_is_late();
 
 } // namespace shardwire::sync

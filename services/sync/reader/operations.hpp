@@ -4,40 +4,29 @@
 
 namespace shardwire::sync {
 
-/// The end of a caller's patience.
-struct time_limit {
-  duration timeout{};
-  moment deadline;
-};
+// A subscriber's operations, which are coroutines in its actor. Those that give a number give the
+// version.
 
 /// A pull or a stage. It tries again when a lease or a source is lost.
-std::unique_ptr<operation> make_fetch(subscriber_state& own, promise<int64_t> result,
-                                      bool is_staging, std::optional<int64_t> version,
-                                      time_limit limit);
+future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int64_t> version,
+                      time_limit limit);
 
-std::unique_ptr<operation> make_commit(subscriber_state& own, promise<int64_t> result);
+/// Only the hook is under the limit, since half a commit helps nobody.
+future<int64_t> commit(subscriber_state& own, duration hook_timeout);
 
-std::unique_ptr<operation> make_verification(subscriber_state& own, promise<int64_t> result,
-                                             time_limit limit);
+/// Leases the held version, and has both sides digest it.
+future<int64_t> verify(subscriber_state& own);
 
-/// For `subscriber::available`. If it `is_patient`, the limit starts again whenever the sources
-/// show that they live.
-std::unique_ptr<operation> make_lookout(subscriber_state& own, promise<int64_t> result,
-                                        int64_t lowest, time_limit limit, bool is_patient);
+/// For `subscriber::available`. With `patience`, it waits for as long as the sources show that they
+/// live.
+future<int64_t> await_version(subscriber_state& own, int64_t lowest,
+                              std::optional<duration> patience);
 
-/// Lists the sources' tensors in `found`. It needs no version.
-std::unique_ptr<operation> make_inventory(subscriber_state& own, promise<int64_t> result,
-                                          std::shared_ptr<std::vector<offered_tensor>> found,
-                                          time_limit limit);
-
-std::unique_ptr<operation> make_invalidation(subscriber_state& own, promise<int64_t> result);
+future<void> invalidate(subscriber_state& own);
 
 /// For a caller's arguments.
 expected<void> check_sources(const std::vector<publisher_handle>& sources);
 expected<void> check_version(std::optional<int64_t> version);
-
-/// Turns what an operation was waiting for into its error.
-error too_late(error delay, duration timeout);
 
 /// Counts an operation's failed tries, and says whether another is worthwhile.
 class retry_budget {

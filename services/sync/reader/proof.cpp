@@ -39,111 +39,110 @@ expected<const read_plan*> boxes_of(sync_plan& plan, const catalog& wanted) {
   return &*plan.boxes;
 }
 
-} // namespace
-
-own_digests::own_digests(mailbox& box, const catalog& wanted, const buffer_set& memory,
-                         const buffer_mask& which)
-    : entries_(entries_in(wanted, which)),
-      running_(start_digests(box, whole_entries(wanted, memory, entries_))) {}
-
-expected<entry_digests> own_digests::get() const {
-  SHARDWIRE_TRY(values, running_.get());
-  entry_digests found;
-  for (size_t i = 0; i < entries_.size(); ++i)
-    found[entries_[i]] = values[i];
-  return found;
+future<void> ask_one(lease& held, int64_t version, ask_digests asked, digests& answer) {
+  auto count = asked.items.size();
+  SHARDWIRE_AWAIT(said, held.ask(std::move(asked)));
+  if (said && (said->values.size() != count || said->write_counts.size() != count))
+    said = unexpected{unreadable_message()};
+  if (!said && is_overdue(said.error()))
+    said = fail(
+        errc::deadline,
+        "it has not sent the digests of version {}; check that it is running, or allow more time",
+        version);
+  if (!said)
+    co_return unexpected{held.to().blame(said.error())};
+  answer = std::move(*said);
+  co_return {};
 }
 
-void digest_requests::send(size_t share, ask_digests asked) {
-  if (asked.items.empty())
-    return;
-  sent_.emplace_back(share, asked.items.size());
-  auto& lease = *leases_.lease(share);
-  lease.digested.reset();
-  lease.send(std::move(asked));
-}
+/// The requests of a proof, and for each share the reader's entry of each item.
+struct proof_requests {
+  std::vector<ask_digests> asked;
+  std::vector<std::vector<uint32_t>> targets;
+};
 
-expected<bool> digest_requests::advance() const {
-  bool has_all = true;
-  for (auto [share, count] : sent_) {
-    const auto& lease = *leases_.lease(share);
-    const auto& answer = lease.digested;
-    if (!answer && lease.failure)
-      return unexpected{*lease.failure};
-    if (answer && (answer->values.size() != count || answer->write_counts.size() != count))
-      return unexpected{lease.to().blame(unreadable_message())};
-    has_all = has_all && answer;
-  }
-  return has_all;
-}
-
-error digest_requests::delay() const {
-  for (auto [share, count] : sent_)
-    if (const auto& lease = *leases_.lease(share); !lease.digested)
-      return lease.to().blame(
-          make_failure(errc::deadline,
-                       "it has not sent the digests of version {}; check that it is running, or "
-                       "allow more time",
-                       leases_.version()));
-  return {errc::deadline, "the weights are still being digested; allow more time"};
-}
-
-proof::proof(mailbox& box, const catalog& wanted, const buffer_set& memory, const agreement& leases,
-             terms asked)
-    : wanted_(wanted),
-      terms_(std::move(asked)),
-      own_(box, wanted, memory, terms_.which),
-      requests_(leases),
-      targets_(leases.plan().shares.size()),
-      asked_(ask_sources(leases)) {}
-
-expected<void> proof::ask_sources(const agreement& leases) {
+expected<proof_requests> plan_proof(const catalog& wanted, const agreement& leases,
+                                    const proof_terms& terms) {
   auto& plan = leases.plan();
-  SHARDWIRE_TRY(boxes, boxes_of(plan, wanted_));
+  SHARDWIRE_TRY(boxes, boxes_of(plan, wanted));
+  proof_requests made;
   for (size_t share = 0; share < plan.shares.size(); ++share) {
     digest_request_builder asking;
-    asking.request.is_fresh = terms_.is_fresh;
+    asking.request.is_fresh = terms.is_fresh;
+    auto& targets = made.targets.emplace_back();
     for (const auto& read : boxes->by_source[plan.shares[share].index()]) {
-      if (!terms_.which[wanted_.entries[read.target_entry].buffer] ||
-          terms_.known.contains(read.target_entry))
+      if (!terms.which[wanted.entries[read.target_entry].buffer] ||
+          terms.known.contains(read.target_entry))
         continue;
       const auto& form = boxes->forms[read.form];
       asking.add(read.source_entry, read.form, [&] {
         return digest_form{{form.first, form.to.shape}, form.to.type};
       });
-      targets_[share].push_back(read.target_entry);
+      targets.push_back(read.target_entry);
     }
-    if (const auto* lease = leases.lease(share); !targets_[share].empty() && !lease->granted)
-      return unexpected{lease->to().blame(
+    if (const auto* held = leases.lease_of(share); !targets.empty() && !held->granted)
+      return unexpected{held->to().blame(
           make_failure(errc::version_gone,
                        "it no longer offers version {}, so nothing can prove that the weights "
                        "still hold it; pull a newer version",
                        leases.version()))};
-    requests_.send(share, std::move(asking.request));
+    made.asked.push_back(std::move(asking.request));
   }
-  return {};
+  return made;
 }
 
-expected<std::optional<proof::verdict>> proof::advance() {
-  SHARDWIRE_CHECK(asked_);
-  SHARDWIRE_TRY(has_answers, requests_.advance());
-  if (!has_answers || !own_.done())
-    return std::nullopt;
-  SHARDWIRE_TRY(found, own_.get());
-  auto sums = terms_.hook_effects;
-  for (size_t share = 0; share < targets_.size(); ++share)
-    for (size_t i = 0; i < targets_[share].size(); ++i)
-      sums[targets_[share][i]] += requests_.answer(share).values[i];
-  verdict result{buffer_mask(terms_.which.size())};
-  for (auto [entry, value] : found) {
-    auto known = terms_.known.find(entry);
-    if (value != (known != terms_.known.end() ? known->second : sums[entry]))
-      result.differing[wanted_.entries[entry].buffer] = true;
+} // namespace
+
+future<entry_digests> digest_own(engine& transfers, const catalog& wanted, const buffer_set& memory,
+                                 const buffer_mask& which) {
+  auto entries = entries_in(wanted, which);
+  SHARDWIRE_AWAIT(values, start_digests(transfers, whole_entries(wanted, memory, entries)));
+  SHARDWIRE_CO_TRY(
+      all, explained(std::move(values), [] {
+        return error{errc::deadline, "the weights are still being digested; allow more time"};
+      }));
+  entry_digests found;
+  for (size_t i = 0; i < entries.size(); ++i)
+    found[entries[i]] = all[i];
+  co_return found;
+}
+
+future<std::vector<digests>> ask_for_digests(const agreement& leases,
+                                             std::vector<ask_digests> requests) {
+  std::vector<digests> answers(requests.size());
+  std::vector<future<void>> pending;
+  for (size_t share = 0; share < requests.size(); ++share)
+    if (!requests[share].items.empty())
+      pending.push_back(ask_one(*leases.lease_of(share), leases.version(),
+                                std::move(requests[share]), answers[share]));
+  SHARDWIRE_CO_CHECK(all_or_cancel(pending));
+  co_return answers;
+}
+
+future<proof> prove(engine& transfers, const catalog& wanted, const buffer_set& memory,
+                    const agreement& leases, proof_terms terms) {
+  proof result{buffer_mask(terms.which.size())};
+  if (std::ranges::find(terms.which, true) == terms.which.end())
+    co_return result;
+  SHARDWIRE_CO_TRY(requests, plan_proof(wanted, leases, terms));
+  auto theirs = ask_for_digests(leases, std::move(requests.asked));
+  auto own = digest_own(transfers, wanted, memory, terms.which);
+  SHARDWIRE_CO_CHECK(all_or_cancel({completion_of(theirs), completion_of(own)}));
+  auto answers = *theirs.get();
+  auto& sums = terms.hook_effects;
+  for (size_t share = 0; share < answers.size(); ++share)
+    for (size_t i = 0; i < requests.targets[share].size(); ++i)
+      sums[requests.targets[share][i]] += answers[share].values[i];
+  result.proved = *own.get();
+  for (auto [entry, value] : result.proved) {
+    auto known = terms.known.find(entry);
+    if (value != (known != terms.known.end() ? known->second : sums[entry]))
+      result.differing[wanted.entries[entry].buffer] = true;
   }
-  std::erase_if(
-      found, [&](const auto& one) { return result.differing[wanted_.entries[one.first].buffer]; });
-  result.proved = std::move(found);
-  return result;
+  std::erase_if(result.proved, [&](const auto& one) {
+    return result.differing[wanted.entries[one.first].buffer];
+  });
+  co_return result;
 }
 
 } // namespace shardwire::sync

@@ -3,50 +3,23 @@
 // A pull fetches some bytes from the trainer under a lease. All others are proved by full digests:
 // those that it holds already, and those that a relay sent.
 
-#include "shardwire/services/sync/reader/agreement.hpp"
 #include "shardwire/services/sync/digests.hpp"
+#include "shardwire/services/sync/reader/agreement.hpp"
 
 namespace shardwire::sync {
 
 /// A digest for some entries of the reader's catalog.
 using entry_digests = std::unordered_map<uint32_t, digest>;
 
-/// Digests the reader's own memory, entry by entry.
-class own_digests {
-public:
-  own_digests(mailbox& box, const catalog& wanted, const buffer_set& memory,
-              const buffer_mask& which);
+// These are coroutines, whose references must outlive them.
 
-  bool done() const { return running_.done(); }
-  void cancel(const error& reason) const { running_.cancel(reason); }
+/// Digests some buffers of the reader's own memory, entry by entry.
+future<entry_digests> digest_own(engine& transfers, const catalog& wanted, const buffer_set& memory,
+                                 const buffer_mask& which);
 
-  /// Once it is done.
-  expected<entry_digests> get() const;
-
-private:
-  std::vector<uint32_t> entries_;
-  digest_future running_;
-};
-
-/// One request for digests to each of some leased sources.
-class digest_requests {
-public:
-  explicit digest_requests(const agreement& leases) : leases_(leases) {}
-
-  void send(size_t share, ask_digests asked);
-
-  /// False until all have answered.
-  expected<bool> advance() const;
-
-  const digests& answer(size_t share) const { return *leases_.lease(share)->digested; }
-
-  /// What it is waiting for.
-  error delay() const;
-
-private:
-  const agreement& leases_;
-  std::vector<std::pair<size_t, size_t>> sent_; ///< The share, and the number of items.
-};
+/// Sends each share's source its request, unless that has no item, and gives their answers.
+future<std::vector<digests>> ask_for_digests(const agreement& leases,
+                                             std::vector<ask_digests> requests);
 
 /// Builds a request in which items share their forms.
 class digest_request_builder {
@@ -66,43 +39,23 @@ private:
   std::unordered_map<uint32_t, uint32_t> numbers_;
 };
 
+struct proof_terms {
+  buffer_mask which;
+  /// What entries are known to digest to. The sources are asked only about the others.
+  entry_digests known;
+  /// What a hook has added to entries' digests.
+  entry_digests hook_effects;
+  bool is_fresh = false; ///< As in `ask_digests`.
+};
+
+struct proof {
+  buffer_mask differing;
+  entry_digests proved;
+};
+
 /// Compares buffers of the reader with the leased version. Each source digests the boxes that the
 /// plan reads from it, and their sum is the digest of the reader's own box.
-class proof {
-public:
-  struct terms {
-    buffer_mask which;
-    /// What entries are known to digest to. The sources are asked only about the others.
-    entry_digests known;
-    /// What a hook has added to entries' digests.
-    entry_digests hook_effects;
-    bool is_fresh = false; ///< As in `ask_digests`.
-  };
-
-  struct verdict {
-    buffer_mask differing;
-    entry_digests proved;
-  };
-
-  proof(mailbox& box, const catalog& wanted, const buffer_set& memory, const agreement& leases,
-        terms asked);
-
-  /// Empty until both sides are done. A failure may come before `is_quiet`.
-  expected<std::optional<verdict>> advance();
-
-  void cancel(const error& reason) const { own_.cancel(reason); }
-  bool is_quiet() const { return own_.done(); }
-  error delay() const { return requests_.delay(); }
-
-private:
-  expected<void> ask_sources(const agreement& leases);
-
-  const catalog& wanted_;
-  terms terms_;
-  own_digests own_;
-  digest_requests requests_;
-  std::vector<std::vector<uint32_t>> targets_; ///< For each share, the entry of each item.
-  expected<void> asked_;
-};
+future<proof> prove(engine& transfers, const catalog& wanted, const buffer_set& memory,
+                    const agreement& leases, proof_terms terms);
 
 } // namespace shardwire::sync

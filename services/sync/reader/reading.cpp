@@ -1,114 +1,58 @@
 #include "shardwire/services/sync/reader/reading.hpp"
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/engine/engine_core.hpp"
+#include "shardwire/services/sync/reader/time_limit.hpp"
 
 namespace shardwire::sync {
 
-void reading::add(source_plan& part, ticket& lease, lease_use use) {
-  lease.encoded_handles.reset();
-  lease.is_part_confirmed = false;
-  legs_.push_back({part, lease, use});
+namespace {
+
+future<handle> have_packed(lease& held, const chunk& content, uint32_t slot) {
+  auto slot_bytes = held.to().about().slot_bytes;
+  return held.ask(pack{0, slot, content.parts})
+      .then([slot, slot_bytes](const packed& said) -> expected<handle> {
+        SHARDWIRE_TRY(ring, handle::from_bytes(said.ring));
+        return ring.block({slot * slot_bytes}, {slot_bytes});
+      });
 }
 
-expected<bool> reading::advance() {
-  for (auto one = legs_.begin(); one != legs_.end() && !failure_;) {
-    auto done = advance(*one);
-    if (!done)
-      abort(one->lease.to().blame(done.error()));
-    one = done.value_or(false) ? legs_.erase(one) : std::next(one);
+future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
+                              const buffer_set& target, const buffer_mask& needed, lease_use use) {
+  auto memory = held.granted->memory_id;
+  auto prepared = part.find(memory, target, needed);
+  if (!prepared) {
+    SHARDWIRE_CO_TRY(given, held.ask(ask_handles{0, part.direct_buffers(needed)}));
+    SHARDWIRE_CO_TRY(built, part.build(memory, target, needed, given.encoded));
+    prepared = built;
   }
-  if (!failure_)
-    return legs_.empty();
-  if (is_transferring() || std::any_of(legs_.begin(), legs_.end(), [](const leg& one) {
-        return one.ring && !one.ring->is_quiet();
-      }))
-    return false;
-  return unexpected{*failure_};
-}
-
-expected<bool> reading::advance(leg& one) {
-  if (one.lease.failure)
-    return unexpected{*one.lease.failure};
-  if (one.is_confirming)
-    return one.lease.is_confirmed || one.lease.is_part_confirmed;
-  if (!one.program)
-    if (auto started = start(one); !started || !*started)
-      return started;
-  if (one.direct && one.direct->done()) {
-    auto moved = std::exchange(one.direct, {})->get();
-    if (!moved && moved.error().code == errc::unavailable && one.part.casts_directly()) {
-      one.lease.to().mark_outdated(); // The next try plans for the back end that is left.
-      moved.error().code = errc::peer_lost;
-    }
-    SHARDWIRE_CHECK(moved);
-    context_.report.moved.add(*moved);
+  const auto& about = held.to().about();
+  SHARDWIRE_AWAIT(moved, execute(run, prepared->program,
+                                 {about.id, about.where.transport,
+                                  std::bind_front(have_packed, std::ref(held))}));
+  if (!moved && moved.error().code == errc::unavailable && part.casts_directly()) {
+    held.to().mark_outdated(); // The next try plans for the back end that is left.
+    moved.error().code = errc::peer_lost;
   }
-  SHARDWIRE_TRY(is_unpacked, one.ring->advance());
-  if (is_unpacked && !one.direct) {
-    if (one.use == lease_use::last)
-      one.lease.send(confirm{});
-    else
-      one.lease.send(confirm_part{0, one.part.source_buffers()});
-    one.is_confirming = true;
-  }
-  return false;
+  SHARDWIRE_CO_CHECK(moved);
+  SHARDWIRE_CO_CHECK(use == lease_use::last ? held.ask(confirm{})
+                                            : held.ask(confirm_part{0, part.source_buffers()}));
+  co_return {};
 }
 
-expected<bool> reading::start(leg& one) {
-  auto memory = one.lease.granted->memory_id;
-  if (!one.has_asked) {
-    one.has_asked = true;
-    one.program = one.part.find(memory, context_.target, needed_);
-    if (!one.program)
-      one.lease.send(ask_handles{0, one.part.direct_buffers(needed_)});
-  }
-  if (!one.program) {
-    if (!one.lease.encoded_handles)
-      return false;
-    SHARDWIRE_TRY(built,
-                  one.part.build(memory, context_.target, needed_, *one.lease.encoded_handles));
-    one.program = built;
-  }
-  if (const auto& direct = one.program->direct)
-    one.direct = context_.box.watch(context_.box.transfers().post(*direct, context_.limits()));
-  one.ring.emplace(context_, one.lease, one.program->chunks);
-  return true;
-}
+} // namespace
 
-void reading::abort(const error& reason) {
-  if (failure_)
-    return;
-  failure_ = reason;
-  for (auto& one : legs_) {
-    if (one.direct)
-      one.direct->cancel(reason);
-    if (one.ring)
-      one.ring->cancel(reason);
-  }
-}
-
-bool reading::is_transferring() const {
-  return std::any_of(legs_.begin(), legs_.end(), [](const leg& one) {
-    return (one.direct && !one.direct->done()) || (one.ring && one.ring->is_transferring());
-  });
-}
-
-const source* reading::slowest() const {
-  return legs_.empty() ? nullptr : &legs_.front().lease.to();
-}
-
-error still_being_read(const source& slowest, int64_t version) {
-  return slowest.blame(make_failure(
-      errc::deadline,
-      "version {} is still being read; check that it is running, or allow more time", version));
-}
-
-int64_t bytes_moved_by(engine& transfers) {
-  int64_t bytes = 0;
-  for (const auto& moved : transfers.core().bytes_by_backend)
-    bytes += moved;
-  return bytes;
+future<void> read_leased(execution& run, source_plan& part, lease& held, const buffer_set& target,
+                         const buffer_mask& needed, lease_use use) {
+  if (held.failure)
+    co_return unexpected{*held.failure};
+  SHARDWIRE_AWAIT(done, held.guard(read_and_confirm(run, part, held, target, needed, use)));
+  if (done)
+    co_return {};
+  if (is_overdue(done.error()))
+    done = fail(errc::deadline,
+                "version {} is still being read; check that it is running, or allow more time",
+                held.granted->version);
+  co_return unexpected{held.to().blame(done.error())};
 }
 
 } // namespace shardwire::sync

@@ -4,103 +4,72 @@
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
-namespace {
 
-constexpr int most_tries = 3;
+namespace {
 
 const error silent{errc::deadline, "it has stopped answering"};
 
+future<void> read_from_relay(const relay_search& search, publisher_handle relay, duration patience,
+                             buffer_mask& missing) {
+  SHARDWIRE_CO_TRY(part, with_deadline(search.own.sources.relay(relay), patience, silent));
+  condition changed;
+  lease held{part->from(), [&] { changed.notify(); }};
+  held.ask_for({0, choice::exactly, search.version, no_version, search.plan.lineage});
+  // The answers to renewals show that a relay which is still pulling is not frozen.
+  ticker renewals{std::min(held.to().about().lease_term / 8, patience / 4), [&] {
+                    if (!held.is_confirmed && now() >= held.last_heard + patience)
+                      held.give_up(silent);
+                    held.renew_after(search.progress.last_progress());
+                  }};
+  while (!held.granted && !held.failure)
+    SHARDWIRE_CO_CHECK(changed.wait());
+  if (held.failure)
+    co_return unexpected{*held.failure};
+  buffer_mask served(missing.size());
+  part->mark_readers_of(held.granted->left_out, true, served);
+  for (size_t i = 0; i < served.size(); ++i)
+    served[i] = missing[i] && !served[i];
+  SHARDWIRE_CO_CHECK(read_leased(search.run, *part, held, search.target, served));
+  for (size_t i = 0; i < missing.size(); ++i)
+    missing[i] = missing[i] && !served[i];
+  co_return {};
+}
+
 } // namespace
 
-relay_search::relay_search(subscriber_state& own, const sync_plan& plan,
-                           const read_context& context, int64_t version, buffer_mask& missing,
-                           bool will_serve)
-    : own_(own),
-      plan_(plan),
-      context_(context),
-      version_(version),
-      missing_(missing),
-      will_serve_(will_serve),
-      // Short enough that the leases at the trainers outlast it.
-      patience_(plan.meeting_point->about().lease_term / 2),
-      wire_bytes_before_(context.report.moved.wire_bytes) {
-  static_cast<void>(plan.meeting_point->reach()); // It need not be a source that is read.
-  ask_for_relay(0);
-}
-
-void relay_search::ask_for_relay(uint64_t failed) {
-  ++tries_;
-  reading_.reset();
-  lease_.reset();
-  introduction_.emplace(plan_.meeting_point);
-  introduction_->send(join{0, plan_.lineage, version_,
-                           will_serve_ ? std::optional{own_.own_relay} : std::nullopt, failed});
-}
-
-bool relay_search::advance(moment progress) {
-  if (is_aborted_)
-    return !reading_ || reading_->advance() != false;
-  if (std::find(missing_.begin(), missing_.end(), true) == missing_.end())
-    return true;
-  if (!introduction_->introduction)
-    return introduction_->failure || own_.box.is_due(introduction_->last_heard + patience_);
-  auto relay = introduction_->introduction->relay;
-  if (!relay || relay->id == own_.own_relay.id)
-    return true;
-  auto done = read_from(*relay, progress);
-  auto& report = context_.report;
-  report.relayed_bytes +=
-      report.moved.wire_bytes - std::exchange(wire_bytes_before_, report.moved.wire_bytes);
-  if (done) {
-    for (size_t i = 0; *done && i < missing_.size(); ++i)
-      missing_[i] = missing_[i] && !served_[i];
-    return *done;
+future<void> read_from_relays(relay_search search, buffer_mask& missing) {
+  constexpr int most_tries = 3;
+  auto& own = search.own;
+  const auto& meeting_point = search.plan.meeting_point;
+  // Short enough that the leases at the trainers outlast it.
+  auto patience = meeting_point->about().lease_term / 2;
+  static_cast<void>(meeting_point->reach()); // It need not be a source that is read.
+  join asked{0, search.plan.lineage, search.version,
+             search.will_serve ? std::optional{own.own_relay} : std::nullopt};
+  for (int tries = 0; tries < most_tries; ++tries) {
+    lease introduction{meeting_point};
+    auto answer = introduction.ask(asked); // Even with nothing to read, since others may come here.
+    if (std::ranges::find(missing, true) == missing.end())
+      break;
+    SHARDWIRE_AWAIT(met, with_deadline(answer, patience, silent));
+    if (!met || !met->relay || met->relay->id == own.own_relay.id)
+      break;
+    auto bytes_before = search.run.moved.wire_bytes;
+    SHARDWIRE_AWAIT(done, read_from_relay(search, *met->relay, patience, missing));
+    search.relayed_bytes += search.run.moved.wire_bytes - bytes_before;
+    SHARDWIRE_AWAIT(is_wanted, unless_cancelled());
+    if (done || !is_wanted)
+      break;
+    own.self.transfers().core().log->info(
+        fmt::format("relay {} failed: {}", to_string(met->relay->owner), done.error().cause));
+    if (done.error().code != errc::version_gone)
+      own.sources.forget_relay(met->relay->id);
+    asked.failed_relay = met->relay->id;
   }
-  own_.box.transfers().core().log->info(
-      fmt::format("relay {} failed: {}", to_string(relay->owner), done.error().cause));
-  if (done.error().code != errc::version_gone)
-    own_.sources.forget_relay(relay->id);
-  if (tries_ == most_tries)
-    return true;
-  ask_for_relay(relay->id);
-  return advance(progress);
-}
-
-expected<bool> relay_search::read_from(const publisher_handle& relay, moment progress) {
-  if (!lease_) {
-    SHARDWIRE_TRY(part, own_.sources.relay(relay));
-    if (!part)
-      return own_.box.is_due(introduction_->last_heard + patience_) ? unexpected{silent}
-                                                                    : expected<bool>{false};
-    part_ = part;
-    lease_.emplace(part_->from());
-    lease_->send(want{0, choice::exactly, version_, no_version, plan_.lineage});
-  }
-  // The answers to renewals show that a relay which is still pulling is not frozen.
-  lease_->keep(progress, patience_ / 4);
-  if (!lease_->failure && !lease_->is_confirmed && own_.box.is_due(lease_->last_heard + patience_))
-    lease_->give_up(silent);
-  if (!reading_ && lease_->failure)
-    return unexpected{*lease_->failure};
-  if (!reading_ && lease_->granted)
-    start_reading();
-  return reading_ ? reading_->advance() : false;
-}
-
-void relay_search::start_reading() {
-  buffer_mask withheld(missing_.size());
-  part_->mark_readers_of(lease_->granted->left_out, true, withheld);
-  served_ = missing_;
-  for (size_t i = 0; i < served_.size(); ++i)
-    served_[i] = served_[i] && !withheld[i];
-  reading_.emplace(context_, served_);
-  reading_->add(*part_, *lease_);
-}
-
-void relay_search::abort(const error& reason) {
-  is_aborted_ = true;
-  if (reading_)
-    reading_->abort(reason);
+  SHARDWIRE_AWAIT(outcome, unless_cancelled());
+  co_return explained(outcome, [] {
+    return error{errc::deadline, "the weights are still being relayed; allow more time"};
+  });
 }
 
 } // namespace shardwire::sync

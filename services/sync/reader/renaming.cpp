@@ -1,9 +1,9 @@
 #include "shardwire/services/sync/reader/renaming.hpp"
 
-#include "shardwire/base/fail.hpp"
-#include "shardwire/tensor/limits.hpp"
 #include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/limits.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -83,11 +83,13 @@ expected<bool> renaming::advance(const catalog_list& offers) {
   offers_ = offers;
   table_.reset();
   promise<std::shared_ptr<const table>> done;
-  thread_.post([&rename = rename_, offers, done] {
+  thread_.post([rename = rename_, offers, done] {
     detail::forbid_waiting_on_this_thread();
-    done.set(make_table(rename, offers));
+    done.set(make_table(*rename, offers));
   });
-  running_ = box_.watch(done.get_future());
+  running_ = done.get_future();
+  running_->on_done(
+      [home = executor::current()->share(), next = finished_](const auto&) { home->post(next); });
   return false;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
+#include "shardwire/base/async/worker_pool.hpp"
 #include "shardwire/services/sync/listing.hpp"
-#include "shardwire/services/host/mailbox.hpp"
-#include "shardwire/net/sockets/event_loop.hpp"
 
 namespace shardwire::sync {
 
@@ -14,7 +13,10 @@ class renaming {
 public:
   static constexpr auto dropped_glob = "* (dropped by rename)";
 
-  renaming(mailbox& box, renamer rename) : box_(box), rename_(std::move(rename)) {}
+  /// `finished` runs on the current executor, whenever the function has returned.
+  renaming(renamer rename, task finished)
+      : rename_(std::make_shared<renamer>(std::move(rename))), finished_(std::move(finished)) {}
+  ~renaming() { is_running() ? thread_.detach() : thread_.join(); }
 
   /// False while the reader's function runs, which it does only for other catalogs than last time.
   expected<bool> advance(const catalog_list& offers);
@@ -38,8 +40,8 @@ private:
   static expected<std::shared_ptr<const table>> make_table(const renamer& rename,
                                                            const catalog_list& offers);
 
-  mailbox& box_;
-  renamer rename_;
+  std::shared_ptr<const renamer> rename_;
+  task finished_;
   catalog_list offers_; ///< Of the table that is being made, or else of `table_`.
   std::shared_ptr<const table> table_;
   std::optional<future<std::shared_ptr<const table>>> running_;

@@ -46,54 +46,10 @@ std::shared_ptr<replica_plan> plan_requests(const sync_plan& plan, const catalog
   return made;
 }
 
-} // namespace
-
-replica_check::replica_check(const catalog& wanted, const agreement& leases)
-    : wanted_(wanted), leases_(leases) {
-  auto& plan = leases.plan();
-  if (!plan.replicas) {
-    std::vector<size_t> all(plan.planned.reads->comparisons.size());
-    std::iota(all.begin(), all.end(), 0);
-    plan.replicas = plan_requests(plan, wanted, std::move(all), true);
-  }
-  ask(plan.replicas);
-}
-
-void replica_check::ask(std::shared_ptr<replica_plan> asked) {
-  asked_ = std::move(asked);
-  requests_.emplace(leases_);
-  for (size_t share = 0; share < asked_->requests.size(); ++share)
-    requests_->send(share, asked_->requests[share]);
-}
-
-expected<bool> replica_check::advance() {
-  SHARDWIRE_TRY(has_answers, requests_->advance());
-  if (!has_answers)
-    return false;
-  SHARDWIRE_CHECK(check_equal());
-  auto& harmless = leases_.plan().replicas->harmless_spreads;
-  if (!suspects_.empty()) {
-    for (auto [index, spread] : suspects_)
-      harmless[index] = spread;
-    return true;
-  }
-  std::vector<size_t> chosen;
-  for (size_t index = 0; index < harmless.size(); ++index)
-    if (auto spread = spread_of_counts(asked_->places[index]); spread != harmless[index]) {
-      suspects_[index] = spread;
-      chosen.push_back(index);
-    }
-  if (chosen.empty())
-    return true;
-  ask(plan_requests(leases_.plan(), wanted_, std::move(chosen), false));
-  return false;
-}
-
 /// 0 if the counts are equal, or if a replica has none.
-uint64_t replica_check::spread_of_counts(const std::vector<replica_plan::place>& replicas) const {
-  auto count_at = [&](const auto& one) {
-    return requests_->answer(one.share).write_counts[one.item];
-  };
+uint64_t spread_of_counts(const std::vector<replica_plan::place>& replicas,
+                          const std::vector<digests>& answers) {
+  auto count_at = [&](const auto& one) { return answers[one.share].write_counts[one.item]; };
   constexpr uint64_t large_odd_number = 0x9E37'79B9'7F4A'7C15;
   uint64_t spread = 0;
   for (const auto& one : replicas) {
@@ -104,19 +60,20 @@ uint64_t replica_check::spread_of_counts(const std::vector<replica_plan::place>&
   return spread;
 }
 
-expected<void> replica_check::check_equal() const {
-  const auto& plan = leases_.plan();
-  auto value_at = [&](const auto& one) { return requests_->answer(one.share).values[one.item]; };
+expected<void> check_equal(const catalog& wanted, const agreement& leases,
+                           const replica_plan& asked, const std::vector<digests>& answers) {
+  const auto& plan = leases.plan();
+  auto value_at = [&](const auto& one) { return answers[one.share].values[one.item]; };
   std::vector<std::string> names;
   std::pair<const source*, const source*> first_pair;
-  for (size_t i = 0; i < asked_->places.size(); ++i) {
-    const auto& replicas = asked_->places[i];
+  for (size_t i = 0; i < asked.places.size(); ++i) {
+    const auto& replicas = asked.places[i];
     auto other = std::ranges::find_if(
         replicas, [&](const auto& one) { return value_at(one) != value_at(replicas.front()); });
     if (other == replicas.end())
       continue;
-    auto entry = plan.planned.reads->comparisons[asked_->comparisons[i]].target_entry;
-    const auto& name = wanted_.name_of(wanted_.entries[entry]);
+    auto entry = plan.planned.reads->comparisons[asked.comparisons[i]].target_entry;
+    const auto& name = wanted.name_of(wanted.entries[entry]);
     if (names.empty())
       first_pair = {plan.shares[other->share].from().get(),
                     plan.shares[replicas.front().share].from().get()};
@@ -129,7 +86,37 @@ expected<void> replica_check::check_equal() const {
       std::move(names),
       fmt::format("its replica differs from that of {} in version {}; make the ranks agree before "
                   "they publish, or publish it from one rank only",
-                  to_string(first_pair.second->handle().owner), leases_.version())))};
+                  to_string(first_pair.second->handle().owner), leases.version())))};
+}
+
+} // namespace
+
+future<void> compare_replicas(const catalog& wanted, const agreement& leases) {
+  auto& plan = leases.plan();
+  if (plan.planned.reads->comparisons.empty())
+    co_return {};
+  if (!plan.replicas) {
+    std::vector<size_t> all(plan.planned.reads->comparisons.size());
+    std::iota(all.begin(), all.end(), 0);
+    plan.replicas = plan_requests(plan, wanted, std::move(all), true);
+  }
+  auto& sampled = *plan.replicas;
+  SHARDWIRE_CO_TRY(samples, ask_for_digests(leases, sampled.requests));
+  SHARDWIRE_CO_CHECK(check_equal(wanted, leases, sampled, samples));
+  auto spreads = sampled.harmless_spreads;
+  std::vector<size_t> suspects;
+  for (size_t index = 0; index < spreads.size(); ++index) {
+    spreads[index] = spread_of_counts(sampled.places[index], samples);
+    if (spreads[index] != sampled.harmless_spreads[index])
+      suspects.push_back(index);
+  }
+  if (suspects.empty())
+    co_return {};
+  auto in_full = plan_requests(plan, wanted, std::move(suspects), false);
+  SHARDWIRE_CO_TRY(answers, ask_for_digests(leases, in_full->requests));
+  SHARDWIRE_CO_CHECK(check_equal(wanted, leases, *in_full, answers));
+  sampled.harmless_spreads = std::move(spreads);
+  co_return {};
 }
 
 } // namespace shardwire::sync

@@ -23,26 +23,6 @@ struct replica_plan {
 ///
 /// It compares sampled digests. Where the replicas' write counters have moved apart, one of them
 /// was written to alone, and full digests decide.
-class replica_check {
-public:
-  replica_check(const catalog& wanted, const agreement& leases);
-
-  /// False until it has passed.
-  expected<bool> advance();
-
-  error delay() const { return requests_->delay(); }
-
-private:
-  void ask(std::shared_ptr<replica_plan> asked);
-  expected<void> check_equal() const;
-  uint64_t spread_of_counts(const std::vector<replica_plan::place>& replicas) const;
-
-  const catalog& wanted_;
-  const agreement& leases_;
-  std::shared_ptr<replica_plan> asked_;
-  std::optional<digest_requests> requests_;
-  /// The comparisons that are being made in full, and the spread of their write counts.
-  std::map<size_t, uint64_t> suspects_;
-};
+future<void> compare_replicas(const catalog& wanted, const agreement& leases);
 
 } // namespace shardwire::sync

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/base/async/clock.hpp"
 
 namespace shardwire::sync {
 

@@ -3,101 +3,9 @@
 #include <atomic>
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/base/system/forks.hpp"
-#include "shardwire/net/auth/token.hpp"
+#include "shardwire/services/sync/reader/lease.hpp"
 
 namespace shardwire::sync {
-namespace {
-
-/// Unique among the readers of a source, and cheaper than a random number each.
-uint64_t next_ticket() {
-  struct counter {
-    std::atomic<uint64_t> last = random_id() >> 1;
-  };
-  return ++of_this_process<counter>().last;
-}
-
-void file(ticket& into, const parked& news) {
-  into.parked_after = news.latest;
-}
-
-void file(ticket& into, grant& news) {
-  into.granted = std::move(news);
-}
-
-void file(ticket& into, const ended& news) {
-  into.failure = into.to().blame(news.reason);
-}
-
-void file(ticket&, const renewed&) {}
-
-void file(ticket& into, const confirmed&) {
-  into.is_confirmed = true;
-}
-
-void file(ticket& into, const part_confirmed&) {
-  into.is_part_confirmed = true;
-}
-
-void file(ticket& into, handles& news) {
-  into.encoded_handles = std::move(news.encoded);
-}
-
-void file(ticket& into, packed& news) {
-  into.packed_slots.push_back(std::move(news));
-}
-
-void file(ticket& into, joined& news) {
-  into.introduction = std::move(news);
-}
-
-void file(ticket& into, digests& news) {
-  into.digested = std::move(news);
-}
-
-void file(ticket& into, const group_state& news) {
-  into.group_news = news;
-}
-
-} // namespace
-
-ticket::ticket(std::shared_ptr<source> to) : to_(std::move(to)), id_(next_ticket()) {
-  to_->tickets_[id_] = this;
-  if (to_->line_ == 0)
-    failure = to_->blame({errc::peer_lost, "the link was lost; check that it is still running"});
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): only an empty variant throws, and this makes none.
-ticket::~ticket() {
-  if (needs_release_)
-    send(release{});
-  to_->tickets_.erase(id_);
-}
-
-void ticket::transmit(const request& message) {
-  is_lease_ = is_lease_ || std::holds_alternative<want>(message);
-  needs_release_ = needs_release_ || is_lease_ || std::holds_alternative<group_progress>(message);
-  if (const auto* said = std::get_if<group_progress>(&message); said != nullptr && said->is_first)
-    to_->group_asked_ = to_->group_asked_.value_or(now());
-  if (!failure && !is_confirmed)
-    to_->box_.send(to_->line_, to_bytes(message));
-}
-
-void ticket::keep(moment progress, duration longest_pause) {
-  auto term = to_->about().lease_term;
-  auto pause = std::min(term / 8, longest_pause);
-  if (failure || is_confirmed || !to_->box_.is_due(renewed_ + pause))
-    return;
-  renewed_ = now();
-  to_->box_.wake_by(renewed_ + pause);
-  if (renewed_ - progress < term / 2)
-    send(renew{});
-}
-
-void ticket::give_up(const error& reason) {
-  send(release{});
-  failure = to_->blame(reason);
-}
 
 expected<std::shared_ptr<const catalog::name_list>> name_lists::decode(const std::string& bytes) {
   if (auto found = known_.find(bytes); found != known_.end())
@@ -111,24 +19,54 @@ expected<std::shared_ptr<const catalog::name_list>> name_lists::decode(const std
   return names;
 }
 
+template <class News>
+void source::pass_on(const caf::message& message) {
+  if (!message.match_elements<News>())
+    return;
+  const auto& news = message.get_as<News>(0);
+  if (auto found = leases_.find(news.ticket); found != leases_.end()) {
+    found->second->note_answer(false);
+    found->second->hear(news);
+    found->second->changed_();
+  }
+}
+
 expected<bool> source::reach() {
   if (state_ == state::idle) {
-    if (line_ == 0)
-      line_ = box_.dial(handle_.owner, actor_name(handle_), *this);
-    box_.send(line_, to_bytes(request{describe{}}));
-    asked_ = now();
-    state_ = state::asking;
-  } else if (state_ == state::locating && locating_->done()) {
-    auto found = std::exchange(locating_, {})->get();
-    state_ = state::ready;
-    if (found)
-      about_.where = std::move(*found);
-    else
-      give_up(found.error());
+    auto receive = [this](const caf::message& message) {
+      pass_on<parked>(message);
+      pass_on<ended>(message);
+      pass_on<group_state>(message);
+    };
+    if (!client_)
+      client_.emplace(self_, handle_.owner, actor_name(handle_),
+                      service_client::handlers{receive, std::bind_front(&source::lose, this)});
+    state_ = state::reaching;
+    introducing_ = self_.tasks.add(introduce());
+    introducing_.on_done([weak = weak_from_this()](const expected<void>& outcome) {
+      // An earlier introduction, which was cancelled, may end after the next has begun.
+      auto live = weak.lock();
+      if (!live || live->state_ != state::reaching || !live->introducing_.done())
+        return;
+      if (!outcome)
+        return live->give_up(outcome.error());
+      live->state_ = state::ready;
+      live->changed_();
+    });
   }
   if (state_ == state::failed)
     return unexpected{failure_};
   return is_ready();
+}
+
+/// The destructor cancels it, after which it touches nothing.
+future<void> source::introduce() {
+  auto asked = now();
+  SHARDWIRE_CO_TRY(said, client_->request(describe{}));
+  SHARDWIRE_CO_CHECK(learn(asked, said));
+  SHARDWIRE_CO_TRY(where, self_.transfers().locate(said.address));
+  about_.where = std::move(where);
+  co_return {};
 }
 
 void source::retry() {
@@ -137,8 +75,10 @@ void source::retry() {
 }
 
 void source::mark_outdated() {
-  if (state_ == state::ready)
-    state_ = state::idle;
+  if (state_ != state::ready)
+    return;
+  state_ = state::idle;
+  changed_();
 }
 
 error source::blame(error failure) const {
@@ -146,8 +86,8 @@ error source::blame(error failure) const {
   return failure;
 }
 
-expected<void> source::learn(const description& said) {
-  if (state_ != state::asking || said.lease_term <= 0 || said.slot_bytes <= 0)
+expected<void> source::learn(moment asked, const description& said) {
+  if (said.lease_term <= 0 || said.slot_bytes <= 0)
     return unexpected{unreadable_message()};
   if (said.id != about_.id)
     clock_ = {};
@@ -157,15 +97,13 @@ expected<void> source::learn(const description& said) {
     about_ = {said.id, said.catalog_id, std::make_shared<catalog>(std::move(contents))};
   }
   life_ = said.life;
-  learn(asked_, said.life);
+  learn(asked, said.life);
   described_ = clock_.latest(said.life.now);
   about_.lease_term = duration{said.lease_term};
   about_.slot_bytes = said.slot_bytes;
   about_.mappable = said.mappable;
   about_.run = said.run;
   about_.is_in_files = said.is_in_files;
-  locating_ = box_.watch(box_.transfers().locate(said.address));
-  state_ = state::locating;
   return {};
 }
 
@@ -197,55 +135,33 @@ bool source::neglects_group() const {
 }
 
 bool source::is_silent() const {
-  return !is_ready() || neglects_group() ||
-         std::any_of(tickets_.begin(), tickets_.end(), [](const auto& entry) {
-           const auto& one = *entry.second;
-           return one.is_lease_ && !one.parked_after && !one.granted && !one.failure;
-         });
+  return !is_ready() || neglects_group() || std::ranges::any_of(leases_, [](const auto& entry) {
+    return entry.second->is_unanswered();
+  });
 }
 
-void source::receive(line_id, std::string_view bytes) {
-  group_asked_.reset();
-  auto message = parse_reply(bytes);
-  if (!message)
-    return give_up(message.error());
-  std::visit(
-      [this]<class News>(News& news) {
-        if constexpr (std::is_same_v<News, description>) {
-          if (auto learnt = learn(news); !learnt)
-            give_up(learnt.error());
-        } else if (auto found = tickets_.find(news.ticket); found != tickets_.end()) {
-          found->second->last_heard = now();
-          if constexpr (std::is_same_v<News, grant>)
-            learn(found->second->opened_, news.life);
-          file(*found->second, news);
-        }
-      },
-      *message);
-}
-
-void source::lose(line_id, const error& reason) {
+void source::lose(error& reason) {
   bool was_ready = is_ready();
-  if (reason.code == errc::not_found)
-    give_up(handle_.id != 0
-                ? error{errc::stale_handle, "the publisher was closed; ask for a new handle"}
-                : make_failure(errc::not_found, "no publisher there is named '{}'; start it first",
-                               handle_.name));
-  else
-    give_up(reason);
+  if (reason.code == errc::not_found && handle_.id == 0)
+    reason = make_failure(errc::not_found, "no publisher there is named '{}'; start it first",
+                          handle_.name);
+  else if (reason.code == errc::not_found ||
+           (reason.code == errc::stale_handle && reason.peer.empty()))
+    reason = {errc::stale_handle, "the publisher was closed; ask for a new handle"};
+  give_up(reason);
   if (was_ready) // Dialling again tells a lost link from a dead peer.
     state_ = state::idle;
 }
 
 void source::give_up(const error& reason) {
-  box_.hang_up(std::exchange(line_, 0));
   group_asked_.reset();
   failure_ = blame(reason);
   state_ = state::failed;
-  locating_.reset();
-  for (auto [id, open] : tickets_)
-    if (!open->is_confirmed && !open->failure)
-      open->failure = failure_;
+  introducing_.cancel(failure_);
+  for (auto [ticket, open] : leases_)
+    open->fail(failure_);
+  client_.reset();
+  changed_();
 }
 
 } // namespace shardwire::sync

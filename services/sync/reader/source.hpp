@@ -1,63 +1,16 @@
 #pragma once
 
-#include <deque>
 #include <unordered_map>
 
-#include "shardwire/services/sync/reader/clock_offset.hpp"
+#include "shardwire/services/host/service_client.hpp"
+#include "shardwire/services/messages.hpp"
 #include "shardwire/services/sync/protocol.hpp"
+#include "shardwire/services/sync/reader/clock_offset.hpp"
 #include "shardwire/services/sync/reader/restart_rule.hpp"
 
 namespace shardwire::sync {
 
-class source;
-
-/// One request to a source and what has come of it. A lease ends with its ticket.
-class ticket {
-public:
-  explicit ticket(std::shared_ptr<source> to);
-  ticket(const ticket&) = delete;
-  ticket& operator=(const ticket&) = delete;
-  ~ticket();
-
-  source& to() const { return *to_; }
-
-  /// Sends a message about this ticket, unless it has ended.
-  template <class Message>
-  void send(Message message) {
-    message.ticket = id_;
-    transmit(request{std::move(message)});
-  }
-
-  /// Renews the lease when that is due, unless the reader has been stuck since `progress`.
-  void keep(moment progress, duration longest_pause = duration::max());
-
-  /// Releases the lease, and fails the ticket.
-  void give_up(const error& reason);
-
-  std::optional<int64_t> parked_after;
-  std::optional<grant> granted;
-  std::optional<std::vector<std::string>> encoded_handles;
-  std::deque<packed> packed_slots;
-  std::optional<joined> introduction;
-  std::optional<digests> digested;
-  std::optional<group_state> group_news;
-  bool is_confirmed = false;
-  bool is_part_confirmed = false;
-  std::optional<error> failure;
-  moment last_heard = now();
-
-private:
-  friend class source;
-
-  void transmit(const request& message);
-
-  std::shared_ptr<source> to_;
-  uint64_t id_;
-  bool is_lease_ = false;
-  bool needs_release_ = false;
-  moment opened_ = now();
-  moment renewed_ = now();
-};
+class lease;
 
 /// Lets sources with equal names share one list of them.
 class name_lists {
@@ -68,10 +21,11 @@ private:
   std::unordered_map<std::string, std::weak_ptr<const catalog::name_list>> known_;
 };
 
-/// A reader's line to one source.
-class source final : public line_listener {
+/// One publisher or relay as a reader knows it, and the connection to it. It lives in the reader's
+/// actor.
+class source : public std::enable_shared_from_this<source> {
 public:
-  /// What a source has said about itself. It stays known after the line is lost.
+  /// What a source has said about itself. It stays known after the connection is lost.
   struct profile {
     uint64_t id = 0;
     uint64_t catalog_id = 0;
@@ -84,10 +38,11 @@ public:
     bool is_in_files = false;
   };
 
-  source(mailbox& box, name_lists& names, publisher_handle target)
-      : box_(box), names_(names), handle_(std::move(target)) {}
+  /// `changed` runs when `reach` has something new to say.
+  source(service_actor& self, name_lists& names, publisher_handle target, task changed)
+      : self_(self), names_(names), handle_(std::move(target)), changed_(std::move(changed)) {}
   source(const source&) = delete;
-  ~source() override { box_.hang_up(line_); }
+  ~source() { introducing_.cancel(); }
 
   const publisher_handle& handle() const { return handle_; }
   const profile& about() const { return about_; }
@@ -116,32 +71,35 @@ public:
   /// The error with this source as its peer.
   error blame(error failure) const;
 
-  void receive(line_id line, std::string_view bytes) override;
-  void lose(line_id line, const error& reason) override;
-
 private:
-  friend class ticket;
+  friend class lease;
 
-  enum class state : uint8_t { idle, asking, locating, ready, failed };
+  enum class state : uint8_t { idle, reaching, ready, failed };
 
-  expected<void> learn(const description& said);
+  future<void> introduce();
+  expected<void> learn(moment asked, const description& said);
   void learn(moment asked, const source_history& said);
+
+  template <class News>
+  void pass_on(const caf::message& message);
+
+  void lose(error& reason);
   void give_up(const error& reason);
 
-  mailbox& box_;
+  service_actor& self_;
   name_lists& names_;
   publisher_handle handle_;
+  task changed_;
   state state_ = state::idle;
-  line_id line_ = 0;
-  std::optional<future<locality>> locating_;
+  std::optional<service_client> client_;
+  future<void> introducing_ = future<void>::of({});
   error failure_;
   profile about_;
   source_history life_;
   clock_offset clock_;
-  moment asked_;
   moment described_;
-  std::optional<moment> group_asked_; ///< Until it next says anything.
-  std::unordered_map<uint64_t, ticket*> tickets_;
+  std::optional<moment> group_asked_;           ///< Until it next says anything.
+  std::unordered_map<uint64_t, lease*> leases_; ///< By ticket.
 };
 
 } // namespace shardwire::sync

@@ -1,13 +1,14 @@
 #include "shardwire/services/sync/reader/source_plan.hpp"
 
-#include "shardwire/transport/executor/staging_plan.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 
 namespace shardwire::sync {
 
 source_plan::source_plan(std::shared_ptr<source> from, const catalog& wanted,
-             std::shared_ptr<const read_plan> plan, size_t index, int64_t own_slot_bytes)
+                         std::shared_ptr<const read_plan> plan, size_t index,
+                         int64_t own_slot_bytes)
     : from_(std::move(from)),
       about_(from_->about()),
       wanted_(&wanted),
@@ -17,7 +18,8 @@ source_plan::source_plan(std::shared_ptr<source> from, const catalog& wanted,
       packs_any_(!std::all_of(reads().begin(), reads().end(),
                               [this](const auto& read) { return is_direct(read); })) {}
 
-source_plan source_plan::restricted_to(const catalog& wanted, std::vector<planned_read> some) const {
+source_plan source_plan::restricted_to(const catalog& wanted,
+                                       std::vector<planned_read> some) const {
   auto made = *this;
   made.wanted_ = &wanted;
   made.restriction_ = std::move(some);
@@ -53,7 +55,8 @@ bool source_plan::casts_directly() const {
   });
 }
 
-void source_plan::mark_readers_of(const buffer_mask& of_source, bool value, buffer_mask& targets) const {
+void source_plan::mark_readers_of(const buffer_mask& of_source, bool value,
+                                  buffer_mask& targets) const {
   for (const auto& read : reads())
     if (auto buffer = source_buffer(read);
         (buffer < of_source.size() && of_source[buffer]) == value)
@@ -65,8 +68,9 @@ bool source_plan::reads_any(const buffer_mask& needed) const {
                      [&](const planned_read& read) { return needed[target_buffer(read)]; });
 }
 
-std::shared_ptr<const read_program> source_plan::find(uint64_t source_memory, const buffer_set& target,
-                                                const buffer_mask& needed) {
+std::shared_ptr<const prepared_reads> source_plan::find(uint64_t source_memory,
+                                                        const buffer_set& target,
+                                                        const buffer_mask& needed) {
   auto found = std::find_if(programs_.begin(), programs_.end(), [&](const auto& one) {
     return one->source_memory == source_memory && one->target_memory == target.id &&
            one->needed == needed;
@@ -95,25 +99,7 @@ std::vector<uint32_t> source_plan::direct_buffers(const buffer_mask& needed) con
   return buffers;
 }
 
-void source_plan::add_packed(const planned_read& read, const buffer_set& target,
-                       std::vector<chunk>& chunks) const {
-  auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
-  auto element = size_of(to.type);
-  for (auto& block : cut_into_blocks(from, to, slot_bytes_)) {
-    auto position = chunks.empty() ? 0 : (chunks.back().bytes + element - 1) / element * element;
-    if (chunks.empty() || position + block.to.bytes() > slot_bytes_) {
-      chunks.emplace_back();
-      position = 0;
-    }
-    auto& last = chunks.back();
-    last.runs += runs_of(block.to);
-    last.bytes = position + block.to.bytes();
-    last.parts.push_back({source_buffer(read), std::move(block.from), to.type, position});
-    last.targets.push_back(target.part(target_buffer(read), std::move(block.to)));
-  }
-}
-
-expected<std::shared_ptr<const read_program>> source_plan::build(
+expected<std::shared_ptr<const prepared_reads>> source_plan::build(
     uint64_t source_memory, const buffer_set& target, const buffer_mask& needed,
     const std::vector<std::string>& handles) {
   auto buffers = direct_buffers(needed);
@@ -124,31 +110,25 @@ expected<std::shared_ptr<const read_program>> source_plan::build(
     SHARDWIRE_TRY(parsed, handle::from_bytes(handles[i]));
     remotes.emplace(buffers[i], std::move(parsed));
   }
-  auto program = std::make_shared<read_program>(read_program{source_memory, target.id, needed});
-  std::vector<transfer_item> items;
+  program_builder builder{slot_bytes_};
   for (const auto& read : reads()) {
     if (!needed[target_buffer(read)])
       continue;
-    if (!is_direct(read)) {
-      add_packed(read, target, program->chunks);
-      continue;
-    }
     auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
-    const auto& whole = remotes.at(source_buffer(read));
-    if (from.type != to.type &&
-        (!is_mappable(whole.descriptor()) ||
-         target.views[target_buffer(read)].device.kind != device_kind::cpu)) {
-      add_packed(read, target, program->chunks);
+    auto local = target.part(target_buffer(read), std::move(to));
+    const auto* whole = is_direct(read) ? &remotes.at(source_buffer(read)) : nullptr;
+    if (whole == nullptr || (from.type != local.geometry.type &&
+                             (!is_mappable(whole->descriptor()) || local.device != device{}))) {
+      builder.pack(source_buffer(read), from, local);
       continue;
     }
-    from.offset += whole.geometry().offset;
-    SHARDWIRE_TRY(remote, whole.with(std::move(from)));
-    items.push_back({std::move(remote), target.part(target_buffer(read), std::move(to))});
+    from.offset += whole->geometry().offset;
+    SHARDWIRE_TRY(remote, whole->with(std::move(from)));
+    builder.read(std::move(remote), std::move(local));
   }
-  if (!items.empty()) {
-    SHARDWIRE_TRY(prepared, batch::content::of(direction::read, items, true));
-    program->direct = batch::content::wrap(prepared);
-  }
+  SHARDWIRE_TRY(built, builder.finish());
+  auto program = std::make_shared<prepared_reads>(
+      prepared_reads{source_memory, target.id, needed, std::move(built)});
   constexpr size_t most_programs = 8;
   programs_.push_front(program);
   programs_.resize(std::min(programs_.size(), most_programs));

@@ -2,36 +2,27 @@
 
 #include <list>
 
-#include "shardwire/services/sync/buffer_set.hpp"
+#include "shardwire/actors/buffers/buffer_set.hpp"
 #include "shardwire/services/sync/reader/source.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::sync {
 
-/// What one slot of a ring is filled with, and where that goes.
-struct chunk {
-  std::vector<pack_part> parts;
-  std::vector<view> targets;
-  int64_t bytes = 0;
-  int64_t runs = 0; ///< In the targets.
-};
-
-/// One source's reads, ready to run.
-struct read_program {
+/// One source's reads, ready to run between these two sets of memory.
+struct prepared_reads {
   uint64_t source_memory = 0;
   uint64_t target_memory = 0;
   buffer_mask needed;
-  std::optional<batch> direct;
-  std::vector<chunk> chunks;
+  read_program program;
 };
 
 /// One source's part of a plan. Masks are over the reader's buffers, unless they say otherwise.
 class source_plan {
 public:
-  source_plan(std::shared_ptr<source> from, const catalog& wanted, std::shared_ptr<const read_plan> plan,
-        size_t index, int64_t own_slot_bytes);
+  source_plan(std::shared_ptr<source> from, const catalog& wanted,
+              std::shared_ptr<const read_plan> plan, size_t index, int64_t own_slot_bytes);
 
-  /// The same share with only some of its reads. `wanted` may number its buffers in another way.
+  /// The same plan with only some of its reads. `wanted` may number its buffers in another way.
   source_plan restricted_to(const catalog& wanted, std::vector<planned_read> some) const;
 
   const std::shared_ptr<source>& from() const { return from_; }
@@ -55,8 +46,8 @@ public:
   bool reads_any(const buffer_mask& needed) const;
 
   /// Empty unless it has been built lately.
-  std::shared_ptr<const read_program> find(uint64_t source_memory, const buffer_set& target,
-                                           const buffer_mask& needed);
+  std::shared_ptr<const prepared_reads> find(uint64_t source_memory, const buffer_set& target,
+                                             const buffer_mask& needed);
 
   /// The source's buffers that it reads, directly or not.
   std::vector<uint32_t> source_buffers() const;
@@ -64,10 +55,10 @@ public:
   /// The source's buffers whose handles `build` takes, in this order.
   std::vector<uint32_t> direct_buffers(const buffer_mask& needed) const;
 
-  expected<std::shared_ptr<const read_program>> build(uint64_t source_memory,
-                                                      const buffer_set& target,
-                                                      const buffer_mask& needed,
-                                                      const std::vector<std::string>& handles);
+  expected<std::shared_ptr<const prepared_reads>> build(uint64_t source_memory,
+                                                        const buffer_set& target,
+                                                        const buffer_mask& needed,
+                                                        const std::vector<std::string>& handles);
 
 private:
   const std::vector<planned_read>& reads() const {
@@ -76,8 +67,6 @@ private:
   uint32_t source_buffer(const planned_read& read) const;
   uint32_t target_buffer(const planned_read& read) const;
   bool is_direct(const planned_read& read) const;
-  void add_packed(const planned_read& read, const buffer_set& target,
-                  std::vector<chunk>& chunks) const;
 
   std::shared_ptr<source> from_;
   source::profile about_;
@@ -87,7 +76,7 @@ private:
   std::optional<std::vector<planned_read>> restriction_;
   int64_t slot_bytes_;
   bool packs_any_;
-  std::list<std::shared_ptr<const read_program>> programs_; ///< The last used comes first.
+  std::list<std::shared_ptr<const prepared_reads>> programs_; ///< The last used comes first.
 };
 
 } // namespace shardwire::sync

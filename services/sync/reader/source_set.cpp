@@ -1,9 +1,10 @@
 #include "shardwire/services/sync/reader/source_set.hpp"
 
-#include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
-#include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/services/sync/reader/time_limit.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -33,33 +34,50 @@ catalog_list catalogs_of(const std::vector<std::shared_ptr<source>>& sources) {
   return all;
 }
 
-source_set::source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
+source_set::source_set(service_actor& self, const catalog& wanted, std::vector<std::string> ignore,
                        int64_t slot_bytes, const renamer& rename)
-    : box_(box),
+    : self_(self),
       wanted_(wanted),
       ignore_(std::move(ignore)),
       slot_bytes_(slot_bytes),
       signature_(signature_of(wanted)) {
   ignore_.emplace_back(spare_glob);
   if (rename) {
-    renaming_.emplace(box, rename);
+    renaming_.emplace(rename, [this] { changed.notify(); });
     ignore_.emplace_back(renaming::dropped_glob);
   }
 }
 
+std::shared_ptr<source> source_set::make_source(const publisher_handle& target) {
+  return std::make_shared<source>(self_, names_, target,
+                                  [this] { changed.notify_about(sources_.size()); });
+}
+
+error source_set::replaced() {
+  return {errc::stale_handle, "the sources were replaced during the pull; pull again"};
+}
+
+void source_set::set_plan(std::shared_ptr<sync_plan> next) {
+  plan_ = std::move(next);
+  std::exchange(plan_users_, {}).cancel(replaced());
+}
+
 void source_set::assign(const std::vector<publisher_handle>& handles) {
+  std::map<std::string, std::shared_ptr<source>> known;
+  for (const auto& one : sources_)
+    known[encode(one->handle())] = one;
   std::vector<std::shared_ptr<source>> next;
   for (const auto& one : handles) {
-    auto known = std::find_if(sources_.begin(), sources_.end(),
-                              [&](const auto& old) { return old->handle() == one; });
-    next.push_back(known != sources_.end() ? *known : std::make_shared<source>(box_, names_, one));
+    auto old = known.extract(encode(one));
+    next.push_back(old ? old.mapped() : make_source(one));
   }
-  if (std::is_permutation(next.begin(), next.end(), sources_.begin(), sources_.end()))
+  if (known.empty() && next.size() == sources_.size())
     return;
   sources_ = std::move(next);
-  plan_.reset();
+  set_plan(nullptr);
   absent_.clear();
   retry();
+  changed.notify();
 }
 
 void source_set::retry() {
@@ -79,14 +97,27 @@ expected<bool> source_set::reach(source& one) {
     return reached;
   auto& [next_look, reason] = absent_[&one];
   reason = reached.error();
-  if (!box_.is_due(next_look))
+  constexpr std::chrono::milliseconds pause{100};
+  if (now() < next_look) {
+    next_look_ = {*executor::current(), pause, [this] { changed.notify(); }};
     return false;
-  next_look = now() + std::chrono::milliseconds{100};
+  }
+  next_look = now() + pause;
   one.retry();
   return one.reach();
 }
 
-expected<std::shared_ptr<sync_plan>> source_set::current() {
+future<std::shared_ptr<sync_plan>> source_set::current() {
+  while (true) {
+    SHARDWIRE_CO_TRY(plan, try_plan());
+    if (plan)
+      co_return plan;
+    SHARDWIRE_AWAIT(woken, changed.wait());
+    SHARDWIRE_CO_CHECK(explained(woken, [this] { return delay(); }));
+  }
+}
+
+expected<std::shared_ptr<sync_plan>> source_set::try_plan() {
   if (plan_) {
     bool is_waiting = false;
     bool is_outdated = false;
@@ -97,7 +128,7 @@ expected<std::shared_ptr<sync_plan>> source_set::current() {
     }
     if (!is_outdated)
       return is_waiting ? nullptr : plan_;
-    plan_.reset();
+    set_plan(nullptr);
   }
   if (plan_error_)
     return unexpected{*plan_error_};
@@ -177,7 +208,8 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
       }))
     made->meeting_point = *std::min_element(
         live.begin(), live.end(), [&](auto& a, auto& b) { return weight(a) < weight(b); });
-  return plan_ = std::move(made);
+  set_plan(made);
+  return made;
 }
 
 catalog_list source_set::renamed(catalog_list offers) const {
@@ -186,17 +218,17 @@ catalog_list source_set::renamed(catalog_list offers) const {
   return offers;
 }
 
-expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& sources,
                                          catalog_list named,
                                          std::optional<std::vector<std::string>> ignore) {
-  sync_plan made{.live = lenders};
+  sync_plan made{.live = sources};
   auto& [catalogs, options, reads] = made.planned;
   options = {.reader = static_cast<uint32_t>(random_id()),
              .ignore = std::move(ignore),
              .compares_replicas = true};
   catalogs = std::move(named);
   std::vector<const catalog*> offers;
-  for (const auto& one : lenders) {
+  for (const auto& one : sources) {
     const auto& about = one->about();
     made.live_ids.push_back(about.id);
     offers.push_back(catalogs[offers.size()].get());
@@ -207,15 +239,15 @@ expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<sourc
   ++plans_made_;
   SHARDWIRE_TRY(found, plan_reads(offers, wanted_, options));
   reads = std::make_shared<const read_plan>(std::move(found));
-  std::vector<bool> is_compared(lenders.size());
+  std::vector<bool> is_compared(sources.size());
   for (const auto& one : reads->comparisons)
     for (const auto& replica : one.replicas)
       is_compared[replica.source] = true;
-  for (size_t i = 0; i < lenders.size(); ++i)
+  for (size_t i = 0; i < sources.size(); ++i)
     if (!reads->by_source[i].empty() || is_compared[i] || leases_every_source)
-      made.shares.emplace_back(lenders[i], wanted_, reads, i, slot_bytes_);
+      made.shares.emplace_back(sources[i], wanted_, reads, i, slot_bytes_);
   if (made.shares.empty()) // A rank with only empty shards still follows the versions.
-    made.shares.emplace_back(lenders.front(), wanted_, reads, 0, slot_bytes_);
+    made.shares.emplace_back(sources.front(), wanted_, reads, 0, slot_bytes_);
   return made;
 }
 
@@ -224,7 +256,7 @@ void source_set::forget_programs() {
     if (auto held = one.lock())
       for (auto& part : held->shares)
         part.forget_programs();
-  for (auto& [id, relay] : relays_)
+  for (auto& relay : relays_)
     if (relay.part)
       relay.part->forget_programs();
 }
@@ -238,23 +270,46 @@ error source_set::delay() const {
       return one->blame({errc::deadline, "it has not answered; check that it is running"});
   if (renaming_ && renaming_->is_running())
     return {errc::deadline, "rename has not returned; make it faster, or allow more time"};
-  return {errc::deadline, "the weights are still being registered; allow more time"};
+  return overdue;
 }
 
-expected<std::shared_ptr<source_plan>> source_set::relay(const publisher_handle& target) {
-  if (!relays_.contains(target.id)) {
-    std::erase_if(relays_, [](const auto& entry) { return !entry.second.line->is_ready(); });
-    relays_[target.id].line = std::make_shared<source>(box_, names_, target);
+future<std::shared_ptr<source_plan>> source_set::relay(publisher_handle target) {
+  // Replicas meet in a new order for each version, so one could come to know them all.
+  constexpr size_t most_relays = 3;
+  auto found =
+      std::ranges::find(relays_, target.id, [](auto& one) { return one.server->handle().id; });
+  if (found == relays_.end())
+    relays_.push_front({make_source(target)});
+  else
+    relays_.splice(relays_.begin(), relays_, found);
+  if (relays_.size() > most_relays)
+    forget_relay(relays_.back().server->handle().id);
+  auto& known = relays_.front(); // Pulls take turns, so no other changes the list.
+  auto& server = known.server;
+  auto& part = known.part;
+  while (true) {
+    SHARDWIRE_CO_TRY(is_ready, server->reach());
+    if (is_ready)
+      break;
+    SHARDWIRE_CO_CHECK(changed.wait());
   }
-  auto& [line, part] = relays_[target.id];
-  SHARDWIRE_TRY(is_ready, line->reach());
-  if (!is_ready)
-    return nullptr;
   if (!part) {
-    SHARDWIRE_TRY(planned, plan_for({line}, {line->about().contents}, std::nullopt));
+    SHARDWIRE_CO_TRY(planned, plan_for({server}, {server->about().contents}, std::nullopt));
     part = std::make_shared<source_plan>(std::move(planned.shares.front()));
   }
-  return part;
+  co_return part;
+}
+
+void source_set::forget_relay(uint64_t id) {
+  relays_.remove_if([&](const known_relay& one) {
+    const auto& [owner, own_id, name] = one.server->handle();
+    auto is_there = [&, &owner = owner](const auto& other) {
+      return other->handle().owner.incarnation == owner.incarnation;
+    };
+    if (own_id == id && std::ranges::none_of(sources_, is_there))
+      self_.transfers().release_channels(owner);
+    return own_id == id;
+  });
 }
 
 } // namespace shardwire::sync

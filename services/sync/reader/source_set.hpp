@@ -36,10 +36,11 @@ struct sync_plan {
   std::shared_ptr<source> meeting_point;
 };
 
-/// A subscriber's publishers, and the plan that holds for as long as they stay the same.
+/// A subscriber's publishers, and the plan that holds for as long as they stay the same. It lives
+/// in the reader's actor.
 class source_set {
 public:
-  source_set(mailbox& box, const catalog& wanted, std::vector<std::string> ignore,
+  source_set(service_actor& self, const catalog& wanted, std::vector<std::string> ignore,
              int64_t slot_bytes, const renamer& rename = {});
 
   /// For a reader that wants whatever there is, and so fills in `wanted` here. It gets the catalogs
@@ -53,22 +54,29 @@ public:
   /// Forgets failures, for a new operation.
   void retry();
 
-  /// Empty while sources are being reached. A source that has been seen and is gone is left out
-  /// if the others hold everything; one that is known by name is waited for.
-  expected<std::shared_ptr<sync_plan>> current();
+  /// A source that has been seen and is gone is left out if the others hold everything. One that is
+  /// known by name is waited for.
+  future<std::shared_ptr<sync_plan>> current();
 
-  bool has_plan() const { return plan_ != nullptr; }
+  /// Has the work cancelled when the plan is replaced.
+  template <class T>
+  future<T> while_current(const sync_plan& used, future<T> work) {
+    if (has_replaced(used))
+      work.cancel(replaced());
+    return plan_users_.add(std::move(work));
+  }
+
+  /// Notified when a source, or a meeting at one, has news.
+  condition changed;
+
   bool has_replaced(const sync_plan& used) const { return plan_.get() != &used; }
 
   /// Plans without the sources that are silent now, if the others hold everything.
   void do_without_silent_ones();
 
-  /// What `current` is waiting for.
-  error delay() const;
-
-  /// A relay's line and plan, made on first use. Empty while it is being reached.
-  expected<std::shared_ptr<source_plan>> relay(const publisher_handle& target);
-  void forget_relay(uint64_t id) { relays_.erase(id); }
+  /// The plan for reading from a relay. It keeps the connections to the last few.
+  future<std::shared_ptr<source_plan>> relay(publisher_handle target);
+  void forget_relay(uint64_t id);
 
   /// Drops every prepared read, so that none keeps the destination registered.
   void forget_programs();
@@ -77,19 +85,29 @@ public:
 
 private:
   struct known_relay {
-    std::shared_ptr<source> line;
+    std::shared_ptr<source> server;
     std::shared_ptr<source_plan> part;
   };
+
+  static error replaced();
+  std::shared_ptr<source> make_source(const publisher_handle& target);
+  void set_plan(std::shared_ptr<sync_plan> next);
+
+  /// Empty while sources are being reached.
+  expected<std::shared_ptr<sync_plan>> try_plan();
+
+  /// What `current` is waiting for.
+  error delay() const;
 
   expected<bool> reach(source& one);
   expected<std::shared_ptr<sync_plan>> replan();
   /// Empty while names are being renamed.
   expected<std::shared_ptr<sync_plan>> adopt_plan(const std::vector<std::shared_ptr<source>>& live);
   catalog_list renamed(catalog_list offers) const;
-  expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& lenders,
+  expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& sources,
                                catalog_list named, std::optional<std::vector<std::string>> ignore);
 
-  mailbox& box_;
+  service_actor& self_;
   const catalog& wanted_;
   std::vector<std::string> ignore_;
   int64_t slot_bytes_;
@@ -101,7 +119,9 @@ private:
   std::vector<std::weak_ptr<sync_plan>> plans_; ///< Also earlier ones that are still held.
   std::optional<error> plan_error_;
   std::map<const source*, std::pair<moment, error>> absent_; ///< When to look again, and why.
-  std::map<uint64_t, known_relay> relays_;
+  timer next_look_;
+  std::list<known_relay> relays_; ///< The last used comes first.
+  task_group plan_users_;
   int64_t plans_made_ = 0;
 };
 

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/renaming.hpp"
 #include "shardwire/services/sync/reader/stream_queue.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/text.hpp"
 
 namespace shardwire::sync {
 namespace {

@@ -41,11 +41,11 @@ expected<view> allocate_streamed(const stream_layout::item& wanted, device where
 
 } // namespace
 
-streaming::streaming(mailbox& box, setup given)
-    : box_(box),
+streaming::streaming(service_actor& self, setup given)
+    : self_(self),
       given_(std::move(given)),
-      landing_(box, given_.sizes),
-      sources_(box, layout_.wanted, {"*"}, given_.sizes.slot_bytes, given_.options.rename) {
+      landing_(self.transfers(), given_.sizes, given_.home),
+      sources_(self, layout_.wanted, {"*"}, given_.sizes.slot_bytes, given_.options.rename) {
   sources_.before_planning = [this](const catalog_list& offers) -> expected<void> {
     // Several batches fit in the queue, so that one is fetched while the others are consumed.
     SHARDWIRE_TRY(made, stream_layout::of(offers, given_.options, given_.queue->capacity() / 4));
@@ -54,161 +54,113 @@ streaming::streaming(mailbox& box, setup given)
   };
   sources_.leases_every_source = !given_.options.parts;
   sources_.assign(given_.sources);
-  box_.waker()();
 }
 
-void streaming::advance() {
-  if (!failure_ && (!is_open_ || batch_) && box_.is_due(given_.limit.deadline))
-    stop(lateness());
-  if (!failure_ && !is_open_)
-    if (auto opened = open(); !opened)
-      stop(opened.error());
-  if (!failure_ && is_open_)
-    if (auto fetched = fetch(); !fetched)
-      stop(fetched.error());
-  if (!failure_)
-    return keep_leases();
-  if (batch_ && batch_->reads->advance() == false)
-    return;
-  batch_.reset();
-  replicas_.reset();
+future<void> streaming::stop(const error& reason) {
+  given_.queue->fail(reason);
+  return future<void>::of({});
+}
+
+void streaming::fail_stream(const error& reason) {
+  has_failed_ = reason.code != errc::cancelled;
   leases_.reset();
-  given_.opened.set(unexpected{*failure_});
-  given_.queue->fail(*failure_);
+  given_.queue->fail(reason);
 }
 
-void streaming::stop(const error& reason) {
-  failure_ = failure_.value_or(reason);
-  if (batch_)
-    batch_->reads->abort(reason);
-}
-
-void streaming::add_figures(sync_figures& sums) const {
-  if (failure_ && failure_->code != errc::cancelled)
-    ++sums.failed_pulls;
-}
-
-expected<bool> streaming::open() {
-  auto agreed = agree();
-  while (!agreed && leases_ &&
-         (agreed.error().code == errc::version_gone ? !given_.options.version
-                                                    : retries_.allows(agreed.error()))) {
-    replicas_.reset();
-    leases_.reset();
-    agreed = agree();
+future<int64_t> streaming::open() {
+  SHARDWIRE_AWAIT(agreed, within(given_.limit, agree()));
+  if (!agreed) {
+    fail_stream(agreed.error());
+    co_return unexpected{agreed.error()};
   }
-  if (!agreed || !*agreed)
-    return agreed;
-  replicas_.reset();
-  divide_plan();
-  report_.plans = sources_.plans_made();
-  given_.queue->add({}, false, report_);
-  is_open_ = true;
-  given_.opened.set(leases_->version());
-  return true;
-}
-
-expected<bool> streaming::agree() {
-  if (!leases_) {
-    SHARDWIRE_TRY(plan, sources_.current());
-    if (!plan)
-      return false;
-    ++report_.attempts;
-    leases_.emplace(plan, agreement::terms{.exactly = given_.options.version});
-  }
-  if (!replicas_) {
-    if (auto agreed = leases_->advance(combined_); !agreed || !*agreed)
-      return agreed;
-    replicas_.emplace(layout_.wanted, *leases_);
-  }
-  return replicas_->advance();
-}
-
-void streaming::divide_plan() {
+  auto version = leases_->version();
+  leases_->on_change = [this] { changed_.notify(); };
   numbered_by_batch_ = layout_.numbered_by_batch();
   const auto& plan = leases_->plan();
   for (const auto& one : plan.shares)
     unread_.push_back(layout_.divide(plan.planned.reads->by_source[one.index()]));
   release_finished_sources();
+  report_.plans = sources_.plans_made();
+  given_.queue->add({}, false, report_);
+  self_.tasks.add(fetch_all()).on_done([this](const expected<void>& outcome) {
+    if (!outcome)
+      fail_stream(outcome.error());
+  });
+  co_return version;
 }
 
-expected<void> streaming::fetch() {
-  while (next_batch_ < layout_.batches.size()) {
-    for (size_t i = 0; i < unread_.size(); ++i)
-      if (const auto* lease = leases_->lease(i); lease != nullptr && lease->failure)
-        return unexpected{*lease->failure};
-    if (!batch_) {
-      if (!given_.queue->has_room_for(layout_.batches[next_batch_].cost))
-        return {};
-      SHARDWIRE_CHECK(start_batch());
+future<void> streaming::agree() {
+  last_pull_sources combined;
+  for (retry_budget retries;;) {
+    leases_.reset();
+    SHARDWIRE_CO_TRY(plan, sources_.current());
+    ++report_.attempts;
+    leases_.emplace(plan, agreement::terms{.exactly = given_.options.version}, &progress_);
+    SHARDWIRE_AWAIT(agreed, leases_->reach(combined));
+    if (agreed) {
+      SHARDWIRE_AWAIT(compared, compare_replicas(layout_.wanted, *leases_));
+      agreed = compared;
     }
-    SHARDWIRE_TRY(is_read, batch_->reads->advance());
-    if (!is_read)
-      return {};
-    finish_batch();
+    if (agreed || (agreed.error().code == errc::version_gone ? given_.options.version.has_value()
+                                                             : !retries.allows(agreed.error())))
+      co_return agreed;
   }
-  return {};
 }
 
-expected<void> streaming::start_batch() {
-  const auto& next = layout_.batches[next_batch_];
+future<void> streaming::fetch_all() {
+  for (uint32_t next = 0; next < layout_.batches.size();) {
+    for (size_t i = 0; i < unread_.size(); ++i)
+      if (const auto* held = leases_->lease_of(i); held != nullptr && held->failure)
+        co_return unexpected{*held->failure};
+    if (!given_.queue->has_room_for(layout_.batches[next].cost)) {
+      SHARDWIRE_CO_CHECK(changed_.wait());
+      continue;
+    }
+    auto limit = time_limit::of(given_.limit.timeout);
+    SHARDWIRE_CO_CHECK(within(limit, fetch_batch(next++, limit)));
+  }
+  co_return {};
+}
+
+future<void> streaming::fetch_batch(uint32_t number, time_limit limit) {
+  auto items = std::span{layout_.items}.subspan(layout_.batches[number].first,
+                                                layout_.batches[number].count);
   buffer_set memory{random_id()};
-  for (const auto& one : std::span{layout_.items}.subspan(next.first, next.count)) {
+  for (const auto& one : items) {
     auto made = allocate_streamed(one, given_.options.device);
     if (!made)
-      return fail_tensor(made.error().code, (*layout_.wanted.names)[one.name], "{}",
-                         made.error().cause);
+      co_return fail_tensor(made.error().code, (*layout_.wanted.names)[one.name], "{}",
+                            made.error().cause);
     memory.views.push_back(std::move(*made));
   }
-  given_.limit.deadline = now() + given_.limit.timeout;
-  box_.wake_by(given_.limit.deadline);
-  auto& [target, shares, reads] = batch_.emplace(open_batch{std::move(memory)});
-  reads.emplace(read_context{box_, landing_, target, given_.limit.deadline, report_},
-                buffer_mask(next.count, true));
+  auto run = landing_.start_execution(limit.deadline, progress_.counted);
+  buffer_mask all(items.size(), true);
+  std::list<source_plan> parts;
+  std::vector<future<void>> reads;
   for (size_t i = 0; i < unread_.size(); ++i)
-    if (auto own = unread_[i].extract(next_batch_)) {
-      shares.push_back(
+    if (auto own = unread_[i].extract(number)) {
+      parts.push_back(
           leases_->plan().shares[i].restricted_to(numbered_by_batch_, std::move(own.mapped())));
-      reads->add(shares.back(), *leases_->lease(i),
-                 unread_[i].empty() ? reading::lease_use::last : reading::lease_use::goes_on);
+      reads.push_back(read_leased(run, parts.back(), *leases_->lease_of(i), memory, all,
+                                  unread_[i].empty() ? lease_use::last : lease_use::goes_on));
     }
-  return {};
-}
-
-void streaming::finish_batch() {
-  auto first = layout_.batches[next_batch_++].first;
+  SHARDWIRE_CO_CHECK(all_or_cancel(reads));
+  parts.clear(); // From here on, only the consumer holds the memory.
+  report_.moved.add(run.moved);
+  report_.packed_bytes += run.packed_bytes;
   std::vector<streamed_tensor> tensors;
-  tensors.reserve(batch_->memory.views.size());
-  for (auto& one : batch_->memory.views)
-    tensors.push_back({(*layout_.wanted.names)[layout_.items[first++].name], std::move(one)});
-  batch_.reset();
+  tensors.reserve(items.size());
+  for (const auto& one : items)
+    tensors.push_back({(*layout_.wanted.names)[one.name], std::move(memory.views[tensors.size()])});
   release_finished_sources();
-  given_.queue->add(std::move(tensors), next_batch_ == layout_.batches.size(), report_);
+  given_.queue->add(std::move(tensors), number + 1 == layout_.batches.size(), report_);
+  co_return {};
 }
 
 void streaming::release_finished_sources() {
   for (size_t i = 0; i < unread_.size(); ++i)
     if (unread_[i].empty())
       leases_->release(i);
-}
-
-/// Waiting for the consumer counts as progress, since `max_hold` bounds that. A stuck transfer does
-/// not.
-void streaming::keep_leases() {
-  auto bytes = bytes_moved_by(box_.transfers());
-  if (std::exchange(bytes_seen_, bytes) != bytes || !batch_ || !batch_->reads->is_transferring())
-    progress_ = now();
-  if (leases_)
-    leases_->keep_leases(progress_);
-}
-
-error streaming::lateness() const {
-  const auto* slowest = batch_ ? batch_->reads->slowest() : nullptr;
-  return too_late(slowest != nullptr ? still_being_read(*slowest, leases_->version())
-                  : replicas_        ? replicas_->delay()
-                  : leases_          ? leases_->delay()
-                                     : sources_.delay(),
-                  given_.limit.timeout);
 }
 
 } // namespace shardwire::sync

@@ -8,68 +8,51 @@
 
 namespace shardwire::sync {
 
-/// A stream's actor. It makes one plan and takes one lease at each source, and then reads the plan
-/// batch by batch into new memory. A batch goes to the consumer once its sources have vouched for
-/// it.
-class streaming final : public resident, private line_listener {
+/// A stream's service. It makes one plan and takes one lease at each source, and then reads the
+/// plan batch by batch into new memory. A batch goes to the consumer once its sources have vouched
+/// for it.
+class streaming final : public service {
 public:
   struct setup {
     std::vector<publisher_handle> sources;
     stream_options options;
+    device_context home; ///< Of the new memory.
     staging_plan sizes;
     time_limit limit; ///< For opening. Each batch then gets the same timeout.
     std::shared_ptr<stream_queue> queue;
-    promise<int64_t> opened;
   };
 
-  streaming(mailbox& box, setup given);
+  streaming(service_actor& self, setup given);
 
-  line_listener& door() override { return *this; }
-  void advance() override;
-  void add_figures(sync_figures& sums) const override;
-  void stop(const error& reason) override;
-  bool is_quiet() const override { return !batch_; }
+  /// Gives the version once it is leased, and goes on fetching in the background.
+  future<int64_t> open();
+
+  /// The consumer has made room in the queue.
+  void note_room() { changed_.notify(); }
+
+  void add_figures(sync_figures& sums) const override { sums.failed_pulls += has_failed_ ? 1 : 0; }
+  future<void> stop(const error& reason) override;
 
 private:
-  struct open_batch {
-    buffer_set memory;
-    std::list<source_plan> shares;
-    std::optional<reading> reads;
-  };
-
-  // Nobody dials a stream.
-  void receive(line_id, std::string_view) override {}
-  void lose(line_id, const error&) override {}
-
-  expected<bool> open();
-  expected<bool> agree();
-  void divide_plan();
-  expected<void> fetch();
-  expected<void> start_batch();
-  void finish_batch();
+  future<void> agree();
+  future<void> fetch_all();
+  future<void> fetch_batch(uint32_t number, time_limit limit);
   void release_finished_sources();
-  void keep_leases();
-  error lateness() const;
+  void fail_stream(const error& reason);
 
-  mailbox& box_;
+  service_actor& self_;
   setup given_;
   stream_layout layout_;
   catalog numbered_by_batch_;
   landing_slots landing_;
   source_set sources_;
-  last_pull_sources combined_;
-  retry_budget retries_;
+  progress_meter progress_;
+  condition changed_;
   std::optional<agreement> leases_;
-  std::optional<replica_check> replicas_;
   /// For each share, the reads of the batches that are still to be started.
   std::vector<std::map<uint32_t, std::vector<planned_read>>> unread_;
-  uint32_t next_batch_ = 0;
-  std::optional<open_batch> batch_;
   pull_report report_;
-  bool is_open_ = false;
-  std::optional<error> failure_;
-  moment progress_ = now();
-  int64_t bytes_seen_ = 0;
+  bool has_failed_ = false;
 };
 
 } // namespace shardwire::sync

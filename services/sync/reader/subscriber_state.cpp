@@ -5,21 +5,23 @@
 
 namespace shardwire::sync {
 
-subscriber_state::subscriber_state(mailbox& own, setup given)
-    : box(own),
+subscriber_state::subscriber_state(service_actor& actor, setup given)
+    : self(actor),
       wanted(std::move(given.wanted)),
       options(std::move(given.options)),
-      own_relay{own.transfers().self(), given.id},
+      own_relay{actor.transfers().self(), given.id},
       hooked(wanted.buffers_named([&, changed = glob_set{options.hook_changes}](const auto& name) {
         return options.hook && changed.matches(name);
       })),
       board(std::move(given.board)),
       homes(std::move(given.homes)),
       live(wanted.buffers),
-      landing(own, given.sizes),
-      sources(own, wanted.contents, options.ignore, given.sizes.slot_bytes, options.rename),
-      relay(own, lease_server::role::relay, given.id, now(), own.transfers().core().options.max_hold,
-            given.sizes) {
+      landing(actor.transfers(), given.sizes, homes.empty() ? device_context{} : homes.front()),
+      sources(actor, wanted.contents, options.ignore, given.sizes.slot_bytes, options.rename),
+      relay(actor, lease_server::role::relay, given.id, now(),
+            actor.transfers().core().options.max_hold, given.sizes) {
+  if (options.hook)
+    hook = std::make_shared<shared_hook>(shared_hook{options.hook, wanted.buffers});
   relay.set_catalog(wanted.contents, is_all_shareable(wanted.buffers));
 }
 
@@ -38,7 +40,7 @@ void subscriber_state::hold_nothing() {
 future<void> subscriber_state::release_weights() {
   relay.withdraw_all();
   sources.forget_programs();
-  return box.watch(live.release());
+  return live.release();
 }
 
 void subscriber_state::note_taken(const content& taken) {

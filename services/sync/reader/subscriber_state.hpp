@@ -2,13 +2,13 @@
 
 #include <atomic>
 
-#include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/base/async/worker_pool.hpp"
 #include "shardwire/services/sync/reader/destination.hpp"
-#include "shardwire/services/sync/source/lease_server.hpp"
 #include "shardwire/services/sync/reader/proof.hpp"
 #include "shardwire/services/sync/reader/restart_rule.hpp"
 #include "shardwire/services/sync/reader/source_set.hpp"
-#include "shardwire/net/sockets/event_loop.hpp"
+#include "shardwire/services/sync/source/lease_server.hpp"
+#include "shardwire/services/sync/subscriber.hpp"
 
 namespace shardwire::sync {
 
@@ -19,7 +19,7 @@ struct shared_status {
   pull_report last_pull;
 };
 
-/// The state that a subscriber's operations share.
+/// The state that a subscriber's operations share. It lives in its actor.
 struct subscriber_state {
   struct setup {
     weight_catalog wanted;
@@ -38,12 +38,19 @@ struct subscriber_state {
     entry_digests hook_effects;
   };
 
+  /// What a hook needs, which may still run after its subscriber has closed.
+  struct shared_hook {
+    std::function<expected<void>(int64_t version)> run;
+    std::vector<view> weights;
+  };
+
   struct staged_content : content {
     /// The rest is as in the live weights. Empty if those have that version already.
     std::optional<buffer_mask> fetched;
   };
 
-  subscriber_state(mailbox& own, setup given);
+  subscriber_state(service_actor& actor, setup given);
+  ~subscriber_state() { last_hook.done() ? hook_thread.join() : hook_thread.detach(); }
 
   void hold(content now_live);
 
@@ -59,7 +66,7 @@ struct subscriber_state {
   /// Whether `version` is a number of a trainer that `plan` has nothing in common with.
   bool is_of_former_trainer(int64_t version, const sync_plan& plan) const;
 
-  mailbox& box;
+  service_actor& self;
   const weight_catalog wanted;
   const subscriber_options options;
   const publisher_handle own_relay;
@@ -76,19 +83,9 @@ struct subscriber_state {
   content held;
   int64_t failed_pulls = 0;
   std::optional<staged_content> staged;
+  std::shared_ptr<const shared_hook> hook; ///< Null if there is none.
   worker_pool hook_thread{1};
-};
-
-/// One call of a subscriber's.
-class operation {
-public:
-  virtual ~operation() = default;
-
-  /// True once it has given its result.
-  virtual bool advance() = 0;
-
-  /// Asks it to fail as soon as its memory is quiet.
-  virtual void abort(const error& reason) = 0;
+  future<void> last_hook = future<void>::of({}); ///< It may outlast the pull that has run it.
 };
 
 } // namespace shardwire::sync

@@ -1,67 +1,65 @@
 #include "shardwire/services/sync/reader/subscribing.hpp"
 
+#include "shardwire/services/sync/reader/hook_run.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
+
 namespace shardwire::sync {
 
-void subscribing::add(call next) {
-  if (!next.ready.done())
-    next.ready = own_.box.watch(next.ready);
-  calls_.push_back({std::move(next), nullptr, stopped_});
+duration subscribing::default_timeout() const {
+  return bounded_wait(own.self.transfers().core().options.timeout);
 }
 
-void subscribing::cancel(uint64_t number, const error& reason) {
-  for (auto& one : calls_)
-    if (one.asked.number == number)
-      one.cancelled = one.cancelled.value_or(reason);
+future<std::shared_ptr<void>> subscribing::await_turn(future<void> ready) {
+  auto late = [](const char* cause) { return [cause] { return error{errc::deadline, cause}; }; };
+  SHARDWIRE_AWAIT(taken, turns_.take());
+  SHARDWIRE_CO_TRY(
+      turn,
+      explained(taken, late("an earlier call is still under way; wait for it, or cancel it")));
+  // A hook that has outlasted its pull may still write to the weights.
+  if (!own.last_hook.done()) {
+    SHARDWIRE_AWAIT(ended, with_deadline(when_done(own.last_hook), default_timeout(), overdue));
+    SHARDWIRE_CO_CHECK(explained(ended, hook_is_late));
+  }
+  SHARDWIRE_AWAIT(is_ready, observe(ready));
+  SHARDWIRE_CO_CHECK(explained(is_ready, late("its stream is still busy; allow more time")));
+  co_return turn;
+}
+
+future<int64_t> subscribing::pull(pull_version asked, time_limit limit, future<void> ready) {
+  if (auto checked = check_version(asked.version); !checked)
+    return failed_future<int64_t>(checked.error());
+  return in_turn(limit, std::move(ready),
+                 [=, this] { return fetch(own, asked.is_staging, asked.version, limit); });
+}
+
+future<int64_t> subscribing::commit(future<void> ready) {
+  auto limit = ready.done() ? std::nullopt : std::optional{time_limit::of(default_timeout())};
+  return in_turn(limit, std::move(ready), [this] { return sync::commit(own, default_timeout()); });
+}
+
+future<int64_t> subscribing::handle(client_id, pull_version asked) {
+  return pull(asked, time_limit::of(default_timeout()),
+              work_queued_on(asked.is_staging ? gpu_stream::none() : gpu_stream{}, own.homes));
+}
+
+future<int64_t> subscribing::handle(client_id, commit_stage) {
+  return commit(work_queued_on({}, own.homes));
+}
+
+caf::message_handler subscribing::handlers() {
+  return own.self.serve<request>(own.relay).or_else(own.self.serve<subscriber_request>(*this));
 }
 
 void subscribing::add_figures(sync_figures& sums) const {
-  sums.leases += own_.relay.status().leases;
-  sums.failed_pulls += own_.failed_pulls;
-  if (own_.held.version != no_version)
-    sums.held.push_back(own_.held.version);
+  sums.leases += own.relay.status().leases;
+  sums.failed_pulls += own.failed_pulls;
+  if (own.held.version != no_version)
+    sums.held.push_back(own.held.version);
 }
 
-void subscribing::stop(const error& reason) {
-  stopped_ = reason;
-  for (auto& one : calls_)
-    one.cancelled = one.cancelled.value_or(reason);
-}
-
-void subscribing::advance() {
-  own_.relay.advance();
-  bool is_free = true;
-  for (auto one = calls_.begin(); one != calls_.end();) {
-    if (advance(*one, is_free || !one->asked.takes_turns)) {
-      one = calls_.erase(one);
-    } else {
-      is_free = is_free && !one->asked.takes_turns;
-      ++one;
-    }
-  }
-  if (stopped_) // The weights are the application's again.
-    own_.relay.withdraw_all();
-}
-
-bool subscribing::advance(open_call& one, bool is_its_turn) {
-  auto& [asked, running, cancelled] = one;
-  if (!cancelled && asked.ready.done() && !asked.ready.get())
-    cancelled = asked.ready.get().error();
-  if (!running && is_its_turn && !cancelled && asked.ready.done())
-    running = asked.start(own_, asked.result);
-  if (running) {
-    if (cancelled)
-      running->abort(*cancelled);
-    return running->advance();
-  }
-  if (!cancelled && asked.limit && own_.box.is_due(asked.limit->deadline))
-    cancelled =
-        too_late({{},
-                  is_its_turn ? "its stream is still busy; allow more time"
-                              : "an earlier call is still under way; wait for it, or cancel it"},
-                 asked.limit->timeout);
-  if (cancelled)
-    asked.result.set(unexpected{*cancelled});
-  return cancelled.has_value();
+future<void> subscribing::stop(const error&) {
+  own.relay.withdraw_all(); // The weights are the application's again.
+  return future<void>::of({});
 }
 
 } // namespace shardwire::sync

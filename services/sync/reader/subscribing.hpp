@@ -1,49 +1,43 @@
 #pragma once
 
-#include <list>
-
 #include "shardwire/services/sync/reader/operations.hpp"
 
 namespace shardwire::sync {
 
-/// A subscriber's actor. Operations that touch the weights take turns; the others run beside them.
-class subscribing final : public resident {
+/// A subscriber's service. Operations that touch the weights take turns, and the others run beside
+/// them. It also answers the subscribers that it relays to.
+class subscribing final : public service {
 public:
-  struct call {
-    uint64_t number = 0;
-    promise<int64_t> result;
-    bool takes_turns = true;
-    std::optional<time_limit> limit;
-    std::function<std::unique_ptr<operation>(subscriber_state&, promise<int64_t>)> start;
-    future<void> ready = future<void>::of({}); ///< The work that was queued on its stream.
-  };
+  subscribing(service_actor& self, subscriber_state::setup given) : own(self, std::move(given)) {}
 
-  subscribing(mailbox& box, subscriber_state::setup given) : own_(box, std::move(given)) {}
+  /// Starts an operation once the earlier ones have ended, and `ready` is done, which is the work
+  /// that was queued on its stream. Only that wait is under the limit.
+  template <class Start, class Result = std::invoke_result_t<Start>>
+  Result in_turn(std::optional<time_limit> limit, future<void> ready, Start start) {
+    auto waiting = await_turn(std::move(ready));
+    SHARDWIRE_CO_TRY(turn, limit ? within(*limit, waiting) : waiting);
+    auto work = start();
+    co_return co_await work;
+  }
 
-  void add(call next);
-  void cancel(uint64_t number, const error& reason);
-  void set_sources(const std::vector<publisher_handle>& handles) { own_.sources.assign(handles); }
-  void rule_out_restarts() { own_.last_combined.can_restart = false; }
+  future<int64_t> pull(pull_version asked, time_limit limit, future<void> ready);
+  future<int64_t> commit(future<void> ready);
 
-  line_listener& door() override { return own_.relay; }
-  void advance() override;
+  future<int64_t> handle(client_id, pull_version asked);
+  future<int64_t> handle(client_id, commit_stage);
+
+  caf::message_handler handlers() override;
+  void lose(client_id client) override { own.relay.lose(client); }
   void add_figures(sync_figures& sums) const override;
-  void stop(const error& reason) override;
-  bool is_quiet() const override { return calls_.empty() && own_.relay.is_quiet(); }
+  future<void> stop(const error& reason) override;
+
+  subscriber_state own;
 
 private:
-  struct open_call {
-    call asked;
-    std::unique_ptr<operation> running;
-    std::optional<error> cancelled;
-  };
+  future<std::shared_ptr<void>> await_turn(future<void> ready);
+  duration default_timeout() const;
 
-  /// True once it has ended.
-  bool advance(open_call& one, bool is_its_turn);
-
-  subscriber_state own_;
-  std::list<open_call> calls_;
-  std::optional<error> stopped_;
+  turn_queue turns_;
 };
 
 } // namespace shardwire::sync

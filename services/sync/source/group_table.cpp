@@ -4,16 +4,16 @@
 
 namespace shardwire::sync {
 
-bool group_table::add(line_id line, const group_progress& said) {
+bool group_table::add(client_id client, const group_progress& said) {
   auto& whole = groups_.try_emplace(said.group, group{said.size}).first->second;
   if (said.size != whole.size || said.rank < 0 || said.rank >= whole.size ||
-      !whole.members.try_emplace(said.rank, member{line, said.ticket}).second) {
+      !whole.members.try_emplace(said.rank, member{client, said.ticket}).second) {
     auto clash =
         make_failure(errc::invalid_argument,
                      "rank {} of {} does not fit the others that pull in this group; give "
                      "each generator a group name of its own, and each rank its own number",
                      said.rank, said.size);
-    box_.send(line, to_bytes(reply{ended{said.ticket, clash}}));
+    self_.notify(client, ended{said.ticket, clash});
     end(said.group, clash);
     return false;
   }
@@ -21,8 +21,8 @@ bool group_table::add(line_id line, const group_progress& said) {
   return true;
 }
 
-void group_table::update(line_id line, const group_progress& said) {
-  if (said.is_first && !add(line, said))
+void group_table::update(client_id client, const group_progress& said) {
+  if (said.is_first && !add(client, said))
     return;
   auto place = places_.find(said.ticket);
   if (place == places_.end())
@@ -43,15 +43,15 @@ void group_table::update(line_id line, const group_progress& said) {
   if (whole.has_all_ranks() && (said.is_first || is_higher || is_done))
     tell_all(whole);
   else if (said.is_first)
-    box_.send(line, to_bytes(reply{group_state{said.ticket}}));
+    self_.notify(client, group_state{said.ticket});
   if (is_done)
     end(name, std::nullopt);
 }
 
 void group_table::tell_all(const group& whole) {
   for (const auto& [rank, one] : whole.members)
-    box_.send(one.line, to_bytes(reply{group_state{one.ticket, true, whole.version,
-                                                   whole.filled_ranks == whole.size}}));
+    self_.notify(one.client,
+                 group_state{one.ticket, true, whole.version, whole.filled_ranks == whole.size});
 }
 
 void group_table::end(const std::string& name, const std::optional<error>& failure) {
@@ -59,7 +59,7 @@ void group_table::end(const std::string& name, const std::optional<error>& failu
   for (const auto& [rank, one] : whole.mapped().members) {
     places_.erase(one.ticket);
     if (failure)
-      box_.send(one.line, to_bytes(reply{ended{one.ticket, *failure}}));
+      self_.notify(one.client, ended{one.ticket, *failure});
   }
 }
 
@@ -84,11 +84,11 @@ bool group_table::is_filling(int64_t version) const {
   });
 }
 
-void group_table::lose(line_id line) {
+void group_table::lose(client_id client) {
   std::vector<uint64_t> tickets;
   for (const auto& [name, whole] : groups_)
     for (const auto& [rank, one] : whole.members)
-      if (one.line == line)
+      if (one.client == client)
         tickets.push_back(one.ticket);
   for (auto ticket : tickets)
     leave(ticket);

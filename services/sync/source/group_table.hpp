@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/services/messages.hpp"
 #include "shardwire/services/sync/protocol.hpp"
 
 namespace shardwire::sync {
@@ -11,20 +11,20 @@ namespace shardwire::sync {
 /// group only for the length of one pull, so any publisher can keep it.
 class group_table {
 public:
-  explicit group_table(mailbox& box) : box_(box) {}
+  explicit group_table(service_actor& self) : self_(self) {}
 
-  void update(line_id line, const group_progress& said);
+  void update(client_id client, const group_progress& said);
 
   /// A rank that leaves before the others have all come is only absent. Later it fails them all.
   void leave(uint64_t ticket);
-  void lose(line_id line);
+  void lose(client_id client);
 
   /// Whether a group needs this table to finish its pull of that version.
   bool is_filling(int64_t version) const;
 
 private:
   struct member {
-    line_id line = 0;
+    client_id client = 0;
     uint64_t ticket = 0;
     int64_t filled = no_version;
   };
@@ -39,11 +39,11 @@ private:
   };
 
   /// False if the rank does not fit the group, which then ends.
-  bool add(line_id line, const group_progress& said);
+  bool add(client_id client, const group_progress& said);
   void tell_all(const group& whole);
   void end(const std::string& name, const std::optional<error>& failure);
 
-  mailbox& box_;
+  service_actor& self_;
   std::map<std::string, group> groups_;
   std::map<uint64_t, std::pair<std::string, int64_t>> places_; ///< Each ticket's group and rank.
 };

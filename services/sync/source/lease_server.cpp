@@ -1,11 +1,15 @@
 #include "shardwire/services/sync/source/lease_server.hpp"
 
-#include "shardwire/services/sync/source/mapped_checkpoint.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/sync/source/mapped_checkpoint.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
 namespace {
+
+error lease_has_ended() {
+  return {errc::version_gone, "the lease has ended; pull again"};
+}
 
 int64_t on_wire(moment when) {
   return duration{when.time_since_epoch()}.count();
@@ -22,14 +26,14 @@ buffer_mask left_out_of(const offer& made, int64_t held) {
 
 } // namespace
 
-lease_server::lease_server(mailbox& box, role kind, uint64_t id, moment born, duration max_hold,
-               staging_plan sizes, run_id run)
-    : box_(box),
+lease_server::lease_server(service_actor& self, role kind, uint64_t id, moment born,
+                           duration max_hold, staging_plan sizes, run_id run)
+    : self_(self),
       role_(kind),
-      about_{id, box.transfers().self(), {.born = on_wire(born)}},
+      about_{id, self.transfers().self(), {.born = on_wire(born)}},
       leases_(max_hold),
-      packer_(box, sizes),
-      groups_(box) {
+      packer_(self.transfers(), sizes),
+      groups_(self) {
   about_.run = std::move(run);
   about_.lease_term = leases_.term().count();
   about_.slot_bytes = sizes.slot_bytes;
@@ -47,8 +51,9 @@ void lease_server::set_catalog(const catalog& contents, bool mappable, bool is_i
 
 void lease_server::publish(offer made) {
   latest_ = made.version;
-  digest_server digests{box_, contents_, made.memory, std::move(made.write_counts), latest_};
-  auto open = std::make_unique<open_offer>(open_offer{std::move(made), std::move(digests)});
+  digest_server digests{self_.transfers(), contents_, made.memory, std::move(made.write_counts),
+                        latest_};
+  auto open = std::make_shared<open_offer>(open_offer{std::move(made), std::move(digests)});
   auto& life = about_.life;
   if (life.first_version == no_version)
     life.first_version = latest_;
@@ -61,10 +66,19 @@ void lease_server::publish(offer made) {
   answer_waiting();
 }
 
-void lease_server::retract() {
+future<void> lease_server::retract() {
   for (auto& [version, one] : offers_)
     one->retracted = one->retracted.value_or(now());
-  revoke_overdue();
+  review();
+  while (is_lending())
+    SHARDWIRE_CO_CHECK(changed_.wait());
+  co_return {};
+}
+
+future<void> lease_server::quiet() {
+  while (memory_users_ > 0)
+    SHARDWIRE_CO_CHECK(changed_.wait());
+  co_return {};
 }
 
 void lease_server::withdraw(int64_t version) {
@@ -74,23 +88,14 @@ void lease_server::withdraw(int64_t version) {
                                    "version {} was replaced while it was being read; give the "
                                    "publisher more slots, or choose again",
                                    version));
-  close(version);
+  offers_.erase(version);
+  changed_.notify();
 }
 
 void lease_server::revoke_all(int64_t version, const error& reason) {
   for (const auto& [ticket, one] : std::map{leases_.all()})
     if (one.version == version)
       revoke(ticket, reason);
-}
-
-void lease_server::close(int64_t version) {
-  if (auto open = std::move(offers_.extract(version).mapped()); !open->is_quiet())
-    closing_.push_back(std::move(open));
-}
-
-bool lease_server::is_quiet() const {
-  return packer_.is_quiet() && closing_.empty() &&
-         std::ranges::all_of(offers_, [](const auto& one) { return one.second->is_quiet(); });
 }
 
 void lease_server::withdraw_all() {
@@ -120,78 +125,23 @@ publisher_status lease_server::status() const {
           packer_.bytes()};
 }
 
-void lease_server::advance() {
-  for (auto& [version, open] : offers_) {
-    answer_digests(*open);
-    confirm_checked(*open);
-  }
-  revoke_overdue();
-  closing_.remove_if([this](const auto& open) {
-    answer_digests(*open);
-    return open->is_quiet();
-  });
-  for (const auto& [ticket, reason] : packer_.advance())
-    revoke(ticket, reason);
-  for (auto ticket : packer_.in_the_way())
-    if (box_.is_due(leases_.all().at(ticket).renewed + leases_.term())) {
-      revoke(
-          ticket,
-          {errc::version_gone,
-           "the lease lapsed while others waited for its ring; raise max_hold or staging_budget"});
-      box_.waker()();
-    }
-}
-
-void lease_server::answer_digests(open_offer& open) {
-  auto answers = open.digests.advance();
-  if (!answers.empty())
-    check_files(open);
-  for (const auto& one : answers)
-    if (const auto* failed = std::get_if<ended>(&one))
-      revoke(failed->ticket, failed->reason);
-    else if (auto lease = leases_.all().find(std::get<digests>(one).ticket);
-             lease != leases_.all().end())
-      send(lease->second.line, std::get<digests>(one));
-}
-
-future<void> lease_server::start_check(open_offer& open) {
-  auto& writes = open.made.writes;
-  if (!writes)
-    return future<void>::of({});
-  std::vector<uint32_t> buffers;
-  for (const auto& one : open.being_checked) {
-    if (!one.buffers)
-      return writes->check();
-    buffers.insert(buffers.end(), one.buffers->begin(), one.buffers->end());
-  }
-  return writes->check_some(std::move(buffers));
-}
-
-void lease_server::confirm_checked(open_offer& open) {
-  while (open.checking ? open.checking->done() : !open.to_check.empty()) {
-    if (!open.checking) {
-      open.being_checked = std::exchange(open.to_check, {});
-      open.checking = start_check(open);
-      if (!open.checking->done())
-        box_.watch(*open.checking);
-      continue;
-    }
-    auto same = std::exchange(open.checking, {})->get();
-    if (!same && same.error().code == errc::mismatch)
-      spoil(open, same.error());
-    check_files(open);
-    for (const auto& [ticket, buffers] : open.being_checked) {
-      auto lease = leases_.all().find(ticket);
-      if (!same) {
-        revoke(ticket, same.error());
-      } else if (lease != leases_.all().end() && buffers) {
-        send(lease->second.line, part_confirmed{ticket});
-      } else if (lease != leases_.all().end()) {
-        send(lease->second.line, confirmed{ticket});
-        end(ticket);
-      }
+future<void> lease_server::check_unchanged(open_offer& open,
+                                           std::optional<std::vector<uint32_t>> buffers) {
+  if (auto& writes = open.made.writes) {
+    // A check speaks only for the bytes that were read before it began. Readers that confirm at the
+    // same time share one.
+    auto checks_before = open.checks_begun;
+    SHARDWIRE_CO_TRY(turn, open.checking.take());
+    if (open.last_passed <= checks_before) {
+      auto number = ++open.checks_begun;
+      SHARDWIRE_AWAIT(same, buffers ? writes->check_some(*buffers) : writes->check());
+      if (!same && same.error().code == errc::mismatch)
+        spoil(open, same.error());
+      SHARDWIRE_CO_CHECK(same);
+      open.last_passed = buffers ? open.last_passed : number;
     }
   }
+  co_return {};
 }
 
 void lease_server::check_files(open_offer& open) {
@@ -201,24 +151,30 @@ void lease_server::check_files(open_offer& open) {
 }
 
 void lease_server::spoil(open_offer& open, const error& reason) {
-  box_.transfers().core().log->warn(to_string(reason));
+  self_.transfers().core().log->warn(to_string(reason));
   open.spoiled = reason;
-  open.to_check.clear();
-  revoke_all(open.made.version, reason);
+  if (auto found = offers_.find(open.made.version);
+      found != offers_.end() && found->second.get() == &open)
+    revoke_all(open.made.version, reason);
 }
 
-void lease_server::revoke_overdue() {
+void lease_server::review() {
+  auto next_due = moment::max();
+  auto is_due = [&next_due, present = now()](moment when) {
+    next_due = when > present ? std::min(next_due, when) : next_due;
+    return when <= present;
+  };
   for (auto next = offers_.begin(); next != offers_.end();) {
     auto version = next->first;
     auto retracted = (next++)->second->retracted;
     if (!retracted)
       continue;
     // The trainer may end after its last retract, and a group that meets here would then fail.
-    bool is_held = groups_.is_filling(version) && !box_.is_due(*retracted + leases_.term());
+    bool is_held = groups_.is_filling(version) && !is_due(*retracted + leases_.term());
     for (const auto& [ticket, one] : std::map{leases_.all()}) {
       if (one.version != version)
         continue;
-      if (box_.is_due(leases_.end_of(one, *retracted)))
+      if (is_due(leases_.end_of(one, *retracted)))
         revoke(ticket, make_failure(errc::version_gone,
                                     "version {} was retracted before it had been read; raise "
                                     "max_hold, or publish snapshots",
@@ -227,100 +183,134 @@ void lease_server::revoke_overdue() {
         is_held = true;
     }
     if (!is_held)
-      close(version);
+      withdraw(version);
   }
+  for (auto ticket : packer_.in_the_way())
+    if (is_due(leases_.all().at(ticket).renewed + leases_.term()))
+      revoke(
+          ticket,
+          {errc::version_gone,
+           "the lease lapsed while others waited for its ring; raise max_hold or staging_budget"});
+  next_review_ = next_due == moment::max()
+                     ? timer{}
+                     : timer{*executor::current(), next_due - now(), [this] { review(); }};
 }
 
-void lease_server::receive(line_id line, std::string_view bytes) {
-  if (auto message = parse_request(bytes))
-    return std::visit([&](auto& one) { on(line, one); }, *message);
-  box_.hang_up(line);
-  lose(line, unreadable_message());
+template <class T, class Start>
+future<T> lease_server::under_lease(uint64_t ticket, Start start) {
+  auto open = offer_leased_by(ticket);
+  if (!open) // The reader has been told why.
+    co_return unexpected{lease_has_ended()};
+  ++memory_users_;
+  auto work = start(*open);
+  if (leases_.all().contains(ticket))
+    work_[ticket].add(work);
+  review();
+  auto outcome = co_await work;
+  --memory_users_;
+  changed_.notify();
+  if (outcome && !std::is_same_v<T, packed>) // What is packed counts only once it is confirmed.
+    check_files(*open);
+  if (!outcome)
+    revoke(ticket, outcome.error());
+  else if (!leases_.all().contains(ticket))
+    outcome = unexpected{lease_has_ended()};
+  review();
+  co_return outcome;
 }
 
-void lease_server::lose(line_id line, const error&) {
+void lease_server::lose(client_id client) {
   for (const auto& [ticket, one] : std::map{leases_.all()})
-    if (one.line == line)
+    if (one.client == client)
       end(ticket);
-  std::erase_if(waiting_, [&](const auto& entry) { return entry.second.first == line; });
-  packer_.forget(line);
-  relays_.leave(line);
-  groups_.lose(line);
+  std::erase_if(waiting_, [&](const auto& entry) { return entry.second.client == client; });
+  packer_.forget(client);
+  relays_.leave(client);
+  groups_.lose(client);
+  review();
 }
 
-void lease_server::on(line_id line, const describe&) {
+expected<description> lease_server::handle(client_id, describe) {
   about_.life.now = on_wire(now());
-  send(line, about_);
+  return about_;
 }
 
-void lease_server::on(line_id line, const want& asked) {
-  if (answer(line, asked))
-    return;
-  waiting_[asked.ticket] = {line, asked};
-  send(line, parked{asked.ticket, latest_});
+future<grant> lease_server::handle(client_id client, want asked) {
+  if (auto decided = answer(client, asked))
+    return future<grant>::of(std::move(*decided));
+  self_.notify(client, parked{asked.ticket, latest_});
+  auto& entry = waiting_[asked.ticket];
+  entry = {client, std::move(asked)};
+  return entry.result.get_future();
 }
 
-void lease_server::on(line_id line, const renew& asked) {
+expected<void> lease_server::handle(client_id, renew asked) {
   leases_.renew(asked.ticket, now());
-  send(line, renewed{asked.ticket});
+  return {};
 }
 
-void lease_server::on(line_id, const release& asked) {
+void lease_server::handle(client_id, release asked) {
   waiting_.erase(asked.ticket);
   groups_.leave(asked.ticket);
   end(asked.ticket);
+  review();
 }
 
-void lease_server::on(line_id, const confirm& asked) {
-  if (auto* open = offer_leased_by(asked.ticket)) // Otherwise the reader has been told why not.
-    open->to_check.push_back({asked.ticket});
+future<void> lease_server::handle(client_id, confirm asked) {
+  SHARDWIRE_CO_CHECK(under_lease<void>(
+      asked.ticket, [this](open_offer& open) { return check_unchanged(open, std::nullopt); }));
+  end(asked.ticket);
+  review();
+  co_return {};
 }
 
-void lease_server::on(line_id, confirm_part& asked) {
-  auto* open = offer_leased_by(asked.ticket);
-  if (open == nullptr)
-    return;
-  if (std::ranges::any_of(asked.buffers,
-                          [&](auto one) { return one >= open->made.memory->views.size(); }))
-    return revoke(asked.ticket, unreadable_message());
-  packer_.end(asked.ticket);
-  open->to_check.push_back({asked.ticket, std::move(asked.buffers)});
+future<void> lease_server::handle(client_id, confirm_part asked) {
+  auto ticket = asked.ticket;
+  return under_lease<void>(ticket, [this, asked = std::move(asked)](open_offer& open) {
+    auto is_unknown = [&](auto one) { return one >= open.made.memory->views.size(); };
+    if (std::ranges::any_of(asked.buffers, is_unknown))
+      return failed_future<void>(unreadable_message());
+    packer_.end(asked.ticket);
+    return check_unchanged(open, asked.buffers);
+  });
 }
 
-void lease_server::on(line_id line, const ask_handles& asked) {
-  const auto* open = offer_leased_by(asked.ticket);
-  if (open == nullptr)
-    return;
+expected<handles> lease_server::handle(client_id, const ask_handles& asked) {
+  auto open = offer_leased_by(asked.ticket);
+  if (!open)
+    return unexpected{lease_has_ended()};
   const auto& exposed = open->made.memory->exposed;
-  handles found{asked.ticket};
+  handles found;
   for (auto buffer : asked.buffers) {
     if (buffer >= exposed.size())
-      return revoke(asked.ticket, unreadable_message());
+      return unexpected{unreadable_message()};
     found.encoded.push_back(exposed[buffer].handle().to_bytes());
   }
-  send(line, found);
+  return found;
 }
 
-void lease_server::on(line_id line, pack& asked) {
+future<packed> lease_server::handle(client_id client, pack asked) {
   auto ticket = asked.ticket;
-  if (const auto* open = offer_leased_by(ticket))
-    if (auto added = packer_.add(line, open->made.memory, std::move(asked)); !added)
-      revoke(ticket, added.error());
+  return under_lease<packed>(ticket,
+                             [this, client, asked = std::move(asked)](open_offer& open) mutable {
+                               return packer_.fill(client, open.made.memory, std::move(asked));
+                             });
 }
 
-void lease_server::on(line_id, ask_digests& asked) {
+future<digests> lease_server::handle(client_id, ask_digests asked) {
   auto ticket = asked.ticket;
-  if (auto* open = offer_leased_by(ticket))
-    if (auto added = open->digests.add(std::move(asked)); !added)
-      revoke(ticket, added.error());
+  return under_lease<digests>(ticket, [asked = std::move(asked)](open_offer& open) mutable {
+    return open.digests.answer(std::move(asked));
+  });
 }
 
-void lease_server::on(line_id line, const group_progress& said) {
-  groups_.update(line, said);
+void lease_server::handle(client_id client, const group_progress& said) {
+  groups_.update(client, said);
+  review();
 }
 
-void lease_server::on(line_id line, const join& asked) {
-  send(line, joined{asked.ticket, relays_.join(line, asked)});
+expected<joined> lease_server::handle(client_id client, const join& asked) {
+  return joined{relays_.join(client, asked)};
 }
 
 lease_server::open_offer* lease_server::choose(const want& asked) {
@@ -336,65 +326,62 @@ lease_server::open_offer* lease_server::choose(const want& asked) {
              : nullptr;
 }
 
-bool lease_server::answer(line_id line, const want& asked) {
+std::optional<expected<grant>> lease_server::answer(client_id client, const want& asked) {
   auto* open = choose(asked);
-  if (open != nullptr)
-    check_files(*open);
-  if (open != nullptr && open->spoiled) {
-    send(line, ended{asked.ticket, *open->spoiled});
-    return true;
+  if (open == nullptr) {
+    if (role_ == role::relay ? upcoming_ == std::pair{asked.version, asked.lineage}
+                             : asked.which != choice::exactly || asked.version > latest_)
+      return std::nullopt;
+    return fail(errc::version_gone, "version {} has passed, and the latest is {}; choose again",
+                asked.version, latest_);
   }
-  if (open != nullptr) {
-    const auto* made = &open->made;
-    leases_.add(asked.ticket, line, made->version, now());
-    auto& life = about_.life;
-    life.now = on_wire(now());
-    life.first_served = life.first_served.value_or(life.now);
-    send(line, grant{asked.ticket,
-                     made->version,
-                     offered(),
-                     about_.catalog_id,
-                     made->memory->id,
-                     {life.now,
-                      life.born,
-                      life.first_version,
-                      life.first_served,
-                      {{made->version, on_wire(open->published)}}},
-                     left_out_of(*made, asked.held)});
-    return true;
-  }
-  if (role_ == role::relay ? upcoming_ == std::pair{asked.version, asked.lineage}
-                           : asked.which != choice::exactly || asked.version > latest_)
-    return false;
-  send(line, ended{asked.ticket, make_failure(errc::version_gone,
-                                              "version {} has passed, and the latest is {}; choose "
-                                              "again",
-                                              asked.version, latest_)});
-  return true;
+  check_files(*open);
+  if (open->spoiled)
+    return unexpected{*open->spoiled};
+  const auto& made = open->made;
+  leases_.add(asked.ticket, client, made.version, now());
+  auto& life = about_.life;
+  life.now = on_wire(now());
+  life.first_served = life.first_served.value_or(life.now);
+  return grant{made.version,
+               offered(),
+               about_.catalog_id,
+               made.memory->id,
+               {life.now,
+                life.born,
+                life.first_version,
+                life.first_served,
+                {{made.version, on_wire(open->published)}}},
+               left_out_of(made, asked.held)};
 }
 
 void lease_server::answer_waiting() {
-  std::erase_if(waiting_,
-                [&](const auto& entry) { return answer(entry.second.first, entry.second.second); });
+  std::erase_if(waiting_, [&](const auto& entry) {
+    const auto& [client, asked, result] = entry.second;
+    auto decided = answer(client, asked);
+    if (decided)
+      result.set(std::move(*decided));
+    return decided.has_value();
+  });
 }
 
-lease_server::open_offer* lease_server::offer_leased_by(uint64_t ticket) {
+lease_server::offer_ptr lease_server::offer_leased_by(uint64_t ticket) const {
   auto found = leases_.all().find(ticket);
-  return found == leases_.all().end() ? nullptr : offers_.at(found->second.version).get();
+  return found == leases_.all().end() ? nullptr : offers_.at(found->second.version);
 }
 
 void lease_server::end(uint64_t ticket) {
-  if (auto* open = offer_leased_by(ticket))
-    open->digests.end(ticket);
   leases_.remove(ticket);
   packer_.end(ticket);
+  if (auto work = work_.extract(ticket))
+    work.mapped().cancel(lease_has_ended());
 }
 
 void lease_server::revoke(uint64_t ticket, const error& reason) {
   auto found = leases_.all().find(ticket);
   if (found == leases_.all().end())
     return;
-  send(found->second.line, ended{ticket, reason});
+  self_.notify(found->second.client, ended{ticket, reason});
   end(ticket);
   ++revoked_;
 }

@@ -11,8 +11,8 @@ lease_table::lease_table(duration max_hold)
     : longest_(max_hold - std::min<duration>(max_hold / 10, 250ms)),
       term_(std::max<duration>(max_hold / 3, std::min<duration>(longest_, 1s))) {}
 
-void lease_table::add(uint64_t ticket, line_id line, int64_t version, moment when) {
-  leases_[ticket] = {line, version, when, when};
+void lease_table::add(uint64_t ticket, uint64_t client, int64_t version, moment when) {
+  leases_[ticket] = {client, version, when, when};
 }
 
 void lease_table::renew(uint64_t ticket, moment when) {

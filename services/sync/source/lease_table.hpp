@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "shardwire/services/host/mailbox.hpp"
+#include "shardwire/base/async/clock.hpp"
 
 namespace shardwire::sync {
 
@@ -12,7 +12,7 @@ namespace shardwire::sync {
 class lease_table {
 public:
   struct lease {
-    line_id line = 0;
+    uint64_t client = 0;
     int64_t version = 0;
     moment granted;
     moment renewed;
@@ -24,7 +24,7 @@ public:
   duration term() const { return term_; }
   const std::map<uint64_t, lease>& all() const { return leases_; }
 
-  void add(uint64_t ticket, line_id line, int64_t version, moment when);
+  void add(uint64_t ticket, uint64_t client, int64_t version, moment when);
   void renew(uint64_t ticket, moment when);
   void remove(uint64_t ticket) { leases_.erase(ticket); }
 

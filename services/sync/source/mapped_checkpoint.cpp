@@ -1,9 +1,9 @@
 #include "shardwire/services/sync/source/mapped_checkpoint.hpp"
 
+#include "shardwire/base/encoding/sealed.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/digests.hpp"
 #include "shardwire/services/sync/reader/tied_head.hpp"
-#include "shardwire/base/fail.hpp"
-#include "shardwire/base/encoding/sealed.hpp"
 
 namespace shardwire::sync {
 namespace {

@@ -6,6 +6,18 @@
 
 namespace shardwire::sync {
 
+packer::packer(engine& transfers, staging_plan sizes) : transfers_(transfers), sizes_(sizes) {
+  auto make_ring = [&transfers](device_context home, int64_t bytes) {
+    auto memory = home.allocate(bytes);
+    if (!memory)
+      return failed_future<slot_memory>(memory.error());
+    return expose_buffer_set(transfers, {*memory}).then([](const buffer_set_ptr& ring) {
+      return expected<slot_memory>{{ring->views.front(), nullptr, ring->exposed.front()}};
+    });
+  };
+  rings_ = std::make_shared<staging_pool>(sizes.ring_bytes(), sizes.rings, 1, make_ring);
+}
+
 expected<void> packer::check(const buffer_set& memory, const pack& asked) const {
   auto fits = [&](const pack_part& part) {
     auto hull = part.from.hull();
@@ -24,104 +36,41 @@ expected<void> packer::check(const buffer_set& memory, const pack& asked) const 
   return {};
 }
 
-expected<void> packer::add(line_id line, buffer_set_ptr memory, pack asked) {
-  SHARDWIRE_CHECK(check(*memory, asked));
-  readers_.insert(line);
-  SHARDWIRE_CHECK(grow(*memory));
-  waiting_.push_back({line, std::move(memory), std::move(asked)});
-  return {};
-}
-
-/// By the number of readers and not by demand, so that no reader's second pull registers anything.
-expected<void> packer::grow(const buffer_set& beside) {
-  while (std::ssize(rings_) < std::min(sizes_.rings, std::ssize(readers_))) {
-    SHARDWIRE_TRY(home, sizes_.is_on_host ? device_context{} : device_context::beside(beside.views));
-    SHARDWIRE_TRY(memory, home.allocate(sizes_.ring_bytes()));
-    rings_.push_back({box_.watch(expose_buffer_set(box_.transfers(), {memory}))});
+future<packed> packer::fill(uint64_t client, buffer_set_ptr memory, pack asked) {
+  SHARDWIRE_CO_CHECK(check(*memory, asked));
+  if (!by_ticket_.contains(asked.ticket)) {
+    SHARDWIRE_CO_TRY(home,
+                     sizes_.is_on_host ? device_context{} : device_context::beside(memory->views));
+    // By the number of readers and not by demand, so that no reader's second pull registers
+    // anything.
+    readers_.insert(client);
+    rings_->reserve(std::ssize(readers_), home);
+    by_ticket_.emplace(asked.ticket, rings_->take(asked.ticket, home));
   }
-  return {};
+  SHARDWIRE_CO_TRY(ring, observe(by_ticket_.at(asked.ticket)));
+  std::vector<conversion> work;
+  work.reserve(asked.parts.size());
+  for (const auto& part : asked.parts)
+    work.push_back({memory->part(part.buffer, part.from),
+                    dense_at(ring->bytes, asked.slot * sizes_.slot_bytes + part.position, part.type,
+                             part.from.shape),
+                    part.type != part.from.type ? memory->names[part.buffer] : ""});
+  SHARDWIRE_CO_CHECK(convert_in_background(transfers_, std::move(work)));
+  co_return packed{ring->exposed.handle().to_bytes()};
 }
 
 void packer::end(uint64_t ticket) {
-  waiting_.remove_if([&](const order& one) { return one.asked.ticket == ticket; });
-  for (auto& one : rings_)
-    if (one.user == ticket)
-      one.user = 0;
-}
-
-packer::ring* packer::ring_for(uint64_t ticket) {
-  ring* free = nullptr;
-  for (auto& one : rings_) {
-    if (one.user == ticket)
-      return &one;
-    if (free == nullptr && one.user == 0 && one.copies == 0)
-      free = &one;
-  }
-  if (free != nullptr)
-    free->user = ticket;
-  return free;
-}
-
-void packer::start(const order& next, ring& into) {
-  auto memory = *into.memory.get();
-  const auto& [ticket, slot, parts] = next.asked;
-  std::vector<conversion> work;
-  work.reserve(parts.size());
-  for (const auto& part : parts)
-    work.push_back({next.memory->part(part.buffer, part.from),
-                    dense_at(memory->views.front(), slot * sizes_.slot_bytes + part.position,
-                             part.type, part.from.shape),
-                    part.type != part.from.type ? next.memory->names[part.buffer] : ""});
-  ++into.copies;
-  running_.push_back({next.line,
-                      &into,
-                      {ticket, slot, memory->exposed.front().handle().to_bytes()},
-                      box_.watch(convert_in_background(box_.transfers(), std::move(work)))});
-}
-
-std::vector<ended> packer::advance() {
-  std::vector<ended> failed;
-  running_.remove_if([&](const copy& one) {
-    if (!one.done.done())
-      return false;
-    --one.into->copies;
-    if (one.into->user != one.answer.ticket)
-      return true;
-    if (auto copied = one.done.get(); !copied)
-      failed.push_back({one.answer.ticket, copied.error()});
-    else
-      box_.send(one.line, to_bytes(reply{one.answer}));
-    return true;
-  });
-  std::optional<error> trouble;
-  rings_.remove_if([&](const ring& one) {
-    if (!one.memory.done() || one.memory.get())
-      return false;
-    trouble = one.memory.get().error();
-    return true;
-  });
-  waiting_.remove_if([&](const order& next) {
-    auto* into = ring_for(next.asked.ticket);
-    if (into != nullptr && into->memory.done() && into->memory.get())
-      start(next, *into);
-    else if (trouble && rings_.empty())
-      failed.push_back({next.asked.ticket, *trouble});
-    else
-      return false;
-    return true;
-  });
-  return failed;
+  if (auto ended = by_ticket_.extract(ticket))
+    ended.mapped().cancel();
 }
 
 std::vector<uint64_t> packer::in_the_way() const {
   std::vector<uint64_t> users;
-  for (const auto& one : rings_)
-    if (one.user != 0)
-      users.push_back(one.user);
-  bool someone_waits = std::any_of(waiting_.begin(), waiting_.end(), [&](const order& one) {
-    return std::find(users.begin(), users.end(), one.asked.ticket) == users.end();
-  });
-  return someone_waits ? users : std::vector<uint64_t>{};
+  if (rings_->is_starving_someone())
+    for (const auto& [ticket, ring] : by_ticket_)
+      if (ring.done())
+        users.push_back(ticket);
+  return users;
 }
 
 } // namespace shardwire::sync

@@ -1,7 +1,7 @@
 #include "shardwire/services/sync/source/publishing.hpp"
 
-#include "shardwire/base/fail.hpp"
 #include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
@@ -24,11 +24,12 @@ expected<std::vector<view>> allocate_copies(const weight_catalog& tensors) {
 
 } // namespace
 
-publishing::publishing(mailbox& box, const setup& given)
-    : box_(box),
+publishing::publishing(service_actor& self, const setup& given)
+    : self_(self),
       mode_(given.mode),
       options_(given.options),
-      leases_(box, lease_server::role::publisher, given.id, given.born, *given.options.max_hold,
+      captured_(given.is_captured ? given.tensors : nullptr),
+      leases_(self, lease_server::role::publisher, given.id, given.born, *given.options.max_hold,
               given.sizes, given.run) {
   if (given.checkpoint) {
     leases_.set_catalog(given.tensors->contents, false, true);
@@ -45,10 +46,18 @@ void publishing::adopt_catalog(const weight_catalog& tensors) {
                       mode_ == publish_mode::snapshot || is_all_shareable(tensors.buffers));
 }
 
-void publishing::add(step next) {
-  if (!next.ready.done())
-    next.ready = box_.watch(box_.transfers().core().with_deadline(next.ready));
-  steps_.push_back(std::move(next));
+caf::message_handler publishing::handlers() {
+  return self_.serve<request>(leases_).or_else(self_.serve<publisher_request>(*this));
+}
+
+future<void> publishing::handle(client_id, publish_version asked) {
+  if (auto fine = check_version_to_publish(asked.version); !fine)
+    return future<void>::of(fine);
+  if (!captured_)
+    return failed_future<void>(
+        {errc::invalid_argument,
+         "a message can publish only weights that were captured; call publish on the publisher"});
+  return publish({captured_, asked.version, {}, work_queued_on({}, captured_->buffers)});
 }
 
 void publishing::add_figures(sync_figures& sums) const {
@@ -58,139 +67,115 @@ void publishing::add_figures(sync_figures& sums) const {
   sums.offered.insert(sums.offered.end(), own.offered.begin(), own.offered.end());
 }
 
-void publishing::stop(const error& reason) {
-  stopped_ = reason;
+future<void> publishing::stop(const error&) {
   leases_.withdraw_all();
+  return future<void>::of({});
 }
 
-void publishing::advance() {
-  leases_.advance();
-  while (!steps_.empty() && (!filled_ || filled_->done())) {
-    auto& next = steps_.front();
-    auto done = stopped_ ? unexpected{*stopped_} : next.tensors ? publish(next) : retract();
-    if (done && !*done)
-      return;
-    auto result = next.result;
-    steps_.pop_front();
-    new_slots_.clear();
-    same_pages_.reset();
-    filled_.reset();
-    next_offer_ = {};
-    result.set(done.map([](bool) {}));
-  }
-}
-
-bool publishing::retract() {
+future<void> publishing::retract() {
+  SHARDWIRE_CO_TRY(turn, steps_.take());
   if (mode_ == publish_mode::snapshot)
-    return true;
-  leases_.retract();
-  if (leases_.is_lending() || !leases_.is_quiet())
-    return false;
+    co_return {};
+  SHARDWIRE_CO_CHECK(leases_.retract());
+  SHARDWIRE_CO_CHECK(leases_.quiet());
   // The trainer may now free the memory, and get other pages at the same addresses.
-  if (!slots_.empty() && (*slots_.front().memory.get())->may_go_stale())
-    drop_slots();
-  return slots_closed_.done();
+  if (!slots_.empty() && slots_.front().memory->may_go_stale())
+    SHARDWIRE_CO_CHECK(drop_slots());
+  co_return {};
 }
 
-void publishing::drop_slots() {
+future<void> publishing::drop_slots() {
+  std::vector<future<void>> closing;
   for (const auto& one : std::exchange(slots_, {}))
-    slots_closed_ = box_.watch(close_buffer_set(box_.transfers(), *one.memory.get()));
+    closing.push_back(close_buffer_set(self_.transfers(), one.memory));
+  return when_all(closing);
 }
 
-expected<bool> publishing::publish(const step& next) {
-  if (!filled_) {
-    if (next.version <= leases_.latest())
-      return fail(errc::invalid_argument, "version {} is not above {}, the latest; count upwards",
-                  next.version, leases_.latest());
-    if (mode_ == publish_mode::zero_copy && leases_.is_lending()) {
-      leases_.withdraw_all();
-      changed_in_.clear();
-      return fail(errc::invalid_argument,
-                  "version {} was never retracted, so readers may have seen the tensors change; "
-                  "call retract before changing them",
-                  leases_.latest());
-    }
-    if (auto ready = drop_remapped_slot(); !ready || !*ready)
-      return ready;
-    if (auto ready = prepare_slots(*next.tensors); !ready || !*ready)
-      return ready;
-    if (!next.ready.done())
-      return false;
-    SHARDWIRE_CHECK(next.ready.get());
-    start_filling(next);
-    if (!filled_->done())
-      return false;
-  }
-  if (auto filled = filled_->get(); !filled) {
-    filling_->content = no_version;
-    changed_in_.clear();
-    // Only a cast that overflows names a tensor here.
-    if (auto& failure = filled.error(); mode_ == publish_mode::snapshot && !failure.tensor.empty())
-      failure.cause += ", or list it in the publisher's `wide`";
-    return unexpected{filled.error()};
-  }
-  filling_->content = next.version;
-  leases_.publish(std::move(next_offer_));
-  return true;
+expected<void> publishing::check_step(int64_t version) {
+  if (version <= leases_.latest())
+    return fail(errc::invalid_argument, "version {} is not above {}, the latest; count upwards",
+                version, leases_.latest());
+  if (mode_ == publish_mode::snapshot || !leases_.is_lending())
+    return {};
+  leases_.withdraw_all();
+  changed_in_.clear();
+  return fail(errc::invalid_argument,
+              "version {} was never retracted, so readers may have seen the tensors change; "
+              "call retract before changing them",
+              leases_.latest());
 }
 
-void publishing::start_filling(const step& next) {
+future<void> publishing::publish(step next) {
+  if (!next.ready.done())
+    self_.transfers().core().with_deadline(next.ready);
+  SHARDWIRE_CO_TRY(turn, steps_.take());
+  SHARDWIRE_CO_CHECK(check_step(next.version));
+  SHARDWIRE_CO_CHECK(prepare_slots(*next.tensors));
+  SHARDWIRE_CO_CHECK(next.ready);
   note_changes(next);
-  filling_ = &take_slot();
-  next_offer_ = {.version = next.version,
-                 .memory = *filling_->memory.get(),
-                 .changed_in = next.unchanged.empty() ? std::vector<int64_t>{} : changed_in_,
-                 .write_counts = read_write_counts(*next.tensors)};
-  if (mode_ == publish_mode::snapshot) {
-    filled_ = box_.watch(copy_into(*filling_, *next.tensors));
-    return;
+  auto& target = take_slot();
+  offer made{.version = next.version,
+             .memory = target.memory,
+             .changed_in = next.unchanged.empty() ? std::vector<int64_t>{} : changed_in_,
+             .write_counts = read_write_counts(*next.tensors)};
+  SHARDWIRE_AWAIT(filled, fill(target, next, made));
+  target.content = filled ? next.version : no_version;
+  if (filled) {
+    leases_.publish(std::move(made));
+    co_return {};
   }
-  if (!filling_->samples)
-    filling_->samples = write_check::plan_samples(next_offer_.memory->views);
-  const auto& writes =
-      next_offer_.writes.emplace(box_, next.tensors, filling_->samples, next.version);
-  filled_ = box_.watch(writes.recorded().then([](const auto&) { return expected<void>{}; }));
+  changed_in_.clear();
+  // Only a cast that overflows names a tensor here.
+  if (auto& failure = filled.error(); mode_ == publish_mode::snapshot && !failure.tensor.empty())
+    failure.cause += ", or list it in the publisher's `wide`";
+  co_return filled;
 }
 
-expected<bool> publishing::drop_remapped_slot() {
-  if (mode_ == publish_mode::snapshot || slots_.empty())
-    return true;
-  if (!same_pages_)
-    same_pages_ = has_same_pages(box_.transfers(), *slots_.front().memory.get());
-  if (!same_pages_->done()) {
-    box_.watch(*same_pages_);
-    return false;
+future<void> publishing::fill(slot& target, const step& next, offer& made) {
+  const auto& tensors = *next.tensors;
+  if (mode_ == publish_mode::zero_copy) {
+    if (!target.samples)
+      target.samples = write_check::plan_samples(target.memory->views);
+    return completion_of(
+        made.writes.emplace(self_.transfers(), next.tensors, target.samples, next.version)
+            .recorded());
   }
-  SHARDWIRE_TRY(is_same, same_pages_->get());
-  if (!is_same)
-    drop_slots();
-  return true;
+  // Those that are called unchanged too, since checking that would read them as well.
+  std::vector<conversion> work;
+  work.reserve(tensors.buffers.size());
+  for (size_t i = 0; i < tensors.buffers.size(); ++i) {
+    const auto& [from, to] = std::tie(tensors.buffers[i], target.memory->views[i]);
+    work.push_back({from, to, from.geometry.type != to.geometry.type ? tensors.name_of(i) : ""});
+  }
+  return convert_in_background(self_.transfers(), std::move(work));
 }
 
-expected<bool> publishing::prepare_slots(const weight_catalog& tensors) {
-  if (new_slots_.empty()) {
-    if (slots_suit(tensors))
-      return true;
-    SHARDWIRE_TRY(made, make_slots(tensors));
-    new_slots_ = std::move(made);
+future<void> publishing::prepare_slots(const weight_catalog& tensors) {
+  bool copies = mode_ == publish_mode::snapshot;
+  if (!copies && !slots_.empty()) {
+    SHARDWIRE_CO_TRY(is_same, has_same_pages(self_.transfers(), slots_.front().memory));
+    if (!is_same)
+      drop_slots();
   }
-  for (const auto& one : new_slots_) {
-    if (!one.memory.done())
-      return false;
-    SHARDWIRE_CHECK(one.memory.get());
+  if (slots_suit(tensors))
+    co_return {};
+  std::vector<slot> made;
+  for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
+    SHARDWIRE_CO_TRY(views, copies ? allocate_copies(tensors) : tensors.buffers);
+    SHARDWIRE_CO_TRY(memory, expose_buffer_set(self_.transfers(), std::move(views), &tensors));
+    made.push_back({memory});
   }
   leases_.withdraw_all();
-  slots_ = std::exchange(new_slots_, {});
-  same_pages_ = future<bool>::of(true);
+  slots_ = std::move(made);
   if (tensors.contents != contents_)
     adopt_catalog(tensors);
-  return true;
+  co_return {};
 }
 
 bool publishing::slots_suit(const weight_catalog& tensors) const {
   if (slots_.empty() || tensors.contents != contents_)
     return false;
-  const auto& views = (*slots_.front().memory.get())->views;
+  const auto& views = slots_.front().memory->views;
   if (views.size() != tensors.buffers.size())
     return false;
   for (size_t i = 0; i < views.size(); ++i)
@@ -200,16 +185,6 @@ bool publishing::slots_suit(const weight_catalog& tensors) const {
             : views[i].base != given.base || views[i].geometry != given.geometry)
       return false;
   return true;
-}
-
-expected<std::vector<publishing::slot>> publishing::make_slots(const weight_catalog& tensors) {
-  std::vector<slot> made;
-  bool copies = mode_ == publish_mode::snapshot;
-  for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
-    SHARDWIRE_TRY(views, copies ? allocate_copies(tensors) : tensors.buffers);
-    made.push_back({box_.watch(expose_buffer_set(box_.transfers(), std::move(views), &tensors))});
-  }
-  return made;
 }
 
 void publishing::note_changes(const step& next) {
@@ -233,16 +208,10 @@ publishing::slot& publishing::take_slot() {
                        [&](const slot& one) { return one.content == version; });
 }
 
-future<void> publishing::copy_into(const slot& target, const weight_catalog& tensors) {
-  auto memory = *target.memory.get();
-  // Those that are called unchanged too, since checking that would read them as well.
-  std::vector<conversion> work;
-  work.reserve(tensors.buffers.size());
-  for (size_t i = 0; i < tensors.buffers.size(); ++i) {
-    const auto& [from, to] = std::tie(tensors.buffers[i], memory->views[i]);
-    work.push_back({from, to, from.geometry.type != to.geometry.type ? tensors.name_of(i) : ""});
-  }
-  return convert_in_background(box_.transfers(), std::move(work));
+expected<void> check_version_to_publish(int64_t version) {
+  if (version < 0 || version == INT64_MAX)
+    return fail(errc::invalid_argument, "version {} is out of range; count from 0 or 1", version);
+  return {};
 }
 
 } // namespace shardwire::sync

@@ -6,8 +6,9 @@
 
 namespace shardwire::sync {
 
-/// A publisher's actor. It publishes and retracts in the order of the calls.
-class publishing final : public resident {
+/// A publisher's service. It publishes and retracts in the order of the calls, and leaves the
+/// readers to its `lease_server`.
+class publishing final : public service {
 public:
   struct setup {
     uint64_t id = 0;
@@ -17,66 +18,63 @@ public:
     std::shared_ptr<const weight_catalog> tensors;
     moment born; ///< The caller's time. The actor's thread may start after others have published.
     run_id run;
+    bool is_captured = false;        ///< Whether every version has those `tensors`.
     std::optional<offer> checkpoint; ///< The one version of a publisher that takes no steps.
   };
 
   struct step {
-    promise<void> result;
-    std::shared_ptr<const weight_catalog> tensors; ///< Empty to retract.
+    std::shared_ptr<const weight_catalog> tensors;
     int64_t version = 0;
     std::vector<std::string> unchanged;
     future<void> ready = future<void>::of({}); ///< The work that was queued on its stream.
   };
 
-  publishing(mailbox& box, const setup& given);
+  publishing(service_actor& self, const setup& given);
 
-  void add(step next);
+  future<void> publish(step next);
+  future<void> retract();
   publisher_status status() const { return leases_.status(); }
 
-  line_listener& door() override { return leases_; }
-  void advance() override;
+  future<void> handle(client_id, publish_version asked);
+  future<void> handle(client_id, retract_version) { return retract(); }
+
+  caf::message_handler handlers() override;
+  void lose(client_id client) override { leases_.lose(client); }
   void add_figures(sync_figures& sums) const override;
-  void stop(const error& reason) override;
-  bool is_quiet() const override { return steps_.empty() && leases_.is_quiet(); }
+  future<void> stop(const error& reason) override;
 
 private:
   /// The tensors themselves, or one snapshot.
   struct slot {
-    future<buffer_set_ptr> memory;
+    buffer_set_ptr memory;
     int64_t content = no_version;
     write_check::sample_plan samples; ///< For the tensors themselves.
   };
 
-  /// Each gives false while it has to wait.
-  bool retract();
-  expected<bool> publish(const step& next);
-  expected<bool> prepare_slots(const weight_catalog& tensors);
-  expected<bool> drop_remapped_slot();
-
-  expected<std::vector<slot>> make_slots(const weight_catalog& tensors);
+  expected<void> check_step(int64_t version);
+  future<void> prepare_slots(const weight_catalog& tensors);
   bool slots_suit(const weight_catalog& tensors) const;
-  void drop_slots();
-  void start_filling(const step& next);
+  future<void> drop_slots();
+
+  /// Takes the snapshot, or the first sample of the tensors themselves.
+  future<void> fill(slot& target, const step& next, offer& made);
+
   void note_changes(const step& next);
   slot& take_slot();
-  future<void> copy_into(const slot& target, const weight_catalog& tensors);
   void adopt_catalog(const weight_catalog& tensors);
 
-  mailbox& box_;
+  service_actor& self_;
   publish_mode mode_;
   publisher_options options_;
+  std::shared_ptr<const weight_catalog> captured_;
   lease_server leases_;
   catalog contents_;
   std::vector<slot> slots_;
-  std::vector<slot> new_slots_; ///< While they are being registered.
   std::vector<int64_t> changed_in_;
-  std::deque<step> steps_;
-  slot* filling_ = nullptr;
-  offer next_offer_;
-  std::optional<future<bool>> same_pages_;
-  std::optional<future<void>> filled_; ///< The snapshot, or the first sample.
-  future<void> slots_closed_ = future<void>::of({});
-  std::optional<error> stopped_;
+  turn_queue steps_;
 };
+
+/// For a caller's argument.
+expected<void> check_version_to_publish(int64_t version);
 
 } // namespace shardwire::sync

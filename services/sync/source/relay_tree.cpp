@@ -4,16 +4,16 @@
 
 namespace shardwire::sync {
 
-std::optional<publisher_handle> relay_tree::join(line_id line, const sync::join& asked) {
+std::optional<publisher_handle> relay_tree::join(uint64_t client, const sync::join& asked) {
   group_key key{asked.lineage, asked.version};
-  if (auto known = group_of_.find(line); known == group_of_.end() || known->second != key) {
-    leave(line);
-    group_of_[line] = key;
-    groups_[key].push_back({line});
+  if (auto known = group_of_.find(client); known == group_of_.end() || known->second != key) {
+    leave(client);
+    group_of_[client] = key;
+    groups_[key].push_back({client});
   }
   member* parent = nullptr;
   auto next = groups_[key].begin();
-  for (; next->line != line; ++next) {
+  for (; next->client != client; ++next) {
     if (next->relay && next->relay->id == asked.failed_relay)
       next->relay.reset();
     if (next->relay && (parent == nullptr || next->free_after < parent->free_after))
@@ -24,12 +24,12 @@ std::optional<publisher_handle> relay_tree::join(line_id line, const sync::join&
   return parent != nullptr ? parent->relay : std::nullopt;
 }
 
-void relay_tree::leave(line_id line) {
-  auto known = group_of_.extract(line);
+void relay_tree::leave(uint64_t client) {
+  auto known = group_of_.extract(client);
   if (!known)
     return;
   auto group = groups_.find(known.mapped());
-  std::erase_if(group->second, [&](const member& one) { return one.line == line; });
+  std::erase_if(group->second, [&](const member& one) { return one.client == client; });
   if (group->second.empty())
     groups_.erase(group);
 }

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "shardwire/services/host/mailbox.hpp"
 #include "shardwire/services/sync/protocol.hpp"
 
 namespace shardwire::sync {
@@ -12,21 +11,21 @@ namespace shardwire::sync {
 class relay_tree {
 public:
   /// Whom to read from; nobody means the trainers.
-  std::optional<publisher_handle> join(line_id line, const sync::join& asked);
+  std::optional<publisher_handle> join(uint64_t client, const sync::join& asked);
 
-  void leave(line_id line);
+  void leave(uint64_t client);
 
 private:
   using group_key = std::pair<std::string, int64_t>;
 
   struct member {
-    line_id line = 0;
+    uint64_t client = 0;
     std::optional<publisher_handle> relay;
     int64_t free_after = 0; ///< In transfers.
   };
 
   std::map<group_key, std::vector<member>> groups_;
-  std::map<line_id, group_key> group_of_;
+  std::map<uint64_t, group_key> group_of_;
 };
 
 } // namespace shardwire::sync

@@ -54,9 +54,9 @@ write_check::sample_plan write_check::plan_samples(const std::vector<view>& view
   return parts;
 }
 
-write_check::write_check(mailbox& box, std::shared_ptr<const weight_catalog> tensors,
+write_check::write_check(engine& transfers, std::shared_ptr<const weight_catalog> tensors,
                          sample_plan samples, int64_t version)
-    : box_(&box),
+    : transfers_(&transfers),
       tensors_(std::move(tensors)),
       samples_(std::move(samples)),
       version_(version),
@@ -64,7 +64,7 @@ write_check::write_check(mailbox& box, std::shared_ptr<const weight_catalog> ten
       recorded_(take_sample()) {}
 
 digest_future write_check::take_sample() const {
-  return digest_in_background(box_->transfers(), samples_, version_);
+  return digest_in_background(*transfers_, samples_, version_);
 }
 
 future<void> write_check::check() const {
@@ -99,7 +99,7 @@ future<void> write_check::check_some(std::vector<uint32_t> buffers) {
   }
   if (auto same = check_unwritten(counts_before, counts_now, *tensors_, version_, buffers); !same)
     return future<void>::of(same);
-  return digest_in_background(box_->transfers(), parts, version_)
+  return digest_in_background(*transfers_, parts, version_)
       .then([before, buffers, tensors = tensors_, version = version_](const auto& after) {
         return check_unwritten(before, after, *tensors, version, buffers);
       });

@@ -17,7 +17,7 @@ public:
   static sample_plan plan_samples(const std::vector<view>& views);
 
   /// Begins to record how the tensors are now. The version picks the sample, so that it varies.
-  write_check(mailbox& box, std::shared_ptr<const weight_catalog> tensors, sample_plan samples,
+  write_check(engine& transfers, std::shared_ptr<const weight_catalog> tensors, sample_plan samples,
               int64_t version);
 
   /// Nothing may be checked, or written, until this is done.
@@ -32,7 +32,7 @@ public:
 private:
   digest_future take_sample() const;
 
-  mailbox* box_;
+  engine* transfers_;
   std::shared_ptr<const weight_catalog> tensors_;
   sample_plan samples_;
   int64_t version_;

@@ -3,12 +3,12 @@
 #include <csignal>
 #include <mutex>
 
+#include "services/sync/start_node.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "support/expect.hpp"
 #include "support/processes.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
-#include "services/sync/start_node.hpp"
 
 namespace shardwire::test {
 

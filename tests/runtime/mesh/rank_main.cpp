@@ -7,9 +7,9 @@
 #include <iostream>
 #include <thread>
 
+#include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/keeper/binding.hpp"
-#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "support/tensors.hpp"
 #include "services/sync/start_node.hpp"
+#include "support/tensors.hpp"
 
 namespace shardwire::test {
 

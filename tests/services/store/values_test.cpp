@@ -1,7 +1,7 @@
 // What goes into a store comes out, whole and in any sharding.
 
-#include "shardwire/tensor/kernels/convert.hpp"
 #include "services/store/fixture.hpp"
+#include "shardwire/tensor/kernels/convert.hpp"
 #include "support/each_transport.hpp"
 #include "support/overflows.hpp"
 

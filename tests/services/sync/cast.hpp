@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "support/expect.hpp"
 #include "services/sync/start_node.hpp"
+#include "support/expect.hpp"
 
 namespace shardwire::test {
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "services/sync/start_node.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/memory/mapped_file.hpp"
@@ -10,7 +11,6 @@
 #include "support/overflows.hpp"
 #include "support/temp_folder.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/start_node.hpp"
 #include "transport/agent.hpp"
 
 namespace shardwire::test {

@@ -1,10 +1,10 @@
 // What is not moved, not planned and not allocated.
 
+#include "services/sync/cast.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/cast.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

@@ -1,7 +1,7 @@
+#include "services/sync/cast.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/cast.hpp"
 
 namespace shardwire::test {
 namespace {

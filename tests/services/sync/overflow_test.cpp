@@ -1,7 +1,7 @@
 // No cast of weights makes a finite value infinite.
 
-#include "support/overflows.hpp"
 #include "services/sync/cast.hpp"
+#include "support/overflows.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

@@ -1,9 +1,9 @@
 // Bytes that a pull does not fetch from the trainer, and `verify`.
 
+#include "services/sync/cast.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/cast.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -2,9 +2,9 @@
 
 // A trainer, a relay and the relay's reader, whose weights are freed and mapped again in place.
 
+#include "services/sync/start_node.hpp"
 #include "shardwire/base/encoding/json.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/start_node.hpp"
 
 namespace shardwire::test {
 

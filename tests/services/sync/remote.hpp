@@ -1,8 +1,8 @@
 #pragma once
 
-#include "shardwire/runtime/process_group.hpp"
-#include "shardwire/base/encoding/json.hpp"
 #include "services/sync/cast.hpp"
+#include "shardwire/base/encoding/json.hpp"
+#include "shardwire/runtime/process_group.hpp"
 
 namespace shardwire::test {
 

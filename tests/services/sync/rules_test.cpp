@@ -1,7 +1,7 @@
 #include "shardwire/services/sync/reader/clock_offset.hpp"
+#include "shardwire/services/sync/reader/restart_rule.hpp"
 #include "shardwire/services/sync/source/lease_table.hpp"
 #include "shardwire/services/sync/source/relay_tree.hpp"
-#include "shardwire/services/sync/reader/restart_rule.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 #include "support/expect.hpp"
 

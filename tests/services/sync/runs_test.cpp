@@ -1,7 +1,7 @@
 // Trainers of different runs, and generators that follow a trainer through them.
 
-#include "support/scoped_variable.hpp"
 #include "services/sync/remote.hpp"
+#include "support/scoped_variable.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <deque>
 
+#include "services/sync/remote.hpp"
 #include "support/each_transport.hpp"
 #include "support/tensors.hpp"
-#include "services/sync/remote.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
 namespace shardwire::test {

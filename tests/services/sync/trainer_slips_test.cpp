@@ -1,7 +1,7 @@
 // Mistakes on the trainer's side, which fail the pull.
 
-#include "support/tensors.hpp"
 #include "services/sync/cast.hpp"
+#include "support/tensors.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -2,9 +2,9 @@
 
 // Ranks of some tables, each with a runtime of its own, beside a per-element model of their values.
 
+#include "services/sync/start_node.hpp"
 #include "shardwire/tensor/tables/table_moves.hpp"
 #include "support/expect.hpp"
-#include "services/sync/start_node.hpp"
 
 namespace shardwire::test {
 

@@ -1,7 +1,7 @@
 // What moves in a reshard, and within what budget.
 
-#include "support/each_transport.hpp"
 #include "services/tables/crew.hpp"
+#include "support/each_transport.hpp"
 
 namespace shardwire::test {
 namespace {

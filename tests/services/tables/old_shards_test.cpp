@@ -1,7 +1,7 @@
 // Writes through views of shards that have moved.
 
-#include "shardwire/base/fail.hpp"
 #include "services/tables/crew.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -3,9 +3,9 @@
 #include <future>
 #include <semaphore>
 
-#include "shardwire/services/tables/ballot.hpp"
-#include "shardwire/base/fail.hpp"
 #include "services/tables/crew.hpp"
+#include "shardwire/base/fail.hpp"
+#include "shardwire/services/tables/ballot.hpp"
 
 namespace shardwire::test {
 namespace {

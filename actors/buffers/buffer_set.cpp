@@ -1,13 +1,13 @@
-#include "shardwire/services/sync/buffer_set.hpp"
+#include "shardwire/actors/buffers/buffer_set.hpp"
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
-#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
 
-namespace shardwire::sync {
+namespace shardwire {
 namespace {
 
 /// Done when the last copy of these views has let go of its owner.
@@ -107,7 +107,7 @@ future<bool> has_same_pages(engine& transfers, const buffer_set_ptr& kept, host_
   if (is_all_on_host(*kept))
     return future<bool>::of(check_buffer_set(*core.buffers, *kept, rule));
   promise<bool> result;
-  core.registering.post([result, table = core.buffers, own = kept, rule]() mutable {
+  core.on_map_thread([result, table = core.buffers, own = kept, rule]() mutable {
     bool is_same = check_buffer_set(*table, *std::exchange(own, {}), rule);
     result.set(is_same);
   });
@@ -122,4 +122,4 @@ bool is_all_shareable(const std::vector<view>& views) {
   });
 }
 
-} // namespace shardwire::sync
+} // namespace shardwire

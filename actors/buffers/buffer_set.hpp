@@ -4,10 +4,10 @@
 
 #include "shardwire/tensor/plan/weight_catalog.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
-#include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/transport/engine/engine.hpp"
 
-namespace shardwire::sync {
+namespace shardwire {
 
 /// One set of memory for the buffers of a catalog.
 struct buffer_set {
@@ -58,4 +58,4 @@ future<bool> has_same_pages(engine& transfers, const buffer_set_ptr& kept,
 /// GPU memory counts too, since kernels gather its rows.
 bool is_all_shareable(const std::vector<view>& views);
 
-} // namespace shardwire::sync
+} // namespace shardwire
