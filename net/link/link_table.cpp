@@ -328,7 +328,9 @@ void link_table::drop(uint64_t peer, error reason) {
     return;
   if (ended.reached)
     address = {peer, {*ended.reached}};
-  auto proof = ended.state == phase::opening || reason.is_peer_gone || is_closing_
+  // A dial that was accepted and then hung up on may have met a process that was just ending.
+  bool was_never_there = ended.state == phase::opening && reason.code != errc::peer_lost;
+  auto proof = was_never_there || reason.is_peer_gone || is_closing_
                    ? future<bool>::of(reason.is_peer_gone)
                    : with_deadline(prove_death(gateway_, address), longest_probe, reason);
   probes_.add(proof).on_done([requests, reason](const expected<bool>& is_gone) mutable {

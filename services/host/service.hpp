@@ -131,9 +131,10 @@ private:
   template <class Target, class Message>
   auto dispatch(Target& target, Message message) {
     if constexpr (is_request<Message>) {
+      auto client = note_client(); // The promise takes the sender out of the message.
       auto answer = make_response_promise();
       if (!stopped_) // Otherwise the client is about to hear of this actor's end.
-        deliver(answer, target.handle(note_client(), std::move(message)));
+        deliver(answer, target.handle(client, std::move(message)));
       else
         answer.deliver(caf::make_error(caf::sec::request_receiver_down));
       return answer;

@@ -137,6 +137,14 @@ private:
     return all;
   }
 
+  static future<void> read_volume(execution& run, const volume_reads& reads) {
+    SHARDWIRE_AWAIT(outcome, execute(run, reads.program, {reads.where.volume.id}));
+    if (!outcome && outcome.error().code == errc::invalid_argument)
+      co_return outcome; // A cast that overflows is no fault of the volume.
+    auto blamed = at_volume(reads.where, future<void>::of(outcome));
+    co_return co_await blamed;
+  }
+
   future<void> read(const record& found) {
     *result_ = {{}, found.version, found.format};
     SHARDWIRE_CO_TRY(landing, call_.runner.landing());
@@ -144,10 +152,8 @@ private:
     may_have_written = !stages_ && !asked_.into.empty();
     execution run{call_.runner.self.transfers(), landing, {}, now() + call_.timeout};
     std::vector<future<void>> reads;
-    for (const auto& entry : all) {
-      const auto& where = entry.second.where;
-      reads.push_back(at_volume(where, execute(run, entry.second.program, {where.volume.id})));
-    }
+    for (const auto& [number, one] : all)
+      reads.push_back(read_volume(run, one));
     auto done = all_or_cancel(reads);
     co_return co_await done;
   }
