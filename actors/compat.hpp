@@ -91,8 +91,8 @@ inline std::string describe(const caf::error& failure) {
   return to_string(failure);
 }
 
-template <class Self, class Timeout, class... Ts>
-auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... values) {
+template <class Self, class Handle, class Timeout, class... Ts>
+auto request(Self& self, const Handle& receiver, Timeout timeout, Ts&&... values) {
   return self->mail(std::forward<Ts>(values)...).request(receiver, timeout);
 }
 
@@ -226,8 +226,8 @@ inline std::string describe(const caf::error& failure) {
   return to_string(failure);
 }
 
-template <class Self, class Timeout, class... Ts>
-auto request(Self& self, const caf::actor& receiver, Timeout timeout, Ts&&... values) {
+template <class Self, class Handle, class Timeout, class... Ts>
+auto request(Self& self, const Handle& receiver, Timeout timeout, Ts&&... values) {
   return self->request(receiver, timeout, std::forward<Ts>(values)...);
 }
 

@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "shardwire/tensor/plan/weight_catalog.hpp"
-#include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 

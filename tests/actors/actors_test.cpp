@@ -83,6 +83,32 @@ TEST(links, a_frozen_peer_costs_only_a_deadline) {
             4);
 }
 
+TEST(links, a_request_with_no_timeout_fails_when_the_peer_is_frozen_however_the_handle_came) {
+  configured config;
+  caf::actor_system system{config};
+  runtime own{system, {.token = "actors", .frozen_after = 500ms}};
+  peer_process peer;
+  auto found = must(own.find_actor(peer.address, "doubler").get());
+  auto from_a_message = must(ask<caf::actor>(found, caf::connect_atom_v).get());
+  auto unanswered = ask<void>(found, caf::get_atom_v);
+  EXPECT_FALSE(unanswered.wait_for(1500ms)) << "an actor that takes its time is not frozen";
+  freeze_process(peer.group->pid(0));
+  EXPECT_TRUE(fails_with(ask<int32_t>(from_a_message, 1).get(20s), errc::deadline, "frozen"));
+  EXPECT_TRUE(fails_with(unanswered.get(20s), errc::deadline, "frozen"));
+  ::kill(peer.group->pid(0), SIGCONT);
+  EXPECT_EQ(must(ask<int32_t>(found, 2).get(20s)), 4);
+}
+
+TEST(links, a_process_exits_though_peers_have_seen_an_actor_that_nobody_stops) {
+  node own;
+  promise<int> status;
+  auto child = must(
+      process_group::launch({{.arguments = {SHARDWIRE_TEST_PEER, to_string(own.wire_address)}}},
+                            [status](const process_exit& ended) { status.set(ended.status); }));
+  EXPECT_EQ(must(status.get_future().get(20s)), 0);
+  EXPECT_TRUE(must(ask<caf::actor>(own.served, caf::ok_atom_v).get()));
+}
+
 TEST(links, simultaneous_dials_leave_one_link_that_works) {
   for (int round = 0; round < 100; ++round) {
     std::array<node, 2> nodes;

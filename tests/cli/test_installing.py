@@ -39,6 +39,20 @@ def test_the_program_and_its_layouts_are_installed(prefix, llama):
         assert str(ROOT) not in file.read_text()
 
 
+def test_only_public_headers_are_installed_and_the_released_ones_compile(prefix, tmp_path):
+    assert not list((prefix / "include").rglob("lease_server.hpp"))
+    assert not list((prefix / "include").rglob("engine_core.hpp"))
+    released = """
+        runtime/shardwire runtime/process_group actors/store actors/table_set tensor/error
+        tensor/local_tensors tensor/planner transport/backend transport/backend_registry
+        transport/buffer_table transport/memory/scanner transport/net/control_connection
+        transport/tcp/frame services/messages"""
+    source = tmp_path / "all.cpp"
+    source.write_text("".join(f'#include "shardwire/{one}.hpp"\n' for one in released.split()))
+    flags = "-std=c++20", "-fsyntax-only", "-DSHARDWIRE_FIRST_TYPE_ID=3000"
+    succeed("c++", *flags, "-I", prefix / "include", source)
+
+
 def test_a_caf_application_builds_against_the_installed_copy(prefix, tmp_path):
     build = configure("own_application", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     succeed("ninja", "-C", build)
@@ -95,6 +109,7 @@ def test_the_manual_runs_the_conformance_suite_on_a_back_end(prefix, tmp_path):
         ("tensor/a.hpp", '"../actors/store.hpp"'),
         ("net/link/a.cpp", "<caf/all.hpp>"),
         ("runtime/a.cpp", '"shardwire/cli/console.hpp"'),
+        ("services/a.cpp", '"shardwire/transport/cuda/memory.hpp"'),
     ],
 )
 def test_the_check_of_layers_notices_a_wrong_direction(tmp_path, file, header):

@@ -1,6 +1,7 @@
 // The manual's C++ blocks, each with what it leaves to the reader.
 
 #include "shardwire/runtime/shardwire.hpp"
+#include "shardwire/services/messages.hpp"
 #include "shardwire/tensor/io/safetensors.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/temp_folder.hpp"
@@ -45,6 +46,27 @@ TEST(manual, an_actor_is_found_by_name) {
 #include "cpp-4.inc"
   EXPECT_EQ(must(ask<int32_t>(must(trainer), 1).get()), 2);
   stop_actor(actor);
+}
+
+TEST(manual, buffer_actors_are_resharded) {
+  auto whole = filled(must(view::allocate(dtype::u8, {8, 6})), 1);
+  auto memory = must(view::allocate(dtype::u8, {8, 3}));
+#include "cpp-1.inc"
+  const std::vector buffer_actors{must(runtime.spawn_buffer_actor())};
+  must(ask<void>(buffer_actors[0], caf::put_atom_v, held_tensors{{"w", whole}}).get());
+#include "cpp-5.inc"
+  EXPECT_EQ(must(report).useful_bytes, 24);
+  EXPECT_EQ(elements_of(memory), elements_of(must(whole.block({0, 2}, {8, 3}))));
+}
+
+TEST(manual, a_subscriber_is_asked_as_an_actor) {
+  const weights offered{{"w", random_tensor(1)}};
+#include "cpp-1.inc"
+  auto publisher = must(runtime.make_publisher(offered, publish_mode::snapshot));
+  must(publisher.publish(7).get());
+  auto subscriber = must(runtime.make_subscriber({publisher.handle()}, {{"w", random_tensor(2)}}));
+#include "cpp-6.inc"
+  EXPECT_EQ(must(version), 7);
 }
 
 TEST(manual, weights_are_published_and_pulled) {

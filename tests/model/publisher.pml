@@ -57,7 +57,7 @@ typedef publisher_state {
 }
 publisher_state pub[RANKS];
 
-/* A lender keeps this for each line: the leased version, or a `want` that has to wait. */
+/* A lease server keeps this for each line: the leased version, or a `want` that has to wait. */
 byte leased[RANKS * READERS];
 mtype waiting_choice[RANKS * READERS];
 byte waiting_version[RANKS * READERS];
@@ -72,10 +72,10 @@ byte current_run;
 hidden byte each_line, chosen, slot_found, is_held, old_version;
 hidden byte asked_kind, asked_choice, asked_version;
 
-/* lender::offered */
+/* lease_server::offered */
 #define offered(rank) (pub[rank].phase == RETRACTING -> 0 : pub[rank].offers)
 
-/* source::receive drops a reply whose ticket has ended. A reader has one ticket for each line, so
+/* source::pass_on drops a reply whose ticket has ended. A reader has one ticket for each line, so
  * the model needs no ticket numbers: a reply is dropped if a later `want` or a `release` is on its
  * way, and `end_ticket` drops those that were sent before. */
 #ifdef NO_TICKETS
@@ -106,7 +106,7 @@ inline tell(line, kind, version) {
   fi
 }
 
-/* lender::revoke */
+/* lease_server::revoke */
 inline revoke(line) {
 #ifndef NO_REVOCATION_MESSAGE
   tell(line, ENDED, NONE);
@@ -114,7 +114,7 @@ inline revoke(line) {
   leased[line] = NONE
 }
 
-/* lender::revoke_all */
+/* lease_server::revoke_all */
 inline revoke_all(rank, version) {
   for (each_line : line_of(rank, 0) .. line_of(rank, READERS - 1)) {
     if
@@ -125,14 +125,14 @@ inline revoke_all(rank, version) {
   skip
 }
 
-/* lender::close */
+/* lease_server::withdraw */
 inline close_offer(rank, slot) {
   pub[rank].offers = pub[rank].offers & ~bit_of(pub[rank].content[slot]);
   pub[rank].content[slot] = NONE;
   pub[rank].published[slot] = 0
 }
 
-/* lender::revoke_overdue closes a retracted offer once it has no lease, and publishing::retract
+/* lease_server::review closes a retracted offer once it has no lease, and publishing::retract
  * returns only then. So the trainer never writes under a lease. */
 inline close_if_free(rank) {
   is_held = false;
@@ -147,7 +147,7 @@ inline close_if_free(rank) {
   fi
 }
 
-/* lender::choose */
+/* lease_server::choose */
 inline choose(rank, which, version) {
   if
   :: which == NEWEST_FROM -> chosen = pub[rank].latest
@@ -173,7 +173,7 @@ inline stop_waiting(line) {
   waiting_version[line] = NONE
 }
 
-/* lender::answer. It leaves the `want` of this line in place if that has to wait. */
+/* lease_server::answer. It leaves the `want` of this line in place if that has to wait. */
 inline answer(rank, line) {
   choose(rank, waiting_choice[line], waiting_version[line]);
   if
@@ -196,14 +196,14 @@ inline answer(rank, line) {
   fi
 }
 
-/* lender::receive, for one line. */
-proctype lender(byte line) {
+/* lease_server::handle, for one line. */
+proctype lease_server(byte line) {
 end:
   do
   :: d_step {
        requests[line] ? asked_kind, asked_choice, asked_version;
        if
-       /* lender::on(want). agreement::ask sends the `release` of the former ticket right behind
+       /* lease_server::handle(want). agreement::ask sends the `release` of the former ticket right behind
         * it, and the model takes the two as one message. */
        :: asked_kind == WANT ->
           leased[line] = NONE;
@@ -214,9 +214,9 @@ end:
           :: waiting_version[line] != NONE -> tell(line, PARKED, pub[rank_of(line)].latest)
           :: else
           fi
-       /* lender::on(release) */
+       /* lease_server::handle(release) */
        :: asked_kind == RELEASE -> leased[line] = NONE; stop_waiting(line)
-       /* lender::on(confirm) and lender::confirm_checked */
+       /* lease_server::handle(confirm) */
        :: asked_kind == CONFIRM ->
           if
 #ifndef NO_LEASE_CHECK
@@ -229,7 +229,7 @@ end:
      }
 #ifndef NO_EXPIRY
   /* lease_table::end_of. The model has no timers, so any lease may have lapsed at any time. As in
-   * lender::revoke_overdue, it is ended only when its memory is needed. */
+   * lease_server::review, it is ended only when its memory is needed. */
   :: d_step {
        pub[rank_of(line)].phase == RETRACTING && leased[line] != NONE;
        revoke(line);
@@ -239,7 +239,7 @@ end:
   od
 }
 
-/* publishing::take_slot, and lender::withdraw if the slot holds a version. */
+/* publishing::take_slot, and lease_server::withdraw if the slot holds a version. */
 inline take_slot(rank, slot) {
 #ifndef NO_REVOCATION_ON_REUSE
   old_version = pub[rank].content[slot];
@@ -253,7 +253,7 @@ inline take_slot(rank, slot) {
   pub[rank].phase = WRITING
 }
 
-/* lender::publish */
+/* lease_server::publish */
 inline publish(rank) {
   pub[rank].latest = pub[rank].next;
   pub[rank].offers = pub[rank].offers | bit_of(pub[rank].next);
@@ -268,7 +268,7 @@ inline publish(rank) {
   pub[rank].written = 0;
   pub[rank].phase = IDLE;
 #ifndef NO_ANSWER_ON_PUBLISH
-  /* lender::answer_waiting */
+  /* lease_server::answer_waiting */
   for (each_line : line_of(rank, 0) .. line_of(rank, READERS - 1)) {
     if
     :: waiting_version[each_line] != NONE -> answer(rank, each_line)
@@ -286,7 +286,7 @@ inline publish(rank) {
 proctype trainer(byte me) {
 end:
   do
-  /* publishing::retract and lender::retract */
+  /* publishing::retract and lease_server::retract */
   :: d_step { may_step(me) && is_zero_copy(me); pub[me].phase = RETRACTING; close_if_free(me) }
 #ifndef NO_EXPIRY
   /* lease_table::end_of ends every lease once `max_hold` has passed, even one that is renewed. */
@@ -302,7 +302,7 @@ end:
 #if SLOTS == 2
   :: d_step { may_step(me) && !is_zero_copy(me) && pub[me].content[0] != NONE; take_slot(me, 1) }
 #endif
-  /* The optimizer, or publishing::copy_into, writes one element at a time. */
+  /* The optimizer, or publishing::fill, writes one element at a time. */
   :: d_step {
        pub[me].phase == WRITING && pub[me].written < ELEMENTS;
        pub[me].memory[pub[me].filling * ELEMENTS + pub[me].written] =

@@ -117,8 +117,8 @@ init {
 #endif
     run trainer(0);
     run trainer(1);
-    run lender(0);
-    run lender(1);
+    run lease_server(0);
+    run lease_server(1);
     run source(0);
     run source(1);
     run subscriber()

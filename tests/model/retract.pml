@@ -29,8 +29,8 @@ init {
   atomic {
     pub[0].born = clock;
     run trainer(0);
-    run lender(0);
-    run lender(1);
+    run lease_server(0);
+    run lease_server(1);
     run reader(0);
     run reader(1)
   }

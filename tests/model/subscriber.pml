@@ -53,7 +53,7 @@ hidden byte each_shard_is_as_granted, all_are_of_one_version, all_are_of_one_run
   (ticket[i].granted != NONE -> ticket[i].granted + (ticket[i].failure != 0) \
                               : ticket[i].parked_after + 1)
 
-/* ticket::transmit */
+/* lease::ask */
 inline transmit(i, kind, which, version) {
   if
   :: is_broken[i] || source_born[i] == 0 || ticket[i].failure != 0 || ticket[i].is_confirmed
@@ -77,7 +77,7 @@ inline clear_ticket(i) {
   ticket[i].elements_read = 0
 }
 
-/* agreement::ask. As in ticket::ticket, a ticket for a line that is lost has failed at once. */
+/* agreement::ask. As in lease::lease, a ticket for a line that is lost has failed at once. */
 inline ask(i, which, version) {
   clear_ticket(i);
   ticket[i].from = version;
@@ -85,7 +85,7 @@ inline ask(i, which, version) {
   transmit(i, WANT, which, version)
 }
 
-/* An attempt ends, and ticket::~ticket releases its leases. The weights are cleared only to save
+/* An attempt ends, and lease::~lease releases its leases. The weights are cleared only to save
  * states: the next attempt reads every element again. */
 inline end_attempt(next_stage) {
   for (r : 0 .. RANKS - 1) {
@@ -100,7 +100,7 @@ inline end_attempt(next_stage) {
   stage = next_stage
 }
 
-/* fetch::note_setback tries again, unless the version that the caller named has gone. */
+/* fetcher::fill tries again, unless the version that the caller named has gone. */
 inline note_setback(reason) {
   if
   :: named != NONE && reason == VERSION_GONE -> end_attempt(FAILED)
@@ -108,8 +108,8 @@ inline note_setback(reason) {
   fi
 }
 
-/* agreement::survey */
-inline survey() {
+/* agreement::choose_target */
+inline choose_target() {
   lowest = 1;
   highest = 1;
   common = 255;
@@ -211,7 +211,7 @@ inline agree() {
 #ifdef NO_AGREEMENT
   :: is_granted(0) && is_granted(1) -> target = max(ticket[0].granted, ticket[1].granted)
 #endif
-  :: target == NONE -> survey()
+  :: target == NONE -> choose_target()
   :: target != NONE && named == NONE -> chase()
   :: else
   fi;
@@ -221,7 +221,7 @@ inline agree() {
   fi
 }
 
-/* source::receive */
+/* source::pass_on and lease::ask_for */
 inline receive(i) {
   replies[i] ? news_kind, news_version, news[0], news[1], news[2], news[3], news[4];
   if
@@ -260,7 +260,7 @@ inline read_element(i) {
   ticket[i].elements_read++
 }
 
-/* reading::advance asks for the confirmation after the last byte, and waits for it. */
+/* read_and_confirm asks for the confirmation after the last byte, and waits for it. */
 #define has_read(i) (ticket[i].elements_read == ELEMENTS)
 #ifdef NO_CONFIRM_AFTER_DATA
 #define may_confirm(i) (!ticket[i].is_confirming)
@@ -327,7 +327,7 @@ end:
   od
 }
 
-/* fetch::get_bytes and attempt::proceed */
+/* fetcher::fill and attempt::run */
 proctype subscriber() {
 end:
   do

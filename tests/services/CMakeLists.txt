@@ -1,4 +1,5 @@
-shardwire_add_test_program(services_test SOURCES run_test.cpp LIBRARIES shardwire::services)
+shardwire_add_test_program(services_test SOURCES reshard_test.cpp run_test.cpp typed_actors_test.cpp
+                                         LIBRARIES shardwire::shardwire)
 
 add_subdirectory(store)
 add_subdirectory(sync)

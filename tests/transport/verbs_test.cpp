@@ -239,6 +239,31 @@ TEST(verbs_faults, a_segment_that_can_never_fit_does_not_empty_the_cache_each_ti
   EXPECT_EQ(own->statistics().evictions, 0);
 }
 
+TEST(verbs_faults, cancelling_one_transfer_restarts_no_other) {
+  fake_verbs nics{{{"fake0"}}};
+  two_engines both{only_verbs};
+  both.read();
+  auto start = [&](const view& target, int times) {
+    return both.reader->read(std::vector<transfer_item>(times, {both.exposed.handle(), target}));
+  };
+  auto connections = both.reader->statistics().connections;
+  auto kept_target = make(mebibyte, 0);
+  auto cancelled_target = make(mebibyte, 0);
+  auto untouched = bytes_of(cancelled_target);
+  auto kept = start(kept_target, 1000);
+  auto cancelled = start(cancelled_target, 20000);
+  auto moved = [&] { return both.reader->statistics().bytes_by_transport.at("verbs"); };
+  ASSERT_TRUE(eventually([&] { return moved() > 20 * mebibyte; }));
+  cancelled.cancel();
+  EXPECT_TRUE(fails_with(cancelled.get(), errc::cancelled));
+  filled(cancelled_target, 0);
+  EXPECT_EQ(must(kept.get()).wire_bytes, 1000 * mebibyte);
+  EXPECT_TRUE(bytes_of(kept_target) == bytes_of(both.memory));
+  EXPECT_TRUE(bytes_of(cancelled_target) == untouched);
+  EXPECT_EQ(both.reader->statistics().connections, connections);
+  EXPECT_EQ(both.reader->statistics().retries, 0);
+}
+
 TEST(verbs_faults, an_idle_engine_makes_no_call) {
   fake_verbs nics{{{"fake0"}}};
   two_engines both{only_verbs};

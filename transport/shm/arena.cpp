@@ -1,6 +1,9 @@
 #include "shardwire/transport/shm/arena.hpp"
 
+#include <sys/mman.h>
+
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire {
 
@@ -15,13 +18,37 @@ size_t arena::rounded(size_t bytes) {
 
 bool arena::has_room(size_t size) {
   std::lock_guard lock{mutex_};
-  return by_size_.lower_bound({size, 0}) != by_size_.end();
+  return !is_retired_ && by_size_.lower_bound({size, 0}) != by_size_.end();
+}
+
+size_t arena::free_bytes() {
+  std::lock_guard lock{mutex_};
+  return free_bytes_;
+}
+
+void arena::retire() {
+  std::lock_guard lock{mutex_};
+  is_retired_ = true;
+  for (auto [offset, size] : by_offset_)
+    discard_pages(offset, size);
+}
+
+bool arena::is_retired() {
+  std::lock_guard lock{mutex_};
+  return is_retired_;
+}
+
+void arena::discard_pages(size_t offset, size_t size) const {
+  auto first = (offset + huge_page - 1) / huge_page * huge_page;
+  auto end = (offset + size) / huge_page * huge_page;
+  if (first < end)
+    ::madvise(segment_->base() + first, end - first, MADV_REMOVE);
 }
 
 std::shared_ptr<void> arena::take(size_t size, bool is_private) {
   std::unique_lock lock{mutex_};
   auto best = by_size_.lower_bound({size, 0});
-  if (best == by_size_.end())
+  if (best == by_size_.end() || is_retired_)
     return nullptr;
   auto [gap, offset] = *best;
   remove_gap(offset, gap);
@@ -50,18 +77,22 @@ void arena::give_back(size_t offset, size_t size) {
     }
   }
   add_gap(offset, size);
+  if (is_retired_)
+    discard_pages(offset, size);
 }
 
 void arena::add_gap(size_t offset, size_t size) {
   if (size > 0) {
     by_offset_.emplace(offset, size);
     by_size_.emplace(size, offset);
+    free_bytes_ += size;
   }
 }
 
 void arena::remove_gap(size_t offset, size_t size) {
   by_offset_.erase(offset);
   by_size_.erase({size, offset});
+  free_bytes_ -= size;
 }
 
 } // namespace shardwire

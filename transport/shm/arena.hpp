@@ -18,6 +18,12 @@ public:
 
   size_t size() const { return segment_->size(); }
   bool has_room(size_t size);
+  size_t free_bytes();
+
+  /// Gives the pages of its gaps back to the system, now and as more is freed. Nothing is taken
+  /// from it again, since a NIC's registration would still have the old pages.
+  void retire();
+  bool is_retired();
 
   /// From the smallest gap that fits, or null. The memory keeps the arena alive. Unless
   /// `is_private`, it is never reused after a fork, since the child may still have the tensor.
@@ -25,6 +31,7 @@ public:
 
 private:
   void give_back(size_t offset, size_t size);
+  void discard_pages(size_t offset, size_t size) const;
   void add_gap(size_t offset, size_t size);
   void remove_gap(size_t offset, size_t size);
 
@@ -32,6 +39,8 @@ private:
   std::mutex mutex_;
   std::map<size_t, size_t> by_offset_;
   std::set<std::pair<size_t, size_t>> by_size_;
+  size_t free_bytes_ = 0;
+  bool is_retired_ = false;
 };
 
 } // namespace shardwire

@@ -142,8 +142,16 @@ private:
   std::jthread runner_;
 };
 
+using adder = caf::typed_actor<compat::signature<int64_t, int64_t>>;
+
 actor_types all_types() {
   actor_types types;
+  types.add_actor("adder", [](const actor_context& context, const json& arguments) {
+    return context.self->system().spawn(
+        [addend = context.rank + arguments.get<int64_t>()]() -> adder::behavior_type {
+          return {[addend](int64_t value) { return value + addend; }};
+        });
+  });
   types.add<probe>("probe")
       .endpoint("who", &probe::who)
       .endpoint("rank", &probe::rank)

@@ -1,3 +1,5 @@
+#include <semaphore>
+
 #include "services/sync/cast.hpp"
 
 namespace shardwire::test {
@@ -114,6 +116,38 @@ TEST_P(versions, the_hook_runs_once_per_version_before_it_is_held) {
   EXPECT_TRUE(fails_with(own->in.pull().get(), errc::actor, "no scales"));
   EXPECT_EQ(own->in.version(), std::nullopt);
   EXPECT_EQ(seen, (std::vector<int64_t>{1, 2, 3}));
+}
+
+TEST_P(versions, a_hook_that_hangs_fails_its_pull_and_no_other_writes_under_it) {
+  std::binary_semaphore gate{0};
+  auto hook = [&](int64_t version) {
+    if (version == 1)
+      gate.acquire();
+    return expected<void>{};
+  };
+  generator own{start_node(), sources, {}, {.hook = hook}};
+  step(1);
+  EXPECT_TRUE(fails_with(own.in.pull({}, 1s).get(), errc::deadline, "the hook has not returned"));
+  EXPECT_EQ(own.in.version(), std::nullopt);
+  step(2);
+  EXPECT_TRUE(fails_with(own.in.pull({}, 50ms).get(), errc::deadline, "the hook has not returned"));
+  EXPECT_EQ(values_in(own.tensors), std::set<int64_t>{1});
+  gate.release();
+  EXPECT_TRUE(own.gets(own.in.pull(), 2));
+}
+
+TEST_P(versions, a_renamer_that_hangs_fails_its_pull_and_does_not_hold_up_closing) {
+  using new_names = std::vector<std::optional<std::string>>;
+  auto gate = std::make_shared<std::binary_semaphore>(0);
+  auto rename = [gate](const std::vector<std::string>& names) {
+    gate->acquire();
+    return expected<new_names>{new_names(names.begin(), names.end())};
+  };
+  generator own{start_node(), sources, {}, {.rename = rename}};
+  step(1);
+  EXPECT_TRUE(fails_with(own.in.pull({}, 500ms).get(), errc::deadline));
+  must(own.in.close().get(20s));
+  gate->release();
 }
 
 TEST_P(versions, cancelling_or_closing_ends_a_pull_and_its_requests) {

@@ -1,0 +1,80 @@
+#include "shardwire/transport/engine/engine_core.hpp"
+#include "support/tensors.hpp"
+#include "transport/agent.hpp"
+
+namespace shardwire::test {
+
+namespace {
+
+using namespace std::chrono_literals;
+
+/// An engine that answers each request of one topic with the request's size.
+struct link_end {
+  link_end() {
+    own->core().loop->run_and_wait([this] {
+      links().serve(topic::calls, {[](const link_ptr& from, uint64_t request, std::string& text) {
+                      from->reply(topic::calls, request, std::to_string(text.size()));
+                      return true;
+                    }});
+    });
+  }
+
+  link_table& links() const { return *own->core().links; }
+
+  /// It must start on the loop.
+  future<std::string> request(const link_end& peer, std::string text) const {
+    return links()
+        .link_to(peer.own->self())
+        ->request(topic::calls, std::move(text), peer_link::if_frozen::fail);
+  }
+
+  std::string ask(const link_end& peer, const std::string& text) const {
+    return must(start_on(*own->core().loop, [&] { return request(peer, text); }).get(20s));
+  }
+
+  std::unique_ptr<engine> own = must(engine::start({.token = "links", .transport = "tcp"}));
+};
+
+TEST(link, a_small_request_overtakes_bulk_on_another_lane) {
+  link_end first;
+  link_end second;
+  first.ask(second, "");
+  size_t unsent = 0;
+  must(start_on(*first.own->core().loop, [&] {
+         auto link = first.links().link_to(second.own->self());
+         link->send(topic::calls, std::string(64 << 20, 'x'), 0, 7);
+         auto answer = first.request(second, "ping");
+         answer.on_done([&unsent, link](const auto&) { unsent = link->unsent_bytes(); });
+         return answer;
+       }).get(20s));
+  EXPECT_GT(unsent, 60 << 20);
+}
+
+TEST(link, a_tcp_peer_that_is_read_and_called_costs_two_descriptors) {
+  link_end reader;
+  link_end owner;
+  auto word = filled(must(view::allocate(dtype::i64, {1})), 1);
+  auto tensor = filled(must(view::allocate(dtype::u8, {256 << 10})), 1);
+  auto counter = must(owner.own->expose(word, {access_rights::read_write}));
+  auto exposed = must(owner.own->expose(tensor));
+  auto before = open_descriptors();
+  must(reader.own->read(exposed.handle(), must(view::allocate(dtype::u8, {256 << 10}))).get());
+  must(reader.own->fetch_add(counter.handle(), 1).get());
+  EXPECT_EQ(reader.ask(owner, "abc"), "3");
+  EXPECT_EQ(owner.ask(reader, "ab"), "2");
+  EXPECT_EQ(open_descriptors() - before, 2 * 2) << "both ends are in this process";
+}
+
+TEST(link, unused_ones_are_closed_as_they_grow_in_number_and_open_again_on_demand) {
+  link_end caller;
+  std::vector<link_end> peers(40);
+  auto before = open_descriptors();
+  for (int round = 0; round < 3; ++round)
+    for (const auto& one : peers)
+      ASSERT_EQ(caller.ask(one, "abc"), "3");
+  EXPECT_TRUE(eventually([&] { return open_descriptors() - before <= 2 * int64_t{20}; }));
+}
+
+} // namespace
+
+} // namespace shardwire::test
