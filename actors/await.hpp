@@ -33,8 +33,7 @@ write_listener notify_actor(const Handle& receiver) {
   };
 }
 
-/// Tells an actor to quit. One whose handle has been sent to a peer inside a message must quit
-/// before its actor system ends, because CAF keeps it alive until then.
+/// Tells an actor to quit. It is done when the actor has.
 future<void> stop_actor(const caf::actor& actor);
 
 template <class... Signatures>

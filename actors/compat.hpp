@@ -21,6 +21,7 @@ inline constexpr bool is_printer =
 #if SHARDWIRE_CAF_1
 
 using execution_context = caf::scheduler;
+using enqueue_result = bool;
 
 /// One entry of a typed actor's interface.
 template <class Reply, class... Arguments>
@@ -151,6 +152,7 @@ caf::behavior with_exit_handler(caf::scheduled_actor*, const caf::message_handle
 #else
 
 using execution_context = caf::execution_unit;
+using enqueue_result = void;
 
 /// One entry of a typed actor's interface.
 template <class Reply, class... Arguments>

@@ -1,5 +1,7 @@
 #include "shardwire/actors/remote/actor_router.hpp"
 
+#include <caf/actor_registry.hpp>
+
 #include "shardwire/actors/inline_actor.hpp"
 #include "shardwire/actors/messages.hpp"
 #include "shardwire/actors/remote/remote_actor_proxy.hpp"
@@ -364,6 +366,20 @@ void actor_router::release_actors() {
   auto released = std::exchange(exports_, {});
   aliases_.clear();
   lock.unlock();
+  // CAF's registry keeps an actor alive once its handle has been serialised, and the actor system
+  // would wait for it for ever. The application's own connections may find it there too, so a
+  // forwarder that does not keep it alive takes its place.
+  auto& registry = system_.registry();
+  for (const auto& [id, entry] : released) {
+    if (registry.get(id) != entry.actor)
+      continue;
+    auto forward = [weak = caf::weak_actor_ptr{entry.actor.get()}](caf::mailbox_element_ptr one) {
+      if (auto actor = weak.lock())
+        actor->enqueue(std::move(one), nullptr);
+    };
+    registry.erase(id);
+    registry.put(id, make_inline_actor(system_, forward));
+  }
 }
 
 } // namespace shardwire

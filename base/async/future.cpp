@@ -12,8 +12,8 @@ thread_local bool waiting_forbidden = false;
 
 } // namespace
 
-void forbid_waiting_on_this_thread() {
-  waiting_forbidden = true;
+void forbid_waiting_on_this_thread(bool is_forbidden) {
+  waiting_forbidden = is_forbidden;
 }
 
 bool future_core::done() const {

@@ -18,7 +18,7 @@ using duration = std::chrono::nanoseconds;
 namespace detail {
 
 /// Marks the calling thread as one that completes futures, and so must never wait for one.
-void forbid_waiting_on_this_thread();
+void forbid_waiting_on_this_thread(bool is_forbidden = true);
 
 /// The part of a future's state that does not depend on its type.
 class future_core {

@@ -134,8 +134,6 @@ public:
   /// The turn lasts until this future and its value have gone.
   future<std::shared_ptr<void>> take();
 
-  bool is_taken() const { return is_taken_; }
-
 private:
   void pass_on();
 

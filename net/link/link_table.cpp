@@ -278,8 +278,11 @@ void link_table::offer_to_close_unused() {
 }
 
 bool link_table::hear_offer(entry& from, uint64_t received) {
-  // With no other holder, no other thread can be sending.
-  if (!is_closing_ && is_unused(from) && from.link->outgoing_.sent_bytes() == received)
+  auto has_all_arrived = [&link = *from.link, received] {
+    std::lock_guard lock{link.mutex_};
+    return link.outgoing_.sent_bytes() == received;
+  };
+  if (!is_closing_ && is_unused(from) && has_all_arrived())
     drop(from.link->incarnation(), connection_lost());
   else
     from.chosen->send(link_frame::busy, {});

@@ -11,18 +11,20 @@ void multiplexer::push(uint64_t lane, std::string message) {
   if (is_new)
     entry->second = turns_.insert(turns_.end(), {lane});
   unsent_ += message.size();
+  entry->second->unsent += message.size();
   entry->second->messages.push_back(std::move(message));
 }
 
 std::optional<std::string> multiplexer::next_frame() {
   if (turns_.empty() || sent_ - acknowledged_ >= window)
     return std::nullopt;
-  auto& [lane, messages, position] = turns_.front();
+  auto& [lane, messages, position, unsent] = turns_.front();
   auto& message = messages.front();
   bool is_last = message.size() - position <= frame_size;
   auto frame = is_last && position == 0 ? std::move(message) : message.substr(position, frame_size);
   position = is_last ? 0 : position + frame_size;
   unsent_ -= frame.size();
+  unsent -= frame.size();
   frame += encode(lane, is_last);
   sent_ += frame.size();
   if (is_last)
@@ -34,6 +36,11 @@ std::optional<std::string> multiplexer::next_frame() {
     turns_.splice(turns_.end(), turns_, turns_.begin());
   }
   return frame;
+}
+
+size_t multiplexer::unsent_bytes(uint64_t lane) const {
+  auto found = by_lane_.find(lane);
+  return found != by_lane_.end() ? found->second->unsent : 0;
 }
 
 bool multiplexer::acknowledge(uint64_t received) {

@@ -31,6 +31,7 @@ public:
   void restart_window() { sent_ = acknowledged_ = 0; }
 
   size_t unsent_bytes() const { return unsent_; }
+  size_t unsent_bytes(uint64_t lane) const;
   uint64_t sent_bytes() const { return sent_; }
 
 private:
@@ -38,6 +39,7 @@ private:
     uint64_t lane = 0;
     std::deque<std::string> messages;
     size_t position = 0; ///< In the first message.
+    size_t unsent = 0;
   };
 
   std::list<queue> turns_; ///< The lanes that have something to send.

@@ -5,6 +5,15 @@
 #include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
+namespace {
+
+constexpr uint32_t lane_of_replies = UINT32_MAX;
+
+uint64_t lane_of(topic about, uint32_t lane) {
+  return uint64_t{lane} << 8 | static_cast<uint8_t>(about);
+}
+
+} // namespace
 
 peer_link::peer_link(peer_id address, std::shared_ptr<event_loop> loop, duration frozen_after)
     : incarnation_(address.incarnation),
@@ -22,7 +31,6 @@ void peer_link::send(topic about, std::string message, uint64_t request, uint32_
 }
 
 void peer_link::reply(topic about, uint64_t request, expected<std::string> answer) {
-  constexpr uint32_t lane_of_replies = UINT32_MAX;
   push(about, answer ? kind::reply : kind::failure, request, lane_of_replies,
        answer ? std::move(*answer) : encode(answer.error()));
 }
@@ -34,7 +42,7 @@ void peer_link::push(topic about, kind what, uint64_t request, uint32_t lane, st
     return;
   if (loop_back_)
     return loop_back_(std::move(message));
-  outgoing_.push(uint64_t{lane} << 8 | static_cast<uint8_t>(about), std::move(message));
+  outgoing_.push(lane_of(about, lane), std::move(message));
   pump();
 }
 
@@ -50,6 +58,11 @@ void peer_link::pump() {
 size_t peer_link::unsent_bytes() const {
   std::lock_guard lock{mutex_};
   return outgoing_.unsent_bytes();
+}
+
+size_t peer_link::unsent_reply_bytes(topic about) const {
+  std::lock_guard lock{mutex_};
+  return outgoing_.unsent_bytes(lane_of(about, lane_of_replies));
 }
 
 void peer_link::use(std::shared_ptr<framed_connection> connection) {

@@ -52,6 +52,7 @@ public:
 
   /// Bytes of all topics that wait for their turn.
   size_t unsent_bytes() const;
+  size_t unsent_reply_bytes(topic about) const;
 
   /// While the result lives, the topics' handlers hear of it if the peer freezes.
   std::shared_ptr<void> watch() { return detector_->watch(); }

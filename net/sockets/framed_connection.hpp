@@ -33,8 +33,6 @@ public:
   void send(uint32_t type, const std::string& payload, unique_fd file = {});
   void close();
 
-  size_t unsent_bytes() const { return unsent_bytes_; }
-
   /// Whether the peer's host has acknowledged every byte that was sent.
   bool is_flushed() const;
 

@@ -43,7 +43,7 @@ void inbox::send_receipts() {
 void inbox::origin::reply(const answer& said) const {
   constexpr size_t size_of_a_refusal = 256;
   if (said.result.size() > size_of_a_refusal &&
-      static_cast<int64_t>(link->unsent_bytes()) > most_unsent)
+      static_cast<int64_t>(link->unsent_reply_bytes(topic::calls)) > most_unsent)
     return reply(
         {error{errc::limit,
                "the call ran, but too many answers wait for this caller to keep its result; "

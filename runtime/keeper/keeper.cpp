@@ -235,7 +235,9 @@ void keeper::end(duration grace) {
 }
 
 void keeper::end_when_heard() {
-  bool is_heard = log_.is_delivered() && !news_timer_ &&
+  bool is_logged =
+      std::ranges::all_of(ranks_, [](auto& entry) { return entry.second.is_logged(); });
+  bool is_heard = is_logged && log_.is_delivered() && !news_timer_ &&
                   std::all_of(watchers_.begin(), watchers_.end(),
                               [](auto& entry) { return entry.second.has_value(); });
   bool is_empty = std::none_of(ranks_.begin(), ranks_.end(),

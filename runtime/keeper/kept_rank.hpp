@@ -24,6 +24,7 @@ public:
 
   const rank_state& state() const { return state_; }
   bool has_process() const { return has_process_; }
+  bool is_logged() const { return log_file_.is_written(); }
   std::vector<std::string> last_lines() const;
 
   expected<void> start();

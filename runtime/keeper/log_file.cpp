@@ -49,6 +49,10 @@ expected<void> log_file::flush() {
               errno_text(std::exchange(state_, {})->problem));
 }
 
+bool log_file::is_written() const {
+  return !state_ || state_->unwritten == 0;
+}
+
 bool log_file::is_full() const {
   constexpr size_t most_unwritten = 1 << 20;
   return state_ && state_->unwritten > most_unwritten;

@@ -25,6 +25,7 @@ public:
 
   /// Whether so much waits to be written that the rank should wait too.
   bool is_full() const;
+  bool is_written() const;
 
 private:
   struct state;

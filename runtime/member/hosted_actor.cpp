@@ -190,6 +190,10 @@ public:
 
   void on_exit() override {
     auto last = std::move(state_);
+    // An exit message may have ended it. No call may then run on the loop, or still be running.
+    ++last->unfinished_tasks;
+    if (last->type.returns_at_once)
+      last->calls->loop().run_and_wait([] {});
     last->object = fail(errc::actor, "it has ended; spawn it again");
     {
       std::lock_guard lock{last->mutex};

@@ -33,6 +33,18 @@ caf::behavior service_actor::make_behavior() {
   });
 }
 
+compat::enqueue_result service_actor::enqueue(caf::mailbox_element_ptr element,
+                                              compat::execution_context* context) {
+  auto& content = element->content();
+  if (content.match_elements<caf::error>() && !element->mid.is_response())
+    return compat::enqueue_result();
+  if (content.match_elements<caf::exit_msg>() &&
+      content.get_as<caf::exit_msg>(0).reason == caf::exit_reason::kill)
+    element = compat::make_element(
+        nullptr, {}, caf::make_message(caf::exit_msg{{}, caf::exit_reason::user_shutdown}));
+  return event_based_actor::enqueue(std::move(element), context);
+}
+
 void service_actor::stop(const error& reason) {
   if (stopped_)
     return;
@@ -59,6 +71,8 @@ void service_actor::on_exit() {
   clients_.clear();
   auto dropped = std::exchange(ref->timers_, {});
   ref->loop_->post([alarm = std::move(ref->alarm_)] { *alarm = {}; });
+  // This may be the engine's last owner, and its end has to wait.
+  detail::forbid_waiting_on_this_thread(false);
   parts_ = {};
   service_ref::current_ = nullptr;
   ref->ended_.set({});

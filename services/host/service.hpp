@@ -102,6 +102,12 @@ public:
   caf::behavior make_behavior() override;
   void on_exit() override;
 
+  /// CAF would end the actor at once for a kill or a stray error, under its running coroutines. So
+  /// a kill becomes an ordinary exit, and such an error is dropped.
+  compat::enqueue_result enqueue(caf::mailbox_element_ptr element,
+                                 compat::execution_context* context) override;
+  using event_based_actor::enqueue;
+
   engine& transfers() const { return *parts_.transfers; }
   links& peers() const { return *parts_.peers; }
   bool is_stopping() const { return stopped_.has_value(); }

@@ -270,9 +270,6 @@ struct group_progress {
 using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
                              ask_digests, group_progress, confirm_part>;
 
-using reply =
-    std::variant<description, parked, grant, ended, handles, packed, joined, digests, group_state>;
-
 // From an application's own actors, to a publisher or a subscriber.
 
 /// As `publisher::publish`, for weights that were captured and are ready.

@@ -75,6 +75,13 @@ TEST_F(own_routes, what_is_sent_through_tls_never_goes_out_in_clear) {
   EXPECT_TRUE(were_words_sent) << "this test would not see words in clear";
 }
 
+TEST_F(own_routes, outlast_the_runtime_even_for_an_actor_that_its_links_have_carried) {
+  EXPECT_EQ(must(ask<caf::actor>(linked, caf::connect_atom_v).get(20s)), linked);
+  server.wire.reset();
+  client.wire.reset();
+  EXPECT_EQ(must(ask<int32_t>(secure, 4).get(20s)), 8);
+}
+
 TEST_F(own_routes, a_request_may_be_delegated_from_either_kind_of_route_to_the_other) {
   node third;
   auto far = must(server.wire->find_actor(third.wire->address(), "doubler").get());

@@ -74,12 +74,14 @@ void handles(std::string_view input) {
 }
 
 void manifests(std::string_view input) {
+  using reply =
+      std::variant<sync::description, sync::parked, sync::grant, sync::ended, sync::handles,
+                   sync::packed, sync::joined, sync::digests, sync::group_state>;
   if (auto message = decode_variant<sync::request>(input))
     require(decode_variant<sync::request>(encode_variant(*message)).has_value(),
             "it survives its bytes");
-  if (auto message = decode_variant<sync::reply>(input))
-    require(decode_variant<sync::reply>(encode_variant(*message)).has_value(),
-            "it survives its bytes");
+  if (auto message = decode_variant<reply>(input))
+    require(decode_variant<reply>(encode_variant(*message)).has_value(), "it survives its bytes");
   static const auto names = std::make_shared<catalog::name_list>(catalog::name_list{"a", "b", "c"});
   if (auto offered = sync::decode_entries(input, names))
     check_plan(*offered);

@@ -33,6 +33,7 @@ TEST(multiplexer, a_small_message_waits_for_one_window_of_bulk_at_most) {
   both.move_frames();
   EXPECT_LE(both.receiver.received_bytes(), multiplexer::window + 2 * multiplexer::frame_size);
   both.sender.push(2, "urgent");
+  EXPECT_EQ(both.sender.unsent_bytes(2), 6) << "a lane's backlog is its own";
   both.acknowledge();
   both.move_frames();
   EXPECT_EQ(both.arrived, std::vector<std::string>{"urgent"});

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,10 @@ def pids_of(procs):
     return [one["pid"] for one in procs.states()]
 
 
+def memory_files_of(pid):
+    return [one for one in Path(f"/proc/{pid}/fd").iterdir() if "memfd" in os.path.realpath(one)]
+
+
 class Worker(sw.Actor):
     @sw.endpoint
     def size_of(self, batch):
@@ -71,6 +76,7 @@ class Worker(sw.Actor):
     @sw.endpoint
     def write(self, size):
         sys.stdout.write(("x" * 99 + "\n") * (size // 100))
+        sys.stdout.flush()
 
     @sw.endpoint
     def start_child(self):
@@ -166,10 +172,32 @@ def test_a_volume_keeps_little_more_than_its_capacity_as_sizes_change():
         steps = ("a", 100), ("b", 110), ("a", 0), ("x", 1), ("a", 99), ("b", 0), ("y", 1), ("a", 0)
         for key, size in (*steps, ("c", 200)):
             (store.put(key, source[: size * MIB]) if size else store.delete(key)).get()
-        files = Path(f"/proc/{pids_of(procs)[0]}/fd").iterdir()
-        held = sum(one.stat().st_blocks * 512 for one in files if "memfd" in str(one.readlink()))
+        held = sum(one.stat().st_blocks * 512 for one in memory_files_of(pids_of(procs)[0]))
         assert held <= 256 * MIB * 1.25
         assert all(np.asarray(one).all() for one in store.get_batch(["x", "y", "c"]).get())
+
+
+def test_overwrites_beside_small_keys_that_stay_take_no_more_segments():
+    with sw.spawn_procs({"n": 1}) as procs:
+        store, counts = sw.Store.create(procs, "256 MiB"), []
+        model = np.ones(100 * MIB, np.uint8)
+        store.put("model", model).get()
+        for step in range(12):
+            store.put("model", model).get()
+            store.put(f"reward/{step}", np.ones(1)).get()
+            counts.append(len(memory_files_of(pids_of(procs)[0])))
+        assert max(counts[3:]) <= counts[2] + 1
+
+
+def test_a_keeper_ends_only_when_a_slow_log_has_the_last_line(tmp_path):
+    os.mkfifo(tmp_path / "rank-0.log")
+    with open(os.open(tmp_path / "rank-0.log", os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
+        with sw.spawn_procs({"n": 1}, log_dir=tmp_path) as procs, ThreadPoolExecutor() as pool:
+            procs.spawn("w", Worker).write.call_one(200_000).get()
+            os.set_blocking(log.fileno(), True)
+            read = pool.submit(lambda: time.sleep(1) or log.read())
+            procs.stop()
+        assert len(read.result()) == 200_000
 
 
 def test_a_lack_of_threads_is_an_error_at_every_step():

@@ -1,3 +1,5 @@
+#include <semaphore>
+
 #include "actors/node.hpp"
 #include "shardwire/services/messages.hpp"
 #include "support/tensors.hpp"
@@ -60,6 +62,32 @@ TEST(typed_actors, a_third_process_drives_a_publisher_and_a_subscriber_by_messag
   must(out.close().get());
   must(monitored.get_future().get(20s));
   EXPECT_FALSE(actor_of(out));
+}
+
+TEST(typed_actors, stray_messages_do_no_harm_and_a_kill_waits_for_quiet_memory) {
+  node own;
+  auto out = must(own.wire->make_publisher(weights{{"w", matrix(1)}}, publish_mode::snapshot));
+  must(out.publish(1).get());
+  promise<void> has_begun;
+  std::binary_semaphore gate{0};
+  auto hook = [&](int64_t) {
+    has_begun.set({});
+    gate.acquire();
+    return expected<void>{};
+  };
+  auto in = must(own.wire->make_subscriber({out.handle()}, {{"w", matrix(2)}}, {.hook = hook}));
+  tell(actor_of(out), caf::make_error(caf::sec::unexpected_message));
+  tell(actor_of(out), 3.5);
+  EXPECT_FALSE(ask<void>(actor_of(out), 3.5).get(20s));
+  auto pull = in.pull();
+  EXPECT_TRUE(has_begun.get_future().wait_for(20s));
+
+  tell(actor_of(in), caf::exit_msg{{}, caf::exit_reason::kill});
+  auto closed = in.close();
+  EXPECT_FALSE(closed.wait_for(100ms));
+  gate.release();
+  must(closed.get(20s));
+  EXPECT_TRUE(fails_with(pull.get(), errc::cancelled, "told to exit"));
 }
 
 TEST(typed_actors, a_volume_answers_requests) {

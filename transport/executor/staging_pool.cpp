@@ -41,11 +41,18 @@ int64_t staging_pool::bytes() {
 void staging_pool::serve() {
   while (true) {
     std::unique_lock lock{mutex_};
-    waiting_.remove_if([](const waiter& one) { return one.result.get_future().done(); });
-    auto next = std::ranges::find_if(waiting_, [&](const waiter& one) {
-      return !taken_.contains(one.user) || taken_[one.user] < share_;
-    });
-    if (next == waiting_.end() || (free_.empty() && (made_ == count_ || reserving_ > 0)))
+    if (free_.empty() && (made_ == count_ || reserving_ > 0 || is_short_))
+      return;
+    auto next = waiting_.begin();
+    while (next != waiting_.end()) {
+      if (next->result.get_future().done()) // It was cancelled.
+        next = waiting_.erase(next);
+      else if (taken_.contains(next->user) && taken_[next->user] >= share_)
+        ++next;
+      else
+        break;
+    }
+    if (next == waiting_.end())
       return;
     auto chosen = std::move(*next);
     waiting_.erase(next);
@@ -68,7 +75,14 @@ void staging_pool::serve() {
 
 void staging_pool::hand_over(const waiter& to, const expected<slot_memory>& memory) {
   if (!memory) {
-    to.result.set(unexpected{memory.error()});
+    std::unique_lock lock{mutex_};
+    // One that holds a slot already could wait for itself.
+    bool can_wait = made_ > 1 && taken_[to.user] == 1;
+    if (can_wait)
+      waiting_.push_front(to);
+    lock.unlock();
+    if (!can_wait)
+      to.result.set(unexpected{memory.error()});
     return take_back(to.user, memory);
   }
   to.result.set(staging_slot{new slot_memory{*memory},
@@ -90,6 +104,7 @@ void staging_pool::take_back(std::optional<uint64_t> user, const expected<slot_m
       free_.push_back(*memory);
     else
       --made_;
+    is_short_ = !memory && made_ > 0;
   }
   serve();
 }

@@ -61,6 +61,7 @@ private:
   std::mutex mutex_;
   int64_t made_ = 0;
   int64_t reserving_ = 0; ///< Of those, how many `reserve` still waits for.
+  bool is_short_ = false; ///< Making one has failed, so waiters do with the others for now.
   std::vector<slot_memory> free_;
   std::map<uint64_t, int64_t> taken_;
   std::list<waiter> waiting_;

@@ -21,9 +21,14 @@ bool arena::has_room(size_t size) {
   return !is_retired_ && by_size_.lower_bound({size, 0}) != by_size_.end();
 }
 
-size_t arena::free_bytes() {
+size_t arena::used_bytes() {
   std::lock_guard lock{mutex_};
-  return free_bytes_;
+  return size() - free_bytes_;
+}
+
+size_t arena::idle_bytes() {
+  std::lock_guard lock{mutex_};
+  return is_retired_ ? 0 : touched_bytes_ - (size() - free_bytes_);
 }
 
 void arena::retire() {
@@ -53,6 +58,7 @@ std::shared_ptr<void> arena::take(size_t size, bool is_private) {
   auto [gap, offset] = *best;
   remove_gap(offset, gap);
   add_gap(offset + size, gap - size);
+  touched_bytes_ = std::max(touched_bytes_, offset + size);
   lock.unlock();
   // Reset by hand, or a weak reference to the tensor would keep the whole arena.
   return {segment_->base() + offset, [owner = shared_from_this(), start = offset, size, is_private,

@@ -18,7 +18,9 @@ public:
 
   size_t size() const { return segment_->size(); }
   bool has_room(size_t size);
-  size_t free_bytes();
+  size_t used_bytes();
+  /// What has been used and is free again, and so takes memory for nothing.
+  size_t idle_bytes();
 
   /// Gives the pages of its gaps back to the system, now and as more is freed. Nothing is taken
   /// from it again, since a NIC's registration would still have the old pages.
@@ -40,6 +42,7 @@ private:
   std::map<size_t, size_t> by_offset_;
   std::set<std::pair<size_t, size_t>> by_size_;
   size_t free_bytes_ = 0;
+  size_t touched_bytes_ = 0;
   bool is_retired_ = false;
 };
 

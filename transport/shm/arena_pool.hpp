@@ -8,7 +8,8 @@ namespace shardwire {
 /// their pages, peers' mappings of them and their registrations all serve the next use.
 class arena_pool {
 public:
-  /// Once all segments together would pass `most_bytes`, the emptiest give their free pages back.
+  /// Once the pages of all segments would pass `most_bytes`, the emptiest give their free pages
+  /// back.
   arena_pool(int64_t segment_bytes, int64_t most_bytes)
       : segment_bytes_(segment_bytes), most_bytes_(most_bytes) {}
 
@@ -16,7 +17,7 @@ public:
   expected<std::shared_ptr<void>> take(int64_t bytes);
 
 private:
-  void make_room_for(int64_t bytes);
+  void make_room_for(size_t bytes);
 
   int64_t segment_bytes_;
   int64_t most_bytes_;

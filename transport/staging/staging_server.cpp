@@ -16,11 +16,12 @@ using record_list = std::vector<std::shared_ptr<const buffer_record>>;
 /// One slot that a peer may read or write. It lives on the loop.
 class loan final : public session, public std::enable_shared_from_this<loan> {
 public:
-  loan(engine_core& core, link_ptr client, loan_request asked, task forget)
+  loan(engine_core& core, link_ptr client, loan_request asked, task forget, task evict_client)
       : client(std::move(client)),
         core_(core),
         asked_(std::move(asked)),
-        forget_(std::move(forget)) {}
+        forget_(std::move(forget)),
+        evict_client_(std::move(evict_client)) {}
 
   const link_ptr client;
 
@@ -109,15 +110,17 @@ private:
     co_return loan_reply{{}, 0, opened.handle().to_bytes()};
   }
 
-  /// A client that has frozen loses its slot once others need one.
+  /// A client that has frozen loses its slots, and its places in the queue, once others need one.
   void watch() {
-    patience_ = {*core_.loop, core_.options.frozen_after,
-                 [this] { core_.lent_slots->is_starving_someone() ? close() : watch(); }};
+    patience_ = {*core_.loop, core_.options.frozen_after, [this] {
+                   core_.lent_slots->is_starving_someone() ? task{evict_client_}() : watch();
+                 }};
   }
 
   engine_core& core_;
   loan_request asked_;
   task forget_;
+  task evict_client_;
   staging_slot memory_;
   buffer exposed_;
   timer patience_;
@@ -137,9 +140,15 @@ struct loan_table : std::enable_shared_from_this<loan_table> {
         return false;
       auto made = open[wanted->number] = std::make_shared<loan>(
           core, from, *wanted,
-          [self = shared_from_this(), number = wanted->number] { self->open.erase(number); });
+          [self = shared_from_this(), number = wanted->number] { self->open.erase(number); },
+          [self = shared_from_this(), from] { self->lose(from); });
       core.sessions.add(wanted->number, made);
-      answer(made, id, made->begin());
+      auto offered = made->begin();
+      answer(made, id, offered);
+      offered.on_done([made](const expected<loan_reply>& reply) {
+        if (!reply || reply->refusal != errc{})
+          made->close();
+      });
     } else if (const auto* filled = std::get_if<loan_commit>(&asked)) {
       if (auto found = open.find(filled->number); found != open.end())
         answer(found->second, id, found->second->commit());

@@ -129,7 +129,8 @@ public:
     if (jobs_.size() == 1)
       return shut(connection_lost(), next_step::give_up);
     job->abandon();
-    await_drain();
+    if (!std::exchange(is_draining_, true))
+      await_drain();
   }
 
   void close(const error& reason) override { shut(reason, next_step::retry); }
@@ -160,7 +161,8 @@ private:
   void await_drain() {
     constexpr std::chrono::milliseconds patience{500};
     draining_ = {context_.loop, patience, [self = shared_from_this(), before = completions_] {
-                   if (std::ranges::none_of(self->jobs_, &verbs_job::is_abandoned))
+                   self->is_draining_ = std::ranges::any_of(self->jobs_, &verbs_job::is_abandoned);
+                   if (!self->is_draining_)
                      return;
                    self->completions_ != before
                        ? self->await_drain()
@@ -319,6 +321,7 @@ private:
   callback<std::shared_ptr<channel>> opened_;
   timer opening_;
   timer draining_;
+  bool is_draining_ = false;
   int64_t completions_ = 0;
   std::string problem_;
   size_t remote_rails_ = 0;

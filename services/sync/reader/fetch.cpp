@@ -47,7 +47,9 @@ private:
     for (retry_budget retries;;) {
       SHARDWIRE_CO_TRY(plan, group_ ? meet() : sources.current());
       SHARDWIRE_CO_TRY(area, prepare_memory(*plan));
-      if (sources.has_replaced(*plan))
+      // Registering may have taken long enough for a source to restart.
+      if (sources.has_replaced(*plan) ||
+          !std::ranges::all_of(plan->shares, &source_plan::is_current))
         continue;
       SHARDWIRE_AWAIT(filled, try_once(plan, *area));
       if (filled) {
@@ -57,10 +59,9 @@ private:
           co_return filled;
         continue;
       }
-      const auto& reason = filled.error();
-      if (reason.code == errc::version_gone ? state_.version.has_value() : !retries.allows(reason))
+      if (!retries.allows(filled.error(), !state_.version))
         co_return filled;
-      setback_ = reason;
+      setback_ = filled.error();
     }
   }
 
@@ -142,8 +143,11 @@ private:
     while (!group_->is_done()) {
       // Otherwise the plan stays, since a source that this rank has finished with may end.
       if (own_.sources.has_replaced(*plan)) {
-        SHARDWIRE_CO_TRY(next, own_.sources.current());
-        plan = next;
+        SHARDWIRE_CO_TRY(next, own_.sources.try_plan());
+        if (next)
+          plan = next;
+        else // The others may finish meanwhile, and then so must this rank.
+          SHARDWIRE_CO_CHECK(await_group_news());
         continue;
       }
       SHARDWIRE_CO_TRY(has_met, hear_group(*plan));

@@ -1,5 +1,7 @@
 #include "shardwire/services/sync/reader/lease.hpp"
 
+#include <atomic>
+
 #include "shardwire/base/system/forks.hpp"
 #include "shardwire/net/auth/token.hpp"
 
@@ -36,7 +38,8 @@ lease::~lease() {
 
 void lease::ask_for(want wanted) {
   is_wanted_ = needs_release_ = true;
-  ask(std::move(wanted)).on_done([this, asked = now()](const expected<grant>& said) {
+  auto asked = now(); // Before the request leaves, or the source could seem to answer in the past.
+  ask(std::move(wanted)).on_done([this, asked](const expected<grant>& said) {
     if (!said) {
       needs_release_ = false;
       return fail(to_->blame(said.error()));

@@ -140,7 +140,9 @@ expected<void> check_version(std::optional<int64_t> version) {
   return {};
 }
 
-bool retry_budget::allows(const error& failure) {
+bool retry_budget::allows(const error& failure, bool takes_any_version) {
+  if (failure.code == errc::version_gone)
+    return takes_any_version;
   // The sources decide whether a loss is final. This only ends one that they never notice.
   constexpr int most_losses = 8;
   return (failure.code == errc::peer_lost || failure.code == errc::stale_handle) &&

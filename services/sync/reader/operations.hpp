@@ -31,7 +31,7 @@ expected<void> check_version(std::optional<int64_t> version);
 /// Counts an operation's failed tries, and says whether another is worthwhile.
 class retry_budget {
 public:
-  bool allows(const error& failure);
+  bool allows(const error& failure, bool takes_any_version = false);
 
 private:
   int losses_ = 0;

@@ -1,7 +1,5 @@
 #include "shardwire/services/sync/reader/source.hpp"
 
-#include <atomic>
-
 #include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/lease.hpp"
 

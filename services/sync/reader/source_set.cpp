@@ -172,8 +172,9 @@ void source_set::do_without_silent_ones() {
   std::erase_if(live, [](const auto& one) { return one->is_silent(); });
   if (!live.empty() && live.size() < sources_.size() &&
       std::none_of(sources_.begin(), sources_.end(),
-                   [](auto& one) { return one->about().id == 0; }))
-    static_cast<void>(adopt_plan(live));
+                   [](auto& one) { return one->about().id == 0; }) &&
+      adopt_plan(live))
+    changed.notify();
 }
 
 expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(

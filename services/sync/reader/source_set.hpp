@@ -57,6 +57,8 @@ public:
   /// A source that has been seen and is gone is left out if the others hold everything. One that is
   /// known by name is waited for.
   future<std::shared_ptr<sync_plan>> current();
+  /// The same without waiting. It is empty while sources are being reached.
+  expected<std::shared_ptr<sync_plan>> try_plan();
 
   /// Has the work cancelled when the plan is replaced.
   template <class T>
@@ -92,9 +94,6 @@ private:
   static error replaced();
   std::shared_ptr<source> make_source(const publisher_handle& target);
   void set_plan(std::shared_ptr<sync_plan> next);
-
-  /// Empty while sources are being reached.
-  expected<std::shared_ptr<sync_plan>> try_plan();
 
   /// What `current` is waiting for.
   error delay() const;

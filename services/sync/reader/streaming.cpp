@@ -101,8 +101,7 @@ future<void> streaming::agree() {
       SHARDWIRE_AWAIT(compared, compare_replicas(layout_.wanted, *leases_));
       agreed = compared;
     }
-    if (agreed || (agreed.error().code == errc::version_gone ? given_.options.version.has_value()
-                                                             : !retries.allows(agreed.error())))
+    if (agreed || !retries.allows(agreed.error(), !given_.options.version))
       co_return agreed;
   }
 }

@@ -17,7 +17,9 @@ public:
     auto waiting = await_turn(std::move(ready));
     SHARDWIRE_CO_TRY(turn, limit ? within(*limit, waiting) : waiting);
     auto work = start();
-    co_return co_await work;
+    // Its own result counts, since the weights have changed if it succeeds despite a late cancel.
+    static_cast<void>(co_await work);
+    co_return work.get();
   }
 
   future<int64_t> pull(pull_version asked, time_limit limit, future<void> ready);

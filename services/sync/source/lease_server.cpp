@@ -171,7 +171,8 @@ void lease_server::review() {
       continue;
     // The trainer may end after its last retract, and a group that meets here would then fail.
     bool is_held = groups_.is_filling(version) && !is_due(*retracted + leases_.term());
-    for (const auto& [ticket, one] : std::map{leases_.all()}) {
+    for (auto later = leases_.all().begin(); later != leases_.all().end();) {
+      auto [ticket, one] = *later++; // Revoking it leaves the others in place.
       if (one.version != version)
         continue;
       if (is_due(leases_.end_of(one, *retracted)))

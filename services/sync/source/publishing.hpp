@@ -1,7 +1,5 @@
 #pragma once
 
-#include <deque>
-
 #include "shardwire/services/sync/source/lease_server.hpp"
 
 namespace shardwire::sync {

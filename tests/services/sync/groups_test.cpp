@@ -158,5 +158,35 @@ TEST(group, meets_elsewhere_once_a_frozen_replica_has_failed_a_pull) {
     ASSERT_TRUE(one.gets(one.in.pull({}, 10s), 2));
 }
 
+TEST(group, a_rank_that_has_filled_succeeds_with_the_others_though_its_new_sources_are_away) {
+  auto node = start_node();
+  std::vector<publisher> trainers;
+  std::vector<publisher_handle> sources;
+  for (const auto* name : {"a", "b"}) {
+    weights own{{name, must(view::allocate(dtype::f32, {4}))}};
+    fill(own[0].memory, 1);
+    trainers.push_back(must(node->make_publisher(own, snapshot)));
+    sources.push_back(trainers.back().handle());
+  }
+  auto make_rank = [&](int64_t rank, const weights& live, const std::string& other) {
+    fill(live[0].memory, 0);
+    return must(
+        node->make_subscriber(sources, live, {.ignore = {other}, .group = {{"g", rank, 2}}}));
+  };
+  auto early = make_rank(0, {{"a", must(view::allocate(dtype::f32, {4}))}}, "b");
+  auto late = make_rank(1, {{"b", must(view::allocate(dtype::f32, {4}))}}, "a");
+  auto first = early.pull({}, 20s);
+  auto second = late.pull({}, 20s);
+  ASSERT_TRUE(eventually([&] { return must(trainers[0].status().get()).waiting == 1; }));
+  must(trainers[0].publish(1).get());
+  ASSERT_TRUE(eventually([&] { return must(trainers[0].status().get()).leases == 0; }));
+  EXPECT_FALSE(first.wait_for(200ms));
+  sources.push_back({node->address(), 0, "absent"});
+  must(early.set_sources(sources));
+  must(trainers[1].publish(1).get());
+  EXPECT_EQ(must(second.get()), 1);
+  EXPECT_EQ(must(first.get()), 1);
+}
+
 } // namespace
 } // namespace shardwire::test

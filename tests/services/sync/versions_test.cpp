@@ -150,6 +150,24 @@ TEST_P(versions, a_renamer_that_hangs_fails_its_pull_and_does_not_hold_up_closin
   gate->release();
 }
 
+TEST_P(versions, a_commit_that_is_cancelled_too_late_says_that_it_has_succeeded) {
+  std::binary_semaphore has_begun{0};
+  std::binary_semaphore gate{0};
+  auto hook = [&](int64_t) {
+    has_begun.release();
+    gate.acquire();
+    return expected<void>{};
+  };
+  generator own{start_node(), sources, {}, {.hook = hook}};
+  step(1);
+  must(own.in.stage().get());
+  auto commit = own.in.commit();
+  has_begun.acquire();
+  commit.cancel();
+  gate.release();
+  EXPECT_TRUE(own.gets(commit, 1));
+}
+
 TEST_P(versions, cancelling_or_closing_ends_a_pull_and_its_requests) {
   auto pull = reader.in.pull();
   ASSERT_TRUE(eventually([&] { return first.status().waiting == 1; }));
