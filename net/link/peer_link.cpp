@@ -43,12 +43,33 @@ void peer_link::push(topic about, kind what, uint64_t request, uint32_t lane, st
   if (loop_back_)
     return loop_back_(std::move(message));
   outgoing_.push(lane_of(about, lane), std::move(message));
-  pump();
+  // A service that works on a batch sends a message for each item. The loop writes those together,
+  // which saves a system call for most of them.
+  if (about != topic::actors || lane == 0 || !is_in_burst())
+    return send_frames();
+  if (!std::exchange(is_send_posted_, true))
+    loop_->post([self = shared_from_this()] {
+      std::lock_guard later{self->mutex_};
+      self->is_send_posted_ = false;
+      self->send_frames();
+    });
 }
 
-void peer_link::pump() {
+bool peer_link::is_in_burst() {
+  constexpr std::chrono::microseconds longest_gap{60};
+  constexpr int shortest_burst = 4;
+  auto before = std::exchange(last_push_, now());
+  auto gap = last_push_ - before;
+  burst_length_ = gap < longest_gap ? std::min(burst_length_ + 1, shortest_burst) : 0;
+  return is_send_posted_ || burst_length_ == shortest_burst;
+}
+
+void peer_link::send_frames() {
+  std::vector<std::string> frames;
   while (auto frame = connection_ ? outgoing_.next_frame() : std::nullopt)
-    connection_->send(link_frame::data, *frame);
+    frames.push_back(std::move(*frame));
+  if (!frames.empty())
+    connection_->send_all(link_frame::data, frames);
   if (outgoing_.unsent_bytes() == 0)
     backlog_watch_.reset();
   else if (!backlog_watch_)
@@ -68,14 +89,14 @@ size_t peer_link::unsent_reply_bytes(topic about) const {
 void peer_link::use(std::shared_ptr<framed_connection> connection) {
   std::lock_guard lock{mutex_};
   connection_ = std::move(connection);
-  pump();
+  send_frames();
 }
 
 bool peer_link::acknowledge(uint64_t received) {
   std::lock_guard lock{mutex_};
   if (!outgoing_.acknowledge(received))
     return false;
-  pump();
+  send_frames();
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "shardwire/base/async/clock.hpp"
 #include "shardwire/net/link/failure_detector.hpp"
 #include "shardwire/net/link/multiplexer.hpp"
 #include "shardwire/net/sockets/framed_connection.hpp"
@@ -31,7 +32,7 @@ enum : uint32_t { hello, data, acknowledgement, ping, pong, idle, busy, goodbye 
 /// Messages of one topic and lane arrive whole and in order, or the link is lost. They wait while
 /// it opens. A lost link stays lost, and the table makes a new one on demand. A link that nobody
 /// holds may be closed.
-class peer_link {
+class peer_link : public std::enable_shared_from_this<peer_link> {
 public:
   /// What becomes of a request when the peer is frozen. One that waits needs a deadline of its own.
   enum class if_frozen : uint8_t { fail, wait };
@@ -89,7 +90,9 @@ private:
   void push(topic about, kind what, uint64_t request, uint32_t lane, std::string message);
 
   /// Writes what the window allows. The mutex must be held.
-  void pump();
+  void send_frames();
+  /// Notes one more message of a service. The mutex must be held.
+  bool is_in_burst();
 
   /// With null, messages wait again.
   void use(std::shared_ptr<framed_connection> connection);
@@ -114,6 +117,9 @@ private:
   multiplexer outgoing_;
   std::shared_ptr<void> backlog_watch_; ///< Set while messages wait.
   std::optional<error> ended_;
+  moment last_push_;
+  int burst_length_ = 0;
+  bool is_send_posted_ = false;
 };
 
 using link_ptr = std::shared_ptr<peer_link>;

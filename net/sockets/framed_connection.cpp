@@ -110,10 +110,21 @@ void framed_connection::deliver() {
 }
 
 void framed_connection::send(uint32_t type, const std::string& payload, unique_fd file) {
+  enqueue({encode(type, payload), std::move(file)});
+}
+
+void framed_connection::send_all(uint32_t type, const std::vector<std::string>& payloads) {
+  wire_writer writer;
+  for (const auto& one : payloads)
+    writer(type, one);
+  enqueue({std::move(writer.bytes)});
+}
+
+void framed_connection::enqueue(outgoing next) {
   std::lock_guard lock{sending_};
   if (!socket_)
     return;
-  outbox_.push_back({encode(type, payload), std::move(file)});
+  outbox_.push_back(std::move(next));
   unsent_bytes_ += outbox_.back().bytes.size();
   if (outbox_.size() == 1)
     write_some();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "shardwire/net/sockets/event_loop.hpp"
 
@@ -29,8 +30,11 @@ public:
   /// Holds both handlers until the connection ends. `lost` is not called after `close`.
   void start(receiver receive, std::function<void(const error&)> lost);
 
-  /// This alone is for any thread.
+  /// These two alone are for any thread.
   void send(uint32_t type, const std::string& payload, unique_fd file = {});
+  /// Several messages of one type, in one write.
+  void send_all(uint32_t type, const std::vector<std::string>& payloads);
+
   void close();
 
   /// Whether the peer's host has acknowledged every byte that was sent.
@@ -43,6 +47,7 @@ private:
     size_t sent = 0;
   };
 
+  void enqueue(outgoing next);
   void read_some();
   void deliver();
   void write_some();

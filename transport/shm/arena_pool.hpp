@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "shardwire/transport/shm/arena.hpp"
 
 namespace shardwire {
@@ -17,11 +19,13 @@ public:
   expected<std::shared_ptr<void>> take(int64_t bytes);
 
 private:
-  void make_room_for(size_t bytes);
+  void shed_idle_pages();
 
   int64_t segment_bytes_;
   int64_t most_bytes_;
-  std::vector<std::shared_ptr<arena>> arenas_;
+  /// The key says whether it is for small tensors. Those that stay long would otherwise keep the
+  /// segments of large ones alive.
+  std::multimap<bool, std::shared_ptr<arena>> arenas_;
 };
 
 } // namespace shardwire
