@@ -25,6 +25,7 @@ expected<std::vector<read_program>> plan_programs(const std::vector<advertisemen
   std::vector<catalog> offered;
   std::vector<const catalog*> pointers;
   offered.reserve(sources.size());
+  pointers.reserve(sources.size());
   for (const auto& one : sources)
     pointers.push_back(&offered.emplace_back(catalog_of(one.bindings)));
   const auto& wanted = order.wanted.contents;
@@ -66,6 +67,7 @@ future<transfer_report> reshard(engine& transfers, reshard_order order) {
   SHARDWIRE_CO_CHECK(order.ready);
   execution run{transfers, landing, {}, order.deadline};
   std::vector<future<void>> reads;
+  reads.reserve(programs.size());
   for (const auto& one : programs)
     reads.push_back(execute(run, one, {reads.size()}));
   SHARDWIRE_CO_CHECK(all_or_cancel(reads));

@@ -59,6 +59,7 @@ future<void> in_parallel(size_t count, size_t width,
     co_return {};
   };
   std::vector<future<void>> workers;
+  workers.reserve(width);
   for (size_t worker = 0; worker < std::min(width, count); ++worker)
     workers.push_back(work(worker));
   auto all = all_or_cancel(workers);

@@ -93,7 +93,7 @@ public:
   template <class T>
   future<T> add(future<T> work) {
     add(work.weak_cancel(),
-        [work](task ended) { work.on_done([ended](const auto&) { ended(); }); });
+        [work](const task& ended) { work.on_done([ended](const auto&) { ended(); }); });
     return work;
   }
 

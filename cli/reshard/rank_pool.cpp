@@ -44,6 +44,7 @@ expected<void> rank_pool::launch(size_t sources, size_t destinations) {
   });
   SHARDWIRE_TRY(actors, finish(procs.spawn("rank", rank_type)));
   std::vector<future<caf::actor>> searches;
+  searches.reserve(count);
   for (int64_t member = 0; member < count; ++member)
     searches.push_back(find_actor(*wire_, *actors.slice("ranks", member)));
   for (const auto& one : searches) {
@@ -58,6 +59,7 @@ expected<void> rank_pool::launch(size_t sources, size_t destinations) {
 
 expected<std::vector<std::string>> rank_pool::run(rank_step step, const std::vector<call>& calls,
                                                   const std::function<void(int64_t)>& progress) {
+  SHARDWIRE_CHECK(check_interrupt()); // Short steps never reach the check below.
   auto ask_rank = [this](size_t member, rank_step what, const std::string& argument) {
     return ask<std::string>(ranks_[member], static_cast<uint32_t>(what), argument);
   };

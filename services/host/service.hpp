@@ -121,7 +121,7 @@ public:
   caf::message_handler serve(Target& target) {
     return [&]<class... Messages>(std::variant<Messages...>*) {
       return caf::message_handler{
-          [this, &target](Messages& message) { return dispatch(target, std::move(message)); }...};
+          [this, &target](Messages& message) { return dispatch(target, message); }...};
     }(static_cast<Protocol*>(nullptr));
   }
 
@@ -135,7 +135,7 @@ private:
   friend class service_ref;
 
   template <class Target, class Message>
-  auto dispatch(Target& target, Message message) {
+  auto dispatch(Target& target, Message& message) {
     if constexpr (is_request<Message>) {
       auto client = note_client(); // The promise takes the sender out of the message.
       auto answer = make_response_promise();

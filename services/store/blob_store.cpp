@@ -88,7 +88,7 @@ future<reserved_blob> blob_store::grant(reserve asked) {
   co_return reserved_blob{writable.handle().to_bytes(), readable.handle().to_bytes()};
 }
 
-future<reserved_blob> blob_store::handle(client_id, reserve asked) {
+future<reserved_blob> blob_store::handle(client_id, const reserve& asked) {
   auto granted = grant(asked);
   if (!granted.done()) {
     claims_[asked.id] = {asked.home.id, granted.weak_cancel()};

@@ -16,7 +16,7 @@ class blob_store {
 public:
   blob_store(service_actor& self, volume_clients& volumes, int64_t capacity);
 
-  future<reserved_blob> handle(client_id, reserve asked);
+  future<reserved_blob> handle(client_id, const reserve& asked);
   void handle(client_id, seal asked);
   void handle(client_id, retire asked);
   expected<void> handle(client_id, free_blob asked);

@@ -152,6 +152,7 @@ private:
     may_have_written = !stages_ && !asked_.into.empty();
     execution run{call_.runner.self.transfers(), landing, {}, now() + call_.timeout};
     std::vector<future<void>> reads;
+    reads.reserve(all.size());
     for (const auto& [number, one] : all)
       reads.push_back(read_volume(run, one));
     auto done = all_or_cancel(reads);

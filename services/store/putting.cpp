@@ -54,6 +54,7 @@ future<void> write_blobs(store_operation call, const std::vector<view>& buffers,
     by_blob[room.blob_of[i]].push_back({std::move(target), buffers[i]});
   }
   std::vector<future<void>> writes;
+  writes.reserve(by_blob.size());
   for (size_t i = 0; i < by_blob.size(); ++i)
     writes.push_back(
         at_volume(room.blobs[i].where,

@@ -84,6 +84,7 @@ struct store::state : std::enable_shared_from_this<state> {
   template <class Request>
   auto poll_volumes(const Request& asked, std::optional<duration> timeout) {
     std::vector<question<Request>> all;
+    all.reserve(handle.volumes.size());
     for (size_t i = 0; i < handle.volumes.size(); ++i)
       all.push_back({i, "", asked});
     return poll(std::move(all), timeout);
@@ -97,6 +98,7 @@ struct store::state : std::enable_shared_from_this<state> {
   template <class Request>
   future<int64_t> count(const std::vector<std::string>& keys, std::optional<duration> timeout) {
     std::vector<question<Request>> all;
+    all.reserve(keys.size());
     for (const auto& key : keys)
       all.push_back({home_of(key), key, Request{key}});
     return poll(std::move(all), timeout).then([](const auto& answers) -> expected<int64_t> {

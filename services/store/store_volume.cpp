@@ -22,6 +22,7 @@ public:
   }
 
   template <class Request>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): other handlers keep their request.
   auto handle(client_id client, Request asked) {
     if constexpr (std::is_same_v<Request, ask_usage>)
       return expected<volume_usage>{{memory_.capacity, memory_.used(), keys_.keys()}};

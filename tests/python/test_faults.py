@@ -210,7 +210,8 @@ def test_a_lack_of_threads_is_an_error_at_every_step():
             libc.pthread_attr_init(attributes)
             libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(stack))
             libc.pthread_setattr_default_np(attributes)
-            limit = int(open("/proc/self/statm").read().split()[0]) * 4096 + int((threads + 0.9) * stack)
+            mapped = int(open("/proc/self/statm").read().split()[0]) * 4096
+            limit = mapped + int((threads + 0.9) * stack)
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
             target = np.zeros(1 << 20, np.float16)
             try:
