@@ -64,7 +64,7 @@ TEST_P(groups, ranks_that_read_different_trainer_ranks_wait_for_the_one_that_lag
         {.ignore = {"*"}, .group = subscriber_group{"rows", rank, 2}}));
   };
   auto [top, bottom] = std::pair{rows(0), rows(1)};
-  step(1);
+  second.step(1); // If the first had a snapshot of it too, the ranks could settle on that.
   first.step(2);
   auto [one, other] = std::pair{top.pull(), bottom.pull()};
   ASSERT_TRUE(eventually([&] { return second.status().waiting == 1; }));
