@@ -153,8 +153,11 @@ TEST_P(conformance, ten_thousand_abandoned_buffers_leave_nothing_behind) {
     GTEST_SKIP() << "allocations and slots stay registered; gpu_test counts what must come back";
   ASSERT_TRUE(owner->read(must(own->expose(make(dtype::u8, {8}))).handle()));
   ASSERT_TRUE(eventually([&] { return own->statistics().registered_bytes == 0; }));
-  ASSERT_TRUE(own->locate(own->self()).get()); // By then the loop has closed what it has passed on.
+  // The first buffer's descriptors are closed by other threads, a little after its registration.
   auto descriptors = open_descriptors();
+  do
+    std::this_thread::sleep_for(200ms);
+  while (std::exchange(descriptors, open_descriptors()) != open_descriptors());
   auto pinned = pinned_bytes();
   // The double looks through all of its keys at each call.
   std::vector<buffer> buffers(nics && GetParam().memory == memory_kind::ordinary ? 300 : 10000);
