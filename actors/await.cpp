@@ -8,6 +8,7 @@
 namespace shardwire {
 namespace {
 
+/// Passes each message to a function, on the sender's thread.
 class inline_actor : public compat::mailbox_free_actor {
 public:
   inline_actor(caf::actor_config& config, std::function<void(caf::mailbox_element_ptr)> receiver)

@@ -9,6 +9,8 @@
 namespace shardwire {
 namespace {
 
+/// The buffer actor. It runs on CAF's scheduler, and each handle that it advertises has a live
+/// buffer.
 class buffer_holder final : public buffer_actor::base {
 public:
   buffer_holder(caf::actor_config& config, registration_actor registration)

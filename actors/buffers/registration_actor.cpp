@@ -26,6 +26,7 @@ struct registration_request {
 
 namespace {
 
+/// The registration actor. It has a thread to itself, and runs one scan at a time on another.
 class registrar final : public registration_actor::base {
 public:
   registrar(caf::actor_config& config, engine_core* core)

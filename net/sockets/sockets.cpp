@@ -67,6 +67,7 @@ std::vector<endpoint> interface_endpoints(const tcp::endpoint& wildcard) {
   return found;
 }
 
+/// Accepts the connections of one listening socket. It lives on the loop.
 class socket_listener final : public listener {
 public:
   socket_listener(event_loop& loop, unique_fd socket, handler accepted)

@@ -79,7 +79,7 @@ private:
   std::atomic<int64_t> failed_ = 0;
 };
 
-/// A endpoint with a loop and a port of its own, for work that needs no engine.
+/// An endpoint with a loop and a port of its own, for work that needs no engine.
 class standalone_endpoint {
 public:
   static expected<std::unique_ptr<standalone_endpoint>> open(const settings& options);

@@ -9,7 +9,7 @@ namespace shardwire {
 
 inline const std::string keeper_service = "$keeper";
 
-/// Keeps constructors' attachments. An endpoint is "VERB PARCEL RANK POSITION LENGTH", so that a
+/// Keeps constructors' attachments. An endpoint is "VERB ID RANK POSITION LENGTH", so that a
 /// keeper need not decode the bytes that it is given. The verbs are hold, put, get and release, and
 /// the first two give how many bytes the keeper has.
 inline const std::string arguments_service = "$arguments";

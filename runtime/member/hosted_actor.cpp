@@ -146,6 +146,7 @@ void run_or_refuse(state& callee, const std::shared_ptr<open_call>& call) {
     call->answer(unexpected{ran.error()});
 }
 
+/// Runs a hosted object's calls, and CAF's requests to it, one at a time on a thread of its own.
 class object_actor final : public caf::event_based_actor {
 public:
   object_actor(caf::actor_config& config, std::shared_ptr<state> shared)

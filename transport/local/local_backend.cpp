@@ -7,6 +7,7 @@
 namespace shardwire {
 namespace {
 
+/// Copies between tensors of one engine. It lives on the loop.
 class local_channel final : public channel {
 public:
   explicit local_channel(const backend_context& context) : context_(context) {}
@@ -69,6 +70,7 @@ private:
   backend_context context_;
 };
 
+/// The back end for an engine's own buffers. It lives on the loop.
 class local_backend final : public backend {
 public:
   explicit local_backend(const backend_context& context) : context_(context) {}

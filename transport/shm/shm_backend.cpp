@@ -76,6 +76,7 @@ unique_fd duplicate(const std::shared_ptr<shareable_segment>& segment) {
   return unique_fd{segment ? ::fcntl(segment->fd(), F_DUPFD_CLOEXEC, 0) : -1};
 }
 
+/// The owner's side of one peer's channel. It lives on the loop.
 class shm_session final : public session, public std::enable_shared_from_this<shm_session> {
 public:
   shm_session(const backend_context& context, std::shared_ptr<export_table> exports,
@@ -131,6 +132,7 @@ private:
   grant_issuer grants_;
 };
 
+/// Opens channels over shared memory, and accepts those of peers. It lives on the loop.
 class shm_backend final : public backend {
 public:
   explicit shm_backend(const backend_context& context)

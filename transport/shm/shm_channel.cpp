@@ -38,6 +38,7 @@ bool is_on_gpu(const transfer& work) {
   return work.pieces.front()->buffer().is_on_gpu();
 }
 
+/// Carries this engine's transfers to one owner. It lives on the loop.
 class shm_channel final : public channel, public std::enable_shared_from_this<shm_channel> {
 public:
   shm_channel(const backend_context& context, connection dialled,

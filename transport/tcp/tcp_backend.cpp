@@ -11,6 +11,7 @@ namespace {
 
 using clock = std::chrono::steady_clock;
 
+/// The owner's side of one peer's channel. It lives on the loop.
 class tcp_session final : public session, public std::enable_shared_from_this<tcp_session> {
 public:
   tcp_session(const backend_context& context, unique_fd socket)
@@ -154,6 +155,7 @@ private:
   std::vector<std::shared_ptr<const buffer_record>> records_;
 };
 
+/// Opens channels over TCP, and accepts those of peers. It lives on the loop.
 class tcp_backend final : public backend {
 public:
   explicit tcp_backend(const backend_context& context)

@@ -30,6 +30,7 @@ frame_kind kind_for(const transfer& work) {
                                                                   : frame_kind::read;
 }
 
+/// Carries this engine's transfers to one owner. It lives on the loop.
 class tcp_channel final : public channel,
                           public tcp_stream::listener,
                           public std::enable_shared_from_this<tcp_channel> {

@@ -62,6 +62,7 @@ ptrdiff_t closeness(const rail& port, const queue_pair_address& other) {
          own.begin();
 }
 
+/// The owner's side of one peer's channel. It lives on the loop.
 class verbs_session final : public session, public std::enable_shared_from_this<verbs_session> {
 public:
   verbs_session(const backend_context& context, rail_list rails, expected<extent> probe,
@@ -157,6 +158,7 @@ private:
   std::unique_ptr<queue_pair> spare_;
 };
 
+/// Opens channels over RDMA verbs, and accepts those of peers. It lives on the loop.
 class verbs_backend final : public backend {
 public:
   verbs_backend(const backend_context& context, rail_list rails)

@@ -22,6 +22,7 @@ bool is_refusal(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
 }
 
+/// Carries this engine's transfers to one owner. It lives on the loop.
 class verbs_channel final : public channel,
                             public rail_observer,
                             public std::enable_shared_from_this<verbs_channel> {
