@@ -36,6 +36,7 @@ struct credentials {
   uint64_t incarnation = 0;
 };
 
+/// One side of the exchange above. It lives on the loop, and calls `done` once, by the timeout.
 class handshake : public std::enable_shared_from_this<handshake> {
 public:
   static constexpr size_t max_purpose_length = 16;

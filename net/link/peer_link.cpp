@@ -37,31 +37,28 @@ void peer_link::reply(topic about, uint64_t request, expected<std::string> answe
 
 void peer_link::push(topic about, kind what, uint64_t request, uint32_t lane, std::string message) {
   message += encode(about, what, request);
-  std::lock_guard lock{mutex_};
+  std::unique_lock lock{mutex_};
   if (ended_)
     return;
   if (loop_back_)
     return loop_back_(std::move(message));
   outgoing_.push(lane_of(about, lane), std::move(message));
-  // A service that works on a batch sends a message for each item. The loop writes those together,
-  // which saves a system call for most of them.
-  if (about != topic::actors || lane == 0 || !is_in_burst())
+  auto* sender = executor::current();
+  if (about != topic::actors || lane == 0 || sender == nullptr)
     return send_frames();
-  if (!std::exchange(is_send_posted_, true))
-    loop_->post([self = shared_from_this()] {
-      std::lock_guard later{self->mutex_};
-      self->is_send_posted_ = false;
-      self->send_frames();
-    });
-}
-
-bool peer_link::is_in_burst() {
-  constexpr std::chrono::microseconds longest_gap{60};
-  constexpr int shortest_burst = 4;
-  auto before = std::exchange(last_push_, now());
-  auto gap = last_push_ - before;
-  burst_length_ = gap < longest_gap ? std::min(burst_length_ + 1, shortest_burst) : 0;
-  return is_send_posted_ || burst_length_ == shortest_burst;
+  // A service that works on a batch sends a message for each item. Its first goes at once, and the
+  // rest together once it has handled what is in its mailbox now.
+  if (!combining_.insert(sender).second)
+    return;
+  send_frames();
+  lock.unlock();
+  // In a deleter, since a service that ends drops its tasks.
+  std::shared_ptr<void> flush{sender, [self = shared_from_this()](const executor* ended) {
+                                std::lock_guard later{self->mutex_};
+                                self->combining_.erase(ended);
+                                self->send_frames();
+                              }};
+  sender->post([flush = std::move(flush)] {});
 }
 
 void peer_link::send_frames() {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "shardwire/base/async/clock.hpp"
 #include "shardwire/net/link/failure_detector.hpp"
@@ -91,8 +92,6 @@ private:
 
   /// Writes what the window allows. The mutex must be held.
   void send_frames();
-  /// Notes one more message of a service. The mutex must be held.
-  bool is_in_burst();
 
   /// With null, messages wait again.
   void use(std::shared_ptr<framed_connection> connection);
@@ -117,9 +116,7 @@ private:
   multiplexer outgoing_;
   std::shared_ptr<void> backlog_watch_; ///< Set while messages wait.
   std::optional<error> ended_;
-  moment last_push_;
-  int burst_length_ = 0;
-  bool is_send_posted_ = false;
+  std::set<const executor*> combining_; ///< The senders whose messages are written together later.
 };
 
 using link_ptr = std::shared_ptr<peer_link>;

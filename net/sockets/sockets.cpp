@@ -98,6 +98,7 @@ private:
   timer pause_;
 };
 
+/// Connects to the first of a peer's endpoints that answers. It lives on the loop.
 class tcp_dialler : public std::enable_shared_from_this<tcp_dialler> {
 public:
   tcp_dialler(event_loop& loop, callback<dialled_socket> done)

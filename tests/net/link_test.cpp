@@ -50,6 +50,41 @@ TEST(link, a_small_request_overtakes_bulk_on_another_lane) {
   EXPECT_GT(unsent, 60 << 20);
 }
 
+TEST(link, messages_that_wait_to_be_written_together_leave_even_if_their_sender_ends) {
+  /// An executor that is ending, and so runs none of its tasks.
+  struct ending_sender : executor {
+    ending_sender() { current_ = this; }
+    ~ending_sender() override { current_ = nullptr; }
+    void post(task work) override { dropped.push_back(std::move(work)); }
+    std::shared_ptr<void> schedule(duration, task) override { return nullptr; }
+    std::shared_ptr<executor> share() override { return nullptr; }
+
+    std::vector<task> dropped;
+  };
+  link_end first;
+  link_end second;
+  first.ask(second, "");
+  std::string heard;
+  promise<void> heard_all;
+  second.own->core().loop->run_and_wait([&] {
+    second.links().serve(topic::actors, {[&](const link_ptr&, uint64_t, std::string& text) {
+                           if ((heard += text).size() == 3)
+                             heard_all.set({});
+                           return true;
+                         }});
+  });
+  link_ptr link;
+  first.own->core().loop->run_and_wait([&] { link = first.links().link_to(second.own->self()); });
+  {
+    ending_sender sender;
+    for (const auto* text : {"a", "b", "c"})
+      link->send(topic::actors, text, 0, 1);
+    EXPECT_GT(link->unsent_bytes(), 0);
+  }
+  must(heard_all.get_future().get(20s));
+  EXPECT_EQ(heard, "abc");
+}
+
 TEST(link, a_tcp_peer_that_is_read_and_called_costs_two_descriptors) {
   link_end reader;
   link_end owner;
