@@ -82,6 +82,8 @@ struct joined_key {
   std::shared_ptr<const void> keep;
 };
 
+/// One way to reach peers' memory, such as shared memory, TCP or verbs. An engine has one of each
+/// kind that it uses.
 class backend {
 public:
   virtual ~backend() = default;

@@ -68,6 +68,7 @@ struct coroutine_result {
   std::optional<expected<T>> outcome;
 };
 
+/// The promise type of a coroutine that returns `future<T>`.
 template <class T>
 class coroutine : private coroutine_result<T>, public coroutine_core {
 public:

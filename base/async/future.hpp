@@ -47,6 +47,7 @@ private:
   std::function<void(const error&)> canceller_;
 };
 
+/// What a promise and its futures share. The result is set once, and never changes after that.
 template <class T>
 class future_state final : public future_core {
 public:

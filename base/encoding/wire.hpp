@@ -34,6 +34,7 @@ struct wire_fields<error> {
 template <class T>
 concept wire_scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 
+/// Appends values to `bytes`, in the form that `wire_reader` reads.
 class wire_writer {
 public:
   template <class... Ts>

@@ -37,6 +37,7 @@ expected<void> for_each_rank(const checkpoint& model, const layout& where, Use u
   return {};
 }
 
+/// Adds up the bytes, requests and staging of each pair of ranks, from plans that it never runs.
 class tally {
 public:
   tally(const representatives& chosen, std::string transport, staging_plan sizes)

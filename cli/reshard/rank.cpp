@@ -19,6 +19,7 @@ expected<T> argument(const std::string& bytes) {
   return value;
 }
 
+/// Carries out the launcher's steps, one at a time.
 class rank {
 public:
   explicit rank(runtime_ref wire) : wire_(std::move(wire)) {}

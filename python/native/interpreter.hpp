@@ -35,6 +35,7 @@ T or_raise(expected<T> result) {
 duration to_duration(double seconds);
 std::optional<duration> to_duration(std::optional<double> seconds);
 
+/// Lets other Python threads run until the end of a scope.
 class released_gil {
 public:
   released_gil() : thread_(PyEval_SaveThread()) {}

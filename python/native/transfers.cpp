@@ -10,6 +10,7 @@ namespace {
 
 using buffer_object = own<buffer>;
 
+/// Asks a scanner that is written in Python, through a mailbox, so that the asker needs no GIL.
 class python_scanner final : public segment_scanner {
 public:
   python_scanner(std::shared_ptr<mailbox> box, bool counts_releases)

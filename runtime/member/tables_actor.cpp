@@ -7,6 +7,7 @@
 namespace shardwire {
 namespace {
 
+/// The built-in mesh actor that holds one rank's embedding tables.
 class tables_actor {
 public:
   tables_actor(const actor_context& context, const json& arguments)

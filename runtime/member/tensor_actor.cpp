@@ -9,6 +9,7 @@
 namespace shardwire {
 namespace {
 
+/// The built-in mesh actor that keeps named tensors, and hands out their handles.
 class tensor_actor {
 public:
   explicit tensor_actor(const actor_context& context) : wire_(context.wire) {}

@@ -3,6 +3,7 @@
 namespace shardwire {
 namespace {
 
+/// The built-in mesh actor that keeps one volume of a store open for as long as it lives.
 class hosted_volume {
 public:
   hosted_volume(const actor_context& context, const json& arguments)

@@ -115,6 +115,7 @@ struct mesh_locality {
   std::vector<locality> from_first;
 };
 
+/// A grid of processes, or a slice of one, in which actors can be spawned.
 class proc_mesh : public basic_mesh<proc_mesh> {
 public:
   const std::string& name() const;

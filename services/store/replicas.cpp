@@ -4,6 +4,7 @@
 
 namespace shardwire::storage {
 
+/// Finds where the shares of a value overlap, and lists the digests that must agree there.
 class replica_check::planner {
 public:
   planner(const value_index& index, const draft& shares) : index_(index), shares_(shares) {}

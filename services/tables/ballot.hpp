@@ -67,6 +67,7 @@ struct vote_message {
   }
 };
 
+/// What one rank knows of every rank's proposal and vote in one round. It only ever learns more.
 class ballot {
 public:
   struct voter {

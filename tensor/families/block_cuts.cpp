@@ -28,6 +28,7 @@ int64_t count_of(const block_member& member, block_content content) {
   return std::count(member.sections.begin(), member.sections.end(), content);
 }
 
+/// Works out a block's sizes from its tensors' shapes, and refuses a tensor that does not fit them.
 class block_measure {
 public:
   block_measure(const family_block& block, const model_family& family, const model_config& config,

@@ -65,6 +65,7 @@ struct catalog {
   bool operator==(const catalog& other) const;
 };
 
+/// Makes a catalog in which each name and each form is stored once.
 class catalog_builder {
 public:
   uint32_t add_name(const std::string& name);

@@ -16,6 +16,7 @@ bool survives_narrowing(dtype narrow, dtype wanted) {
   return wanted == narrow || !is_castable(wanted) || (narrow == dtype::f32 && wanted != dtype::f64);
 }
 
+/// Divides one wanted box among the sources that hold parts of it, or says why that is impossible.
 class coverer {
 public:
   coverer(std::span<const catalog* const> sources, const binding_form& wanted,

@@ -20,6 +20,7 @@ bool continues_along(const geometry& first, const geometry& second, size_t dimen
   return true;
 }
 
+/// Makes one reader's plan: which box it reads from which source.
 class planner {
 public:
   planner(std::span<const catalog* const> sources, const catalog& wanted,

@@ -14,6 +14,7 @@
 namespace shardwire {
 namespace {
 
+/// Turns a list of weights into a catalog, and the buffers that its entries refer to.
 class cataloguer {
 public:
   explicit cataloguer(const offer_options& options)

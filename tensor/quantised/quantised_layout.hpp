@@ -33,6 +33,8 @@ struct placed_weight {
 expected<void> map_quantised_parts(const checkpoint& model, std::span<const placed_weight> weights,
                                    const std::set<std::string>& joined_into, layout& where);
 
+/// Lets a layout's rules speak of a quantised model's weights, and carries the result over to the
+/// packed values and scales that store them.
 class quantised_layout {
 public:
   /// `file` is null for a shorthand.

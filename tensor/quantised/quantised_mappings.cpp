@@ -20,6 +20,7 @@ int64_t after_transpose(const dims& transpose, int64_t dimension) {
 /// The weights that go into one tensor, or into one layer of a stack, in their order.
 using joined_weights = std::vector<const placed_weight*>;
 
+/// Adds to a layout the mappings of the stored tensors of weights that are joined together.
 class part_mapper {
 public:
   part_mapper(const checkpoint& model, layout& where)

@@ -16,6 +16,8 @@ constexpr const char* kernel_text =
 #include "kernels.inc"
     ;
 
+/// The process's one thread for all GPUs. It starts with the first step, and sleeps when it has
+/// none.
 class progress_thread {
 public:
   void add(std::function<progress()> step) {

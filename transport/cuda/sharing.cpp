@@ -37,6 +37,8 @@ expected<exported> export_now(const std::byte* address) {
   return result;
 }
 
+/// Another process's allocations, mapped into one context. It is opened on the opening thread, and
+/// closed on the closing one.
 class peer_memory final : public imported, public std::enable_shared_from_this<peer_memory> {
 public:
   explicit peer_memory(context into) : home_(into) {}

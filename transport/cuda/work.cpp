@@ -53,6 +53,7 @@ future<kernel_set> kernels_in(context home) {
   return shop ? (*shop)->kernels() : future<kernel_set>::of(unexpected{shop.error()});
 }
 
+/// Queues a list of copies in batches, a few at a time. Its steps run on the progress thread.
 class copy_job {
 public:
   copy_job(std::vector<device_copy> copies, lane where, copy_watcher watcher)

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int chunks_per_turn = 8;
 
+/// Shares one transfer's bytes among worker threads, and reports once all of them have stopped.
 class copy_job : public std::enable_shared_from_this<copy_job> {
 public:
   copy_job(const backend_context& context, std::shared_ptr<transfer> work, piece_copier copier,

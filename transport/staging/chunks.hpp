@@ -23,6 +23,7 @@ struct chunk_part {
 /// What one slot carries.
 using chunk = std::vector<chunk_part>;
 
+/// Cuts the items of a transfer into chunks that each fit one slot.
 class chunk_list {
 public:
   explicit chunk_list(int64_t slot_bytes) : slot_bytes_(slot_bytes) {}

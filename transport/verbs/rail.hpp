@@ -12,6 +12,7 @@ namespace shardwire {
 
 struct rail;
 
+/// Hears of the events of a rail's NIC.
 class rail_observer {
 public:
   virtual ~rail_observer() = default;
