@@ -71,9 +71,11 @@ struct grant {
   source_history life;    ///< With this version.
   /// What is said to be as it was in `held`, or, at a relay, is not fit to serve. May be empty.
   buffer_mask left_out;
+  bool is_leased = true; ///< See `want::leases_held`.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.version, self.offered, self.catalog_id, self.memory_id, self.life, self.left_out);
+    visit(self.version, self.offered, self.catalog_id, self.memory_id, self.life, self.left_out,
+          self.is_leased);
   }
 };
 
@@ -142,9 +144,12 @@ struct want {
   int64_t version = 0;
   int64_t held = no_version; ///< What the reader has from this source already.
   std::string lineage;       ///< Only a relay with the same may answer.
+  /// False if the reader can prove `held` alone. That version is then granted with no lease, which
+  /// saves the release.
+  bool leases_held = true;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.which, self.version, self.held, self.lineage);
+    visit(self.ticket, self.which, self.version, self.held, self.lineage, self.leases_held);
   }
 };
 

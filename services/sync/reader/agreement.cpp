@@ -44,7 +44,7 @@ void agreement::ask(size_t share, choice which, int64_t version) {
   // The new request goes first, or the trainer could run past that version in between.
   auto next =
       std::make_unique<lease>(plan_->shares[share].from(), [this, share] { note_change(share); });
-  next->ask_for({0, which, version, terms_.held});
+  next->ask_for({0, which, version, terms_.held, {}, terms_.leases_held});
   requests_[share] = {std::move(next), version};
 }
 

@@ -23,6 +23,7 @@ public:
     /// If set, every source has to answer now and then, and one that is silent for so long fails
     /// it.
     std::optional<duration> patience;
+    bool leases_held = true; ///< As in `want`.
 
     bool is_met_already() const { return exactly == held && is_intact; }
   };

@@ -14,8 +14,12 @@ bool any(const buffer_mask& flags) {
 agreement::terms terms_for(const fetch_state& fetch, const sync_plan& plan) {
   auto held = fetch.base.plan.get() == &plan ? fetch.base.version : no_version;
   auto lowest = std::max<int64_t>(held, 0);
-  return {fetch.version, std::max(lowest, fetch.group_version), held, !any(fetch.touched),
-          fetch.group_version > lowest};
+  return {.exactly = fetch.version,
+          .lowest = std::max(lowest, fetch.group_version),
+          .held = held,
+          .is_intact = !any(fetch.touched),
+          .seeks_lowest = fetch.group_version > lowest,
+          .leases_held = !fetch.base.has_all_digests || any(fetch.touched)};
 }
 
 } // namespace
@@ -43,6 +47,7 @@ future<subscriber_state::staged_content> attempt::run() {
     SHARDWIRE_CO_CHECK(written);
   }
   subscriber_state::staged_content filled{{plan_, leases_.version(), std::move(proved_)}};
+  filled.has_all_digests = was_held_;
   if (was_held_)
     filled.hook_effects = fetch_.base.hook_effects;
   else
@@ -58,8 +63,12 @@ future<void> attempt::choose_what_to_read() {
       prove_or_mark(own_.live.memory(),
                     {kept, has_same_version() ? fetch_.base.digests : entry_digests{}}, needed_));
   was_held_ = has_same_version() && !any(needed_);
-  if (has_same_version() && !was_held_)
+  if (has_same_version() && !was_held_) {
     own_.hold({}); // Also for a stage, since the weights are now known to be wrong.
+    fetch_.needs_leases = std::exchange(fetch_.base.has_all_digests, false);
+    if (fetch_.needs_leases)
+      co_return fail(errc::version_gone, "the weights had changed, so they were fetched again");
+  }
   fetch_.report.skipped_bytes = 0;
   for (size_t i = 0; i < needed_.size(); ++i) {
     // The hook will run, and must find the sources' values in all that it may change.

@@ -14,6 +14,7 @@ struct fetch_state {
   execution run;
   pull_report report;                 ///< But for what `run` has moved.
   int64_t group_version = no_version; ///< The generator's other ranks can get no lower one.
+  bool needs_leases = false; ///< The last attempt took none, and then found weights to repair.
 };
 
 /// One try at getting one version, from agreeing on it to the last confirmation. It lives in the

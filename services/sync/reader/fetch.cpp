@@ -59,6 +59,8 @@ private:
           co_return filled;
         continue;
       }
+      if (std::exchange(state_.needs_leases, false))
+        continue;
       if (!retries.allows(filled.error(), !state_.version))
         co_return filled;
       setback_ = filled.error();

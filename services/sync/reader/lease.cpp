@@ -45,6 +45,7 @@ void lease::ask_for(want wanted) {
       return fail(to_->blame(said.error()));
     }
     to_->learn(asked, said->life);
+    needs_release_ = said->is_leased;
     granted = *said;
     changed_();
   });

@@ -36,6 +36,7 @@ struct subscriber_state {
     int64_t version = no_version;
     entry_digests digests; ///< What the weights should digest to, as far as that is known.
     entry_digests hook_effects;
+    bool has_all_digests = false;
   };
 
   /// What a hook needs, which may still run after its subscriber has closed.

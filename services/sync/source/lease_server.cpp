@@ -340,7 +340,9 @@ std::optional<expected<grant>> lease_server::answer(client_id client, const want
   if (open->spoiled)
     return unexpected{*open->spoiled};
   const auto& made = open->made;
-  leases_.add(asked.ticket, client, made.version, now());
+  bool is_leased = asked.leases_held || made.version != asked.held;
+  if (is_leased)
+    leases_.add(asked.ticket, client, made.version, now());
   auto& life = about_.life;
   life.now = on_wire(now());
   life.first_served = life.first_served.value_or(life.now);
@@ -353,7 +355,8 @@ std::optional<expected<grant>> lease_server::answer(client_id client, const want
                 life.first_version,
                 life.first_served,
                 {{made.version, on_wire(open->published)}}},
-               left_out_of(made, asked.held)};
+               left_out_of(made, asked.held),
+               is_leased};
 }
 
 void lease_server::answer_waiting() {

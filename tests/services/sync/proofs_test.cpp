@@ -65,6 +65,21 @@ TEST_P(proofs, pulling_the_held_version_fetches_just_what_has_changed) {
     }
 }
 
+TEST_P(proofs, a_pull_that_took_no_lease_takes_one_to_repair) {
+  step(1);
+  for (auto version : {std::optional<int64_t>{}, {1}}) {
+    for (int again = 0; again < 3; ++again)
+      ASSERT_TRUE(reader.gets(reader.in.pull(version), 1));
+    change_one_element(live(1));
+    EXPECT_TRUE(reader.gets(reader.in.pull(version), 1));
+    EXPECT_EQ(reader.in.last_pull().attempts, 2);
+    EXPECT_EQ(reader.in.last_pull().moved.useful_bytes, live(1).geometry.bytes());
+  }
+  ASSERT_TRUE(reader.gets(reader.in.pull(), 1));
+  ASSERT_TRUE(reader.gets(reader.in.pull(), 1));
+  EXPECT_TRUE(eventually([&] { return first.status().leases + second.status().leases == 0; }));
+}
+
 TEST_P(proofs, a_held_version_that_has_passed_needs_digests_from_before) {
   generator never_proved{start_node("tcp"), sources, whole, {.relay = false}};
   step(1);
