@@ -126,6 +126,30 @@ TEST_F(gpu, memory_stays_until_a_frozen_reader_has_closed_it) {
   EXPECT_TRUE(eventually([&] { return watched.expired(); }));
 }
 
+TEST_F(gpu, a_killed_writers_copies_end_before_the_memory_is_given_back) {
+  constexpr int64_t size = 16 << 20;
+  auto own = start("shm");
+  auto memory = make({size});
+  for (int round = 0; round < (is_gpu_double() ? 3 : 100); ++round) {
+    promise<void> reused;
+    auto lent = memory;
+    lent.owner = {memory.base, [memory, reused](void*) {
+                    cuda::entered in{must(cuda::context_of(memory))};
+                    CU(cuMemsetD8Async, cuda::to_pointer(memory.base), 7, size, nullptr);
+                    reused.set({});
+                  }};
+    auto exposed = must(own->expose(std::exchange(lent, {}), {access_rights::read_write}));
+    agent writer{options};
+    writer.start_writing(exposed.handle(), 1, 50'000, memory_kind::gpu);
+    ASSERT_TRUE(eventually([&] { return writer.counter("bytes_moved") > 0; }));
+    std::jthread killer{[&] { writer.kill(); }};
+    exposed.drop();
+    must(reused.get_future().get(30s));
+    killer.join();
+    EXPECT_TRUE(bytes_of(memory) == std::string(size, 7)) << "round " << round;
+  }
+}
+
 TEST_F(gpu, an_allocation_is_registered_once_until_it_is_freed) {
   auto own = start("shm");
   auto use_both_halves = [&] {
