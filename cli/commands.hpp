@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/cli/reshard/plan_estimate.hpp"
 #include "shardwire/cli/reshard/reshard_job.hpp"
 
 namespace shardwire {
@@ -18,7 +19,7 @@ struct reshard_arguments {
 
 struct plan_arguments {
   reshard_request request;
-  double link_gbps = 400;
+  plan_conditions given;
 };
 
 expected<void> run_reshard(const reshard_arguments& arguments, const settings& options,

@@ -90,6 +90,12 @@ inline void add_request(CLI::App& command, reshard_request& request) {
       ->type_name("DTYPE")
       ->check(not_empty);
   command
+      .add_option(
+          "--quantize", request.quantize,
+          "Quantise the linear layers: fp8_block, fp8_tensor, fp8_channel, mxfp8, mxfp4 or nvfp4")
+      ->type_name("FORMAT")
+      ->check(not_empty);
+  command
       .add_option("--heads", request.heads, "Attention heads, if config.json does not give them")
       ->type_name("QUERY,KV")
       ->delimiter(',')

@@ -13,9 +13,19 @@ void add_plan(CLI::App& app, action& chosen) {
   auto arguments = std::make_shared<plan_arguments>();
   auto& command = *app.add_subcommand("plan", "Show what a reshard would move, from headers alone");
   add_request(command, arguments->request);
-  command.add_option("--link-gbps", arguments->link_gbps, "Each rank's link, in Gbit/s")
+  command.add_option("--link-gbps", arguments->given.link_gbps, "Each rank's link, in Gbit/s")
       ->check(number_in(0.001, 1e6))
       ->capture_default_str();
+  command
+      .add_option("--memory-gbs", arguments->given.memory_gbs,
+                  "Each rank's memcpy, in GB/s, which paces quantising and deltas")
+      ->check(number_in(0.001, 1e6))
+      ->capture_default_str();
+  command
+      .add_option("--changed", arguments->given.changed,
+                  "Send deltas, with this share of the elements changed, such as 0.01")
+      ->type_name("SHARE")
+      ->check(number_in(0, 1));
   finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
     return run_plan(*arguments, options, as_json);
   });

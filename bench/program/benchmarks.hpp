@@ -28,6 +28,7 @@ expected<void> run_bench_reshard(const bench_reshard_arguments& arguments, const
 expected<void> run_bench_tables(const bench_tables_arguments& arguments, const settings& options,
                                 bool as_json);
 expected<void> run_bench_registration(settings options, bool as_json);
+expected<void> run_bench_transforms(settings options, bool as_json);
 expected<void> run_bench_digest(settings options, bool as_json);
 expected<void> run_bench_pull(const settings& options, bool as_json);
 expected<void> run_bench_mesh(const settings& options, bool as_json);

@@ -1,11 +1,11 @@
 // `shardwire bench digest`: digests beside `memcpy` of as many bytes on the same threads.
 
 #include <cstring>
-#include <ctime>
 #include <iostream>
 #include <numeric>
 
 #include "benchmarks.hpp"
+#include "kernel_timing.hpp"
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/encoding/text.hpp"
@@ -21,43 +21,7 @@ namespace {
 constexpr int64_t digested_bytes = 512 << 20;
 constexpr int digest_rounds = 7;
 
-class stopwatch {
-public:
-  template <class Work>
-  expected<void> time(Work work) {
-    auto started = std::chrono::steady_clock::now();
-    auto used = std::clock();
-    SHARDWIRE_CHECK(work().get());
-    cpu_.push_back(static_cast<double>(std::clock() - used) / CLOCKS_PER_SEC);
-    wall_.push_back(
-        std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count());
-    return check_interrupt();
-  }
-
-  double seconds() const { return median(wall_); }
-  double cpu_seconds() const { return median(cpu_); }
-
-private:
-  std::vector<double> wall_;
-  std::vector<double> cpu_;
-};
-
 struct digest_bench {
-  future<void> copy_plainly(int64_t bytes) const {
-    auto& workers = own.core().workers;
-    auto each = bytes / workers.size();
-    std::vector<future<void>> shares;
-    for (int64_t i = 0; i < workers.size(); ++i) {
-      promise<void> done;
-      shares.push_back(done.get_future());
-      workers.post([this, each, i, done] {
-        std::memcpy(target.data() + i * each, source.data() + i * each, each);
-        done.set({});
-      });
-    }
-    return when_all(shares);
-  }
-
   /// A column shard, with rows of `row_bytes`, of a matrix that is `shards` times as wide.
   digest_part matrix(dtype type, int64_t row_bytes, int64_t shards = 1) const {
     dims shape{digested_bytes / row_bytes, row_bytes / size_of(type)};
@@ -97,7 +61,8 @@ struct digest_bench {
     stopwatch ours;
     stopwatch plain;
     for (int round = 0; round < digest_rounds; ++round) {
-      SHARDWIRE_CHECK(plain.time([&] { return copy_plainly(digested_bytes); }));
+      SHARDWIRE_CHECK(
+          plain.time([&] { return copy_on_threads(own, source, target, digested_bytes); }));
       SHARDWIRE_CHECK(ours.time([&] { return digest_in_background(own, parts); }));
     }
     auto share = static_cast<double>(bytes) / digested_bytes;
@@ -118,7 +83,8 @@ struct digest_bench {
     }
     stopwatch ours;
     for (int round = 0; round < digest_rounds; ++round) {
-      SHARDWIRE_CHECK(copy_plainly(digested_bytes).get()); // Empties the caches, as a pull does.
+      SHARDWIRE_CHECK(copy_on_threads(own, source, target, digested_bytes)
+                          .get()); // Empties the caches, as a pull does.
       SHARDWIRE_CHECK(ours.time([&] { return digest_in_background(own, parts, round); }));
     }
     return json{{"parts", count},

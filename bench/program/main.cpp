@@ -45,6 +45,9 @@ void add_benchmarks(CLI::App& bench, action& chosen) {
                  run_bench_plan);
   finish_command(*bench.add_subcommand("digest", "Digests of weights beside memcpy"), chosen,
                  run_bench_digest);
+  finish_command(
+      *bench.add_subcommand("transforms", "Quantising and deltas beside a cast and memcpy"), chosen,
+      run_bench_transforms);
   finish_command(*bench.add_subcommand("mesh", "What launching and calling meshes costs"), chosen,
                  run_bench_mesh);
   finish_command(*bench.add_subcommand("pull", "What a pull costs that finds nothing new"), chosen,

@@ -51,8 +51,9 @@ expected<void> verify_hf_folder(const checkpoint& model, const layout& where,
 expected<json> export_hf_folder(const reshard_arguments& arguments, const settings& options,
                                 progress_bar& bar) {
   SHARDWIRE_TRY(how, hf_options_of(arguments, options));
-  SHARDWIRE_TRY(model, checkpoint::open(arguments.request.model));
-  SHARDWIRE_TRY(layouts, arguments.request.resolve(model));
+  SHARDWIRE_TRY(opened, checkpoint::open(arguments.request.model));
+  SHARDWIRE_TRY(model, arguments.request.result_of(opened));
+  SHARDWIRE_TRY(layouts, arguments.request.resolve(opened, model));
   const auto& where = layouts.to;
   SHARDWIRE_CHECK(check_hf_layout(model, where));
   int64_t read_bytes = 0;

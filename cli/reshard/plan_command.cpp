@@ -4,6 +4,7 @@
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
+#include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
 #include "shardwire/cli/reshard/plan_figures.hpp"
 
@@ -21,22 +22,22 @@ std::string explain(pack_reason why, int64_t shortest_direct_run) {
   return "contiguous, or long rows";
 }
 
-json describe(const plan_figures& figures, bool has_relays, double link_gbps) {
-  auto seconds = [&](bool with_relays) {
-    return static_cast<double>(figures.bottleneck(with_relays)) * 8 / (link_gbps * 1e9);
-  };
+json describe(const plan_figures& figures, const plan_estimate& relayed,
+              const plan_estimate& direct, double link_gbps) {
   json result{
-      {"useful_bytes", figures.source_bytes(false)},
-      {"source_bytes", figures.source_bytes(has_relays)},
+      {"source_bytes", relayed.source_bytes},
       {"methods", json::array()},
       {"staging_bytes",
        {{"sources", figures.source_staging}, {"destinations", figures.destination_staging}}},
       {"link_gbps", link_gbps},
-      {"estimated_seconds", seconds(has_relays)},
-      {"estimated_seconds_without_relays", seconds(false)}};
+      {"transform_seconds", relayed.transform_seconds},
+      {"estimated_seconds", relayed.seconds()},
+      {"estimated_seconds_without_relays", direct.seconds()}};
+  int64_t bytes_in_all = 0;
   int64_t requests = 0;
   for (const auto& [why, one] : figures.methods) {
     requests += one.requests;
+    bytes_in_all += one.bytes;
     result["methods"].push_back({{"method", why == pack_reason::none ? "direct" : "packed"},
                                  {"why", explain(why, figures.shortest_direct_run)},
                                  {"bytes", one.bytes},
@@ -44,6 +45,7 @@ json describe(const plan_figures& figures, bool has_relays, double link_gbps) {
                                  {"example", one.example}});
   }
   result["requests"] = requests;
+  result["useful_bytes"] = bytes_in_all;
   for (const auto& row : figures.pairs) {
     auto& bytes = result["bytes_matrix"].emplace_back();
     auto& counts = result["requests_matrix"].emplace_back();
@@ -110,22 +112,44 @@ void print_summary(const json& summary) {
   std::cout << fmt::format("Estimated time: {:.3g} s with {:g} Gbit/s for each rank\n",
                            summary.value("estimated_seconds", 0.0),
                            summary.value("link_gbps", 0.0));
-  if (summary["source_bytes"] != summary["useful_bytes"])
+  if (auto seconds = summary.value("transform_seconds", 0.0); seconds > 0)
+    std::cout << fmt::format(
+        "Of that, {:.3g} s pass before the transfer, in quantising or finding changes\n", seconds);
+  if (summary["estimated_seconds"] != summary["estimated_seconds_without_relays"] ||
+      (summary["source_bytes"] != summary["useful_bytes"] && !summary.contains("changed")))
     std::cout << fmt::format(
         "Replicas relay to each other, so the sources send {}. Without relays: {:.3g} s\n",
         format_bytes(summary["source_bytes"]),
         summary.value("estimated_seconds_without_relays", 0.0));
+  else if (summary.contains("changed"))
+    std::cout << fmt::format("With deltas, the sources send {}\n",
+                             format_bytes(summary["source_bytes"]));
   print_model_report(summary);
 }
 
 } // namespace
 
 expected<void> run_plan(const plan_arguments& arguments, const settings& options, bool as_json) {
-  SHARDWIRE_TRY(model, checkpoint::open_headers(arguments.request.model));
-  SHARDWIRE_TRY(layouts, arguments.request.resolve(model));
+  const auto& [request, given] = arguments;
+  SHARDWIRE_TRY(opened, checkpoint::open_headers(request.model));
+  SHARDWIRE_TRY(model, request.result_of(opened));
+  // As if the sources held the codes, which is what they serve.
+  SHARDWIRE_TRY(layouts, request.resolve(model, model));
   auto transport = options.transport == "auto" ? "verbs" : options.transport;
   SHARDWIRE_TRY(figures, work_out_plan(model, layouts, transport, options.staging_budget));
-  auto summary = describe(figures, transport != "shm", arguments.link_gbps);
+  std::optional<quant_format> format;
+  int64_t largest_shard = 0;
+  if (!request.quantize.empty()) {
+    format = *parse_quant_format(request.quantize);
+    SHARDWIRE_TRY(sources, request.resolve(opened, model));
+    SHARDWIRE_TRY(shards, bytes_per_rank(opened, sources.from));
+    largest_shard = std::ranges::max(shards);
+  }
+  auto summary =
+      describe(figures, estimate(figures, given, transport != "shm", format, largest_shard),
+               estimate(figures, given, false, format, largest_shard), given.link_gbps);
+  if (given.changed)
+    summary["changed"] = *given.changed;
   summary.update({{"tensors", model.tensors.size()},
                   {"from", to_string(layouts.from.mesh)},
                   {"to", to_string(layouts.to.mesh)},

@@ -88,6 +88,7 @@ private:
     int64_t bytes = 0;
     int64_t pieces = 0;
     int64_t runs = 0;
+    int64_t elements = 0;
   };
 
   int64_t requests_for(const load& all, bool is_packed) {
@@ -113,7 +114,7 @@ private:
       auto count = counts_.at(name);
       auto& sum = loads[form.why];
       sum = {sum.bytes + count * form.to.bytes(), sum.pieces + count,
-             sum.runs + count * runs[read.form]};
+             sum.runs + count * runs[read.form], sum.elements + count * form.to.elements()};
       if (auto& example = figures.methods[form.why].example; example.empty())
         example = name;
     }
@@ -121,7 +122,7 @@ private:
     for (const auto& [why, all] : loads) {
       auto requests = requests_for(all, why != pack_reason::none);
       for (auto* sum : {&pair, static_cast<plan_figures::traffic*>(&figures.methods[why])})
-        *sum = {sum->bytes + all.bytes, sum->requests + requests};
+        *sum = {sum->bytes + all.bytes, sum->requests + requests, sum->elements + all.elements};
     }
     if (auto& staging = figures.source_staging[source];
         loads.size() > loads.count(pack_reason::none))
@@ -136,35 +137,6 @@ private:
 };
 
 } // namespace
-
-int64_t plan_figures::source_bytes(bool with_relays) const {
-  int64_t bytes = 0;
-  for (const auto& row : pairs)
-    for (size_t to = 0; to < row.size(); ++to)
-      bytes += !with_relays || first_twins[to] == to ? row[to].bytes : 0;
-  return bytes;
-}
-
-int64_t plan_figures::bottleneck(bool with_relays) const {
-  dims received(first_twins.size());
-  int64_t most_sent = 0;
-  for (const auto& row : pairs) {
-    int64_t sent = 0;
-    for (size_t to = 0; to < row.size(); ++to) {
-      received[to] += row[to].bytes;
-      sent += !with_relays || first_twins[to] == to ? row[to].bytes : 0;
-    }
-    most_sent = std::max(most_sent, sent);
-  }
-  std::vector<size_t> twins(received.size());
-  int64_t longest = 0;
-  for (size_t to = 0; to < received.size(); ++to) {
-    // The number that have the bytes doubles with each transfer between twins.
-    auto hops = static_cast<int64_t>(with_relays ? std::bit_width(twins[first_twins[to]]++) : 0);
-    longest = std::max(longest, std::max(most_sent, received[to]) + hops * received[to]);
-  }
-  return longest;
-}
 
 expected<plan_figures> work_out_plan(const checkpoint& model, const layout_pair& layouts,
                                      const std::string& transport, int64_t staging_budget) {

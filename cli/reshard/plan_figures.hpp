@@ -12,6 +12,7 @@ struct plan_figures {
   struct traffic {
     int64_t bytes = 0;
     int64_t requests = 0;
+    int64_t elements = 0;
   };
 
   struct method : traffic {
@@ -26,12 +27,6 @@ struct plan_figures {
   dims destination_staging;
   /// For each destination, the first one that wants the very same bytes.
   std::vector<size_t> first_twins;
-
-  /// The bytes through the busiest link, which take longest.
-  int64_t bottleneck(bool with_relays) const;
-
-  /// What the sources send.
-  int64_t source_bytes(bool with_relays) const;
 };
 
 /// Runs the subscribers' planner for every destination, on no memory.

@@ -113,8 +113,12 @@ private:
     auto before = wire_.statistics();
     if (!subscriber_) {
       // The layout has accounted for every tensor, and gives some to other ranks only.
-      SHARDWIRE_TRY(
-          made, wire_.make_subscriber(order.sources, shards_.as_weights(live_), {.ignore = {"*"}}));
+      subscriber_options options{.ignore = {"*"}};
+      if (!order.quantize.empty()) {
+        SHARDWIRE_TRY(format, parse_quant_format(order.quantize));
+        options.quantize = {{"*", format}};
+      }
+      SHARDWIRE_TRY(made, wire_.make_subscriber(order.sources, shards_.as_weights(live_), options));
       subscriber_ = made;
       peak_before_mapping_ = peak_resident_bytes();
     }

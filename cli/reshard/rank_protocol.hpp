@@ -69,8 +69,9 @@ struct rank_assignment {
 struct pull_order {
   std::vector<publisher_handle> sources;
   int64_t version = 0;
+  std::string quantize; ///< The format of the tensors that the rank keeps quantised, if any.
 
-  static void fields(auto& self, auto& visit) { visit(self.sources, self.version); }
+  static void fields(auto& self, auto& visit) { visit(self.sources, self.version, self.quantize); }
 };
 
 struct save_order {

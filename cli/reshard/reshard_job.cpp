@@ -45,7 +45,8 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
                                                             progress_bar& bar) {
   std::unique_ptr<reshard_job> job{new reshard_job{bar}};
   SHARDWIRE_TRY(model, checkpoint::open(request.model));
-  SHARDWIRE_TRY(layouts, request.resolve(model));
+  SHARDWIRE_TRY(result, request.result_of(model));
+  SHARDWIRE_TRY(layouts, request.resolve(model, result));
   auto& [from, to] = layouts;
   if (request.from.empty() && !model.rank_files.empty())
     from = spread_over_sources(model, options.staging_budget, max_local_ranks - to.mesh.ranks());
@@ -54,11 +55,12 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
                 "these layouts need {} processes; use at most {} on one host", ranks,
                 max_local_ranks);
   SHARDWIRE_TRY(source_bytes, bytes_per_rank(model, from));
-  SHARDWIRE_TRY(destination_bytes, bytes_per_rank(model, to));
+  SHARDWIRE_TRY(destination_bytes, bytes_per_rank(result, to));
   job->source_bytes_ = std::move(source_bytes);
   job->destination_bytes_ = std::move(destination_bytes);
   job->request_ = request;
   job->model_ = std::move(model);
+  job->result_ = std::move(result);
   job->from_ = std::move(from);
   job->to_ = std::move(to);
   SHARDWIRE_TRY(gpus, request.device == "cuda" ? gpu_count() : 0);
@@ -122,7 +124,7 @@ expected<void> reshard_job::assign_ranks() {
     bool is_source = member < sources();
     auto rank = static_cast<int64_t>(is_source ? member : member - sources());
     rank_assignment assignment{is_source ? model_outline::for_source(model_, from_, rank)
-                                         : model_outline::for_destination(model_),
+                                         : model_outline::for_destination(result_),
                                is_source ? from_ : to_, rank,
                                gpus_ > 0 ? static_cast<int32_t>(member % gpus_) : -1};
     calls.push_back({member, encode(assignment)});
@@ -151,7 +153,7 @@ expected<void> reshard_job::repeat(std::string_view activity) {
   SHARDWIRE_CHECK(pool_->run(rank_step::poison, on_destinations(encode(poison))));
   SHARDWIRE_CHECK(pool_->run(rank_step::retract, on_sources()));
   int64_t version = std::ssize(repeats_) + 1;
-  auto pulls_to_make = on_destinations(encode(pull_order{sources_, version}));
+  auto pulls_to_make = on_destinations(encode(pull_order{sources_, version, request_.quantize}));
   auto total = sum(destination_bytes_);
   auto progress = shown_as(activity, total * std::ssize(repeats_), total);
 
@@ -162,7 +164,7 @@ expected<void> reshard_job::repeat(std::string_view activity) {
   // A cast may have overflowed. The verifier says so with the model's own name for the tensor.
   if (!answers && answers.error().code == errc::invalid_argument)
     SHARDWIRE_CHECK(expected_digests(
-        model_, to_, [this](int64_t) { return pool_->check(); }, staging_budget_));
+        result_, to_, [this](int64_t) { return pool_->check(); }, staging_budget_));
   SHARDWIRE_TRY(pulls, decode_all<pull_result>(answers));
   repeat_result result{
       std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count()};
@@ -199,10 +201,10 @@ expected<std::string> reshard_job::identify_set(const model_files& files) {
 
 expected<void> reshard_job::save(const std::filesystem::path& folder) {
   bar_.show("writing", 0, 0);
-  auto small_files = read_output_files(model_, request_);
+  auto small_files = read_output_files(result_, request_);
   SHARDWIRE_TRY(set, identify_set(small_files));
-  SHARDWIRE_TRY(groups, group_tensors(model_, to_));
-  rank_header header{set, to_.mesh, 0, count_stored_tensors(model_, groups),
+  SHARDWIRE_TRY(groups, group_tensors(result_, to_));
+  rank_header header{set, to_.mesh, 0, count_stored_tensors(result_, groups),
                      embedded_sizes(small_files)};
   auto calls = on_destinations();
   for (auto& one : calls) {
@@ -218,15 +220,15 @@ expected<void> reshard_job::save(const std::filesystem::path& folder) {
 
 expected<void> reshard_job::verify() {
   int64_t total = files_.empty() ? 0 : sum(destination_bytes_);
-  for (const auto& tensor : model_.tensors)
+  for (const auto& tensor : result_.tensors)
     total += tensor.bytes();
   progress_check progress = [this, total, done = int64_t{0}](int64_t bytes) mutable {
     bar_.show("verifying", done += bytes, total);
     return pool_->check();
   };
-  for (const auto* where : {&from_, &to_})
-    SHARDWIRE_CHECK(check_ties(model_, *where));
-  SHARDWIRE_TRY(wanted, expected_digests(model_, to_, progress, staging_budget_));
+  SHARDWIRE_CHECK(check_ties(model_, from_));
+  SHARDWIRE_CHECK(check_ties(result_, to_));
+  SHARDWIRE_TRY(wanted, expected_digests(result_, to_, progress, staging_budget_));
   for (const auto& [repeat, encoded] : arrived_) {
     SHARDWIRE_TRY(found, decode_all<digest_map>(encoded));
     for (size_t rank = 0; rank < wanted.size(); ++rank)
@@ -254,7 +256,7 @@ expected<json> reshard_job::describe() {
               {"relayed_bytes", repeats_.back().relayed_bytes},
               {"bytes_by_transport", last.bytes_by_transport},
               {"verified", verified_}};
-  result.update(report_on_model(model_, from_, to_));
+  result.update(report_on_model(result_, from_, to_));
   if (gpus_ > 0)
     result["gpu_bytes_by_route"] = repeats_.back().gpu_bytes_by_route;
   for (const auto& one : repeats_) {

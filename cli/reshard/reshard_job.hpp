@@ -64,6 +64,7 @@ private:
   int gpus_ = 0; ///< How many the ranks take in turn.
   int64_t staging_budget_ = 0;
   checkpoint model_;
+  checkpoint result_; ///< What the destinations hold of it.
   layout from_;
   layout to_;
   dims source_bytes_;

@@ -2,6 +2,7 @@
 
 // What each destination must end up with, worked out from the model file alone. It cuts the
 // tensors as PyTorch would, a block at a time, and uses no plan, no `shard_of` and no kernel.
+// Only quantising uses the kernels, on whole blocks of the file, where the ranks use their shards.
 
 #include <functional>
 #include <map>

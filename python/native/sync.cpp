@@ -1,5 +1,6 @@
 // Publishers, subscribers and streams.
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include "objects.hpp"
@@ -95,7 +96,7 @@ publisher_object make_publisher(const runtime_object& runtime, const weight_list
                                 bool is_read_again, bool is_snapshot,
                                 const std::optional<std::string>& type, globs replicated, int slots,
                                 std::string name, std::optional<double> max_hold, globs wide,
-                                globs rounded, std::string run) {
+                                globs rounded, std::string run, bool deltas) {
   publisher_options options{
       .type = type ? std::optional{or_raise(parse_dtype(*type))} : std::nullopt,
       .replicated = std::move(replicated),
@@ -104,7 +105,8 @@ publisher_object make_publisher(const runtime_object& runtime, const weight_list
       .max_hold = to_duration(max_hold),
       .wide = std::move(wide),
       .rounded = std::move(rounded),
-      .run = std::move(run)};
+      .run = std::move(run),
+      .deltas = deltas};
   auto source = is_read_again ? weight_source{[] { return expected<weights>{*listed}; }}
                               : weight_source{*first};
   auto mode = is_snapshot ? publish_mode::snapshot : publish_mode::zero_copy;
@@ -118,7 +120,7 @@ void bind_publisher(nb::module_& core) {
   nb::class_<publisher_object>(core, "Publisher")
       .def_static("make", make_publisher, "runtime"_a, "first"_a, "is_read_again"_a,
                   "is_snapshot"_a, "dtype"_a.none(), "replicated"_a, "slots"_a, "name"_a,
-                  "max_hold"_a.none(), "wide"_a, "rounded"_a, "run"_a)
+                  "max_hold"_a.none(), "wide"_a, "rounded"_a, "run"_a, "deltas"_a)
       .def_prop_ro("handle", [](self_type self) { return to_bytes(self->handle().to_bytes()); })
       .def("publish",
            [](self_type self, int64_t version, const weight_list& now, const globs& unchanged,
@@ -184,12 +186,38 @@ renamer renamer_of(const mailbox_object* rename) {
   };
 }
 
+/// Globs with the names of their formats, and the fused layers unless they are the usual ones.
+using quantising =
+    std::pair<std::vector<std::pair<std::string, std::string>>, std::optional<fused_layers>>;
+
+void set_quantising(auto& options, const quantising& given) {
+  for (const auto& [glob, format] : given.first)
+    options.quantize.push_back({glob, or_raise(parse_quant_format(format))});
+  options.fused = given.second.value_or(options.fused);
+}
+
+nb::tuple as_row(const auto& tensor) {
+  return nb::make_tuple(to_text(tensor.name), to_text(traits_of(tensor.type).torch_name),
+                        tensor.shape);
+}
+
+/// The rows of the stored tensors, and the shape of a block, in which 0 is a whole row.
+nb::tuple describe_quantised(const std::string& name, const dims& shape,
+                             const std::string& format_name) {
+  const auto& format = traits_of(or_raise(parse_quant_format(format_name)));
+  nb::list rows;
+  for (const auto& one : or_raise(stored_tensors(name, shape, format.format)))
+    rows.append(as_row(one));
+  return nb::make_tuple(rows, nb::make_tuple(format.block_rows, format.block_columns));
+}
+
 subscriber_object make_subscriber(
     const runtime_object& runtime, const std::vector<nb::bytes>& sources, const weight_list& live,
     globs ignore, const mailbox_object& hook, globs hook_changes, bool relay,
     const std::optional<std::tuple<std::string, int64_t, int64_t>>& group,
-    const mailbox_object* rename) {
+    const mailbox_object* rename, const quantising& quantize) {
   subscriber_options options{std::move(ignore), {}, std::move(hook_changes), relay};
+  set_quantising(options, quantize);
   options.rename = renamer_of(rename);
   if (group)
     options.group = std::make_from_tuple<subscriber_group>(*group);
@@ -214,6 +242,8 @@ nb::object as_dict(const pull_report& report) {
   all.update({{"packed_bytes", report.packed_bytes},
               {"relayed_bytes", report.relayed_bytes},
               {"skipped_bytes", report.skipped_bytes},
+              {"patched_bytes", report.patched_bytes},
+              {"delta_bytes", report.delta_bytes},
               {"plans", report.plans},
               {"attempts", report.attempts}});
   return to_python(all);
@@ -225,7 +255,8 @@ void bind_subscriber(nb::module_& core) {
   using seconds = std::optional<double>;
   nb::class_<subscriber_object>(core, "Subscriber")
       .def_static("make", make_subscriber, "runtime"_a, "sources"_a, "live"_a, "ignore"_a, "hook"_a,
-                  "hook_changes"_a, "relay"_a, "group"_a.none(), "rename"_a = nb::none())
+                  "hook_changes"_a, "relay"_a, "group"_a.none(), "rename"_a = nb::none(),
+                  "quantize"_a = quantising{})
       .def(
           "pull",
           [](self_type self, number version, seconds timeout, intptr_t stream) {
@@ -271,8 +302,8 @@ future_object list_offered(const runtime_object& runtime, const std::vector<nb::
     if (by_layer)
       sync::sort_by_layer(all);
     nb::list rows;
-    for (const auto& [name, type, shape] : all)
-      rows.append(nb::make_tuple(to_text(name), to_text(traits_of(type).torch_name), shape));
+    for (const auto& one : all)
+      rows.append(as_row(one));
     return rows;
   });
 }
@@ -282,8 +313,9 @@ future_object open_stream(
     const runtime_object& runtime, const std::vector<nb::bytes>& sources,
     std::optional<int64_t> version, globs ignore, const mailbox_object* rename,
     const std::optional<std::vector<std::tuple<std::string, dims, dims>>>& parts, int gpu,
-    std::optional<double> timeout) {
+    std::optional<double> timeout, const quantising& quantize) {
   stream_options options{version, std::move(ignore), renamer_of(rename)};
+  set_quantising(options, quantize);
   if (parts) {
     options.parts.emplace();
     for (const auto& [name, offset, shape] : *parts)
@@ -304,10 +336,11 @@ nb::object as_pair(const std::optional<streamed_tensor>& next) {
 }
 
 void bind_stream(nb::module_& core) {
+  core.def("describe_quantised", describe_quantised);
   using self_type = const stream_object&;
   nb::class_<stream_object>(core, "WeightStream")
       .def_static("open", open_stream, "runtime"_a, "sources"_a, "version"_a.none(), "ignore"_a,
-                  "rename"_a.none(), "parts"_a.none(), "gpu"_a, "timeout"_a.none())
+                  "rename"_a.none(), "parts"_a.none(), "gpu"_a, "timeout"_a.none(), "quantize"_a)
       .def_prop_ro("version", [](self_type self) { return self->version(); })
       .def("next", [](self_type self) { return wrap(self->next(), as_pair); })
       .def("report", [](self_type self) { return as_dict(self->report()); })

@@ -143,6 +143,7 @@ class Publisher:
         wide: list[str],
         rounded: list[str],
         run: str,
+        deltas: bool,
     ) -> Publisher: ...
     @property
     def handle(self) -> bytes: ...
@@ -164,7 +165,12 @@ def describe_publisher(handle: bytes, /) -> str: ...
 def list_offered(
     runtime: Runtime, sources: list[bytes], timeout: float | None = None, by_layer: bool = False
 ) -> Future: ...
+def describe_quantised(
+    name: str, shape: list[int], format: str, /
+) -> tuple[list[tuple[str, str, list[int]]], tuple[int, int]]: ...
 def tell(box: Mailbox, token: int, /) -> None: ...
+
+_Quantising = tuple[list[tuple[str, str]], list[list[str]] | None]
 
 class Subscriber:
     @staticmethod
@@ -178,6 +184,7 @@ class Subscriber:
         relay: bool,
         group: tuple[str, int, int] | None,
         rename: Mailbox | None = None,
+        quantize: _Quantising = ...,
     ) -> Subscriber: ...
     @property
     def version(self) -> int | None: ...
@@ -202,6 +209,7 @@ class WeightStream:
         parts: list[tuple[str, list[int], list[int]]] | None,
         gpu: int,
         timeout: float | None,
+        quantize: _Quantising,
     ) -> Future: ...
     @property
     def version(self) -> int: ...

@@ -64,6 +64,10 @@ class Destination:
         """How many versions have been loaded."""
         self._watch = StorageWatch(read, "Subscriber")
 
+    def may_hold_codes(self, name: str) -> bool:
+        """Whether a source's tensor that fits `quantize` is to arrive quantised."""
+        return True
+
     def layout(self, offered: Offered) -> Layout:
         return {}
 

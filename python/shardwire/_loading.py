@@ -137,6 +137,7 @@ class ModuleDestination(StagingDestination):
         # Names as a PEFT model's own state dict has them, which a source may use instead.
         self._long_names: dict[str, str] = {}
         tensors = self._survey()
+        self._byte_sized = {name for name, one in tensors.items() if one.dtype.itemsize == 1}
         self._runs_load = bool(self._transforming or self._deriving or self._singles)
         self.depends_on_sources = self._runs_load or bool(self._optional)
         # A hook may give a parameter other storage. Bytes then go on landing in the old one.
@@ -233,6 +234,9 @@ class ModuleDestination(StagingDestination):
             f"{self._hooked_late}*",
             "its module has been given a load hook since the Subscriber was made; make a new one",
         )
+
+    def may_hold_codes(self, name: str) -> bool:
+        return name in self._byte_sized or f"{name}_packed" in self._byte_sized
 
     def layout(self, offered: Offered) -> Layout:
         forms = {name: (dtype, shape) for name, dtype, shape in offered}

@@ -1,11 +1,12 @@
 """Lists the tensors that publishers offer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from . import _core, _runtime
 from ._futures import Future
 from ._globs import GlobSet
+from ._quantising import Quantising
 from ._sync import PublisherHandle, as_sources
 from ._weights import EXTRA_STATE
 from ._wrappers import SPARE
@@ -38,10 +39,15 @@ def list_everything(
 
 
 def list_offered(
-    sources: Iterable[PublisherHandle], timeout: float | None = None
+    sources: Iterable[PublisherHandle],
+    timeout: float | None = None,
+    *,
+    quantize: Mapping[str, str] | None = None,
 ) -> list[OfferedTensor]:
     """The tensors that `stream` would yield, in its order.
 
     It waits for every source to answer. It needs no published version, and moves no tensor data.
     """
-    return [one for one in list_everything(sources, timeout) if is_weight(one.name)]
+    weights = [one for one in list_everything(sources, timeout) if is_weight(one.name)]
+    stored = Quantising(quantize, None).of_offered([(a, b, list(c)) for a, b, c in weights])
+    return [OfferedTensor(name, dtype, tuple(shape)) for name, dtype, shape in stored]

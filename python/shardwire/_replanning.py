@@ -13,7 +13,6 @@ from typing import Any
 from . import _core
 from ._destinations import Destination, Layout, Offered
 from ._errors import ArgumentError, CancelledError, DeadlineError, Error, MismatchError, PlanError
-from ._renaming import Renaming
 
 _SLICE = 0.02
 # How long ranks may disagree on a shape, since they publish one after another.
@@ -109,9 +108,9 @@ class ReplanningSubscriber:
         destination: Destination,
         make: Callable[[list[bytes], Layout], _core.Subscriber],
         is_in_group: bool,
-        renaming: Renaming | None,
+        translate: Callable[[Offered], Offered],
     ) -> None:
-        self._renaming = renaming
+        self._translate = translate
         self._is_in_group = is_in_group
         self._runtime = runtime
         self._sources = sources
@@ -297,7 +296,7 @@ class ReplanningSubscriber:
             if is_wanted():
                 raise
             return None
-        return self._renaming.of_offered(offered) if self._renaming else offered
+        return self._translate(offered)
 
     def _sources_disagree(self, operation: _Operation, tensor: str | None) -> bool:
         forms = {

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _core, _runtime, _weights
-from ._destinations import Destination, Layout, needs_staging
+from ._destinations import Destination, Layout, Offered, needs_staging
 from ._errors import ArgumentError, Error, MismatchError, PlanError
 from ._futures import Future
 from ._globs import as_globs
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
+from ._quantising import Fused, Quantising
 from ._renaming import Rename, Renaming
 from ._replanning import ReplanningSubscriber
 from ._storage import StorageHold, YieldingHold
@@ -80,6 +81,9 @@ class Publisher:
     `dtype` leaves the tensors that fit `wide` as they are. A narrowed tensor fills a destination
     of another dtype only if it fits `rounded`. Shards of two runs are never combined; by default
     `run` is what the launcher calls this job.
+
+    With `deltas`, a subscriber gets only the elements that differ from what it has. That costs one
+    copy of the shard in host memory.
     """
 
     def __init__(
@@ -95,6 +99,7 @@ class Publisher:
         wide: Iterable[str] = (),
         rounded: Iterable[str] = (),
         run: str | None = None,
+        deltas: bool = False,
     ) -> None:
         self._weights = WeightSource(weights)
         first = self._weights.first()
@@ -111,6 +116,7 @@ class Publisher:
             as_globs(wide),
             as_globs(rounded),
             "" if run is None else str(run),
+            bool(deltas),
         )
         self._step_watch: object = None
         self._is_zero_copy = not snapshot
@@ -168,7 +174,7 @@ def _destination_of(
     ignore: list[str],
     loader: Loader | None,
     keep: list[str],
-    renaming: Renaming | None,
+    translate: Callable[[Offered], Offered],
 ) -> Destination:
     if isinstance(weights, Iterator):
         weights = _weights.as_mapping(weights)
@@ -177,8 +183,7 @@ def _destination_of(
 
         def list_offered() -> Any:
             pending = _core.list_offered(_runtime.current().native, handles, None)
-            offered = Future[Any](pending, cancels=True).get()
-            return renaming.of_offered(offered) if renaming else offered
+            return translate(Future[Any](pending, cancels=True).get())
 
         return TracedDestination(weights, loader, list_offered, ignore, keep)
     if is_module(weights):
@@ -231,6 +236,11 @@ class Subscriber:
 
     `group` is the ranks of this generator: a process group of `torch.distributed`, or a `Group`.
     All of them then make a subscriber and call `pull` or `stage`, and get one version or all fail.
+
+    `quantize` maps globs of the sources' tensors to formats, such as `{"*.weight": "fp8_block"}`.
+    Where the weights have that format's dtype for a tensor that fits, the sources quantise it, and
+    its scales fill weights of their own. The layers in each list of `fused` share a scale that is
+    for a whole matrix; by default Q, K and V do, and gate and up.
     """
 
     def __init__(
@@ -246,6 +256,8 @@ class Subscriber:
         hook_changes: Iterable[str] = ("*",),
         relay: bool = True,
         group: Any = None,
+        quantize: Mapping[str, str] | None = None,
+        fused: Fused | None = None,
     ) -> None:
         runtime = _runtime.current()
         handles = as_sources(sources)
@@ -253,8 +265,14 @@ class Subscriber:
             raise TypeError("a hook runs on a thread of its own; pass a function that is not async")
         ignore, group = as_globs(ignore), as_group(group)
         self._renaming = renaming = None if rename is None else Renaming(rename)
+        quantising = Quantising(quantize, fused)
+
+        def translate(offered: Offered, is_wanted: Callable[[str], bool] = bool) -> Offered:
+            renamed = renaming.of_offered(offered) if renaming else offered
+            return quantising.of_offered(renamed, is_wanted)
+
         self._destination = destination = _destination_of(
-            weights, handles, ignore, loader, as_globs(keep), renaming
+            weights, handles, ignore, loader, as_globs(keep), translate
         )
         self._hook = hook
         self._hook_thread = threading.local()
@@ -280,6 +298,7 @@ class Subscriber:
                     relay,
                     group,
                     names,
+                    quantising.native,
                 )
             except BaseException:
                 box.close()
@@ -289,7 +308,8 @@ class Subscriber:
 
         self._native = (
             ReplanningSubscriber(
-                runtime.native, handles, destination, make, group is not None, renaming
+                runtime.native, handles, destination, make, group is not None,
+                functools.partial(translate, is_wanted=destination.may_hold_codes),
             )
             if destination.depends_on_sources
             else make(handles, {})

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from . import _core, _runtime
@@ -13,6 +13,7 @@ from ._futures import Future
 from ._globs import GlobSet, as_globs
 from ._lora_notes import MARK, Note
 from ._offered import NOT_WEIGHTS, is_weight
+from ._quantising import Fused, Quantising
 from ._renaming import Rename, Renaming
 from ._sync import PublisherHandle, as_sources
 from ._tensors import is_torch, to_array, to_torch
@@ -147,6 +148,8 @@ def stream(
     parts: Iterable[Part] | None = None,
     device: Any = None,
     timeout: float | None = None,
+    quantize: Mapping[str, str] | None = None,
+    fused: Fused | None = None,
 ) -> WeightStream:
     """Yields `(name, whole tensor)` of one version; by default the newest that all sources offer.
 
@@ -157,6 +160,9 @@ def stream(
     `rename(name)` gives a source's tensor another name, or None to drop it. Tensors whose new names
     fit a glob of `ignore` are left out. With `parts`, which are `(name, offset, shape)`, exactly
     those boxes come, in that order. `timeout` is for this call, and then for each batch of bytes.
+
+    Every matrix that fits a glob of `quantize` comes as its codes and its scales, as for a
+    `Subscriber`.
     """
     arguments: dict[str, Any] = {
         "runtime": _runtime.current().native,
@@ -166,6 +172,7 @@ def stream(
         "parts": None if parts is None else [_as_part(one) for one in parts],
         "gpu": _gpu_of(device),
         "timeout": timeout,
+        "quantize": Quantising(quantize, fused).native,
     }
     # A table of the names from `list_offered` must be enough for `rename`.
     if parts is None:

@@ -8,8 +8,10 @@
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/services/run.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"
+#include "shardwire/services/sync/stripe_protocol.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/tensor/plan/catalog.hpp"
+#include "shardwire/tensor/plan/quantised_offer.hpp"
 #include "shardwire/transport/executor/read_program.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 
@@ -48,10 +50,11 @@ struct description {
   run_id run;
   /// Whether it offers a checkpoint. Other processes then read nothing directly.
   bool is_in_files = false;
+  bool has_deltas = false;
 
   static void fields(auto& self, auto& visit) {
     visit(self.id, self.address, self.life, self.lease_term, self.slot_bytes, self.mappable,
-          self.catalog_id, self.names, self.entries, self.run, self.is_in_files);
+          self.catalog_id, self.names, self.entries, self.run, self.is_in_files, self.has_deltas);
   }
 };
 
@@ -99,10 +102,24 @@ struct packed {
   static void fields(auto& self, auto& visit) { visit(self.ring); }
 };
 
-struct joined {
-  std::optional<publisher_handle> relay;
+/// The values of each item's `quantised_box::measured` areas, one after another.
+struct measured {
+  std::vector<uint32_t> values;
 
-  static void fields(auto& self, auto& visit) { visit(self.relay); }
+  static void fields(auto& self, auto& visit) { visit(self.values); }
+};
+
+struct quantised {
+  uint64_t memory_id = 0; ///< In place of the grant's.
+
+  static void fields(auto& self, auto& visit) { visit(self.memory_id); }
+};
+
+struct deltas {
+  /// For each item, the size of its delta. Nothing if the box has to be read whole.
+  std::vector<std::optional<int64_t>> bytes;
+
+  static void fields(auto& self, auto& visit) { visit(self.bytes); }
 };
 
 /// Both have an element for each item that was asked for.
@@ -143,13 +160,13 @@ struct want {
   choice which = choice::newest_from;
   int64_t version = 0;
   int64_t held = no_version; ///< What the reader has from this source already.
-  std::string lineage;       ///< Only a relay with the same may answer.
+  std::string swarm;         ///< A relay answers only if this names its swarm.
   /// False if the reader can prove `held` alone. That version is then granted with no lease, which
   /// saves the release.
   bool leases_held = true;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.which, self.version, self.held, self.lineage, self.leases_held);
+    visit(self.ticket, self.which, self.version, self.held, self.swarm, self.leases_held);
   }
 };
 
@@ -207,18 +224,34 @@ struct pack {
   static void fields(auto& self, auto& visit) { visit(self.ticket, self.slot, self.parts); }
 };
 
-/// Asks which earlier reader of the same bytes could serve them.
-struct join {
-  using reply = joined;
+struct measured_entry {
+  uint32_t entry = 0; ///< In the catalog as it was described.
+  quant_format format{};
+
+  static void fields(auto& self, auto& visit) { visit(self.entry, self.format); }
+};
+
+/// Asks for what other boxes of some tensors need in order to be quantised.
+struct measure {
+  using reply = measured;
 
   uint64_t ticket = 0;
-  std::string lineage;
-  int64_t version = 0;
-  std::optional<publisher_handle> own_relay; ///< If the reader will serve them in turn.
-  uint64_t failed_relay = 0;
+  std::vector<measured_entry> items;
+
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.items); }
+};
+
+/// From here on, the lease's entries and buffers are those of the rules' `quantised_offer`.
+struct quantise {
+  using reply = quantised;
+
+  uint64_t ticket = 0;
+  std::vector<quantise_rule> rules;
+  std::vector<uint32_t> items;  ///< Those of the offer that the reader uses.
+  std::vector<uint32_t> shared; ///< The merged values of their `quantised_box::needed` areas.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.lineage, self.version, self.own_relay, self.failed_relay);
+    visit(self.ticket, self.rules, self.items, self.shared);
   }
 };
 
@@ -254,6 +287,38 @@ struct ask_digests {
   }
 };
 
+/// Asks how some boxes have changed since they had these digests. The source also notes how they
+/// are now, for the next version.
+struct ask_deltas {
+  using reply = deltas;
+
+  /// The most elements of one box.
+  static constexpr int64_t largest_box = 2 << 20;
+
+  uint64_t ticket = 0;
+  std::vector<digest_form> forms;
+  std::vector<digest_item> items;
+  std::vector<digest> held; ///< For each item. Empty if the reader has nothing yet.
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.forms, self.items, self.held);
+  }
+};
+
+/// As `pack`, for a range of the bytes of the lease's last deltas, which follow each other.
+struct pack_deltas {
+  using reply = packed;
+
+  uint64_t ticket = 0;
+  uint32_t slot = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.ticket, self.slot, self.begin, self.end);
+  }
+};
+
 /// Tells the other ranks of a generator, through a publisher, how far this rank's pull has come.
 /// It is sent again whenever that changes. Releasing the ticket fails the pull for all of them.
 struct group_progress {
@@ -273,7 +338,8 @@ struct group_progress {
 };
 
 using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
-                             ask_digests, group_progress, confirm_part>;
+                             ask_digests, group_progress, confirm_part, measure, quantise,
+                             ask_deltas, pack_deltas, ask_stripe>;
 
 // From an application's own actors, to a publisher or a subscriber.
 

@@ -43,6 +43,9 @@ struct publisher_options {
   std::vector<std::string> rounded;
   /// Shards of two runs are never combined. The default is what the launcher calls this job.
   std::string run;
+  /// Sends a subscriber only the elements that differ from what it has. That costs one copy of the
+  /// shard in host memory, in the dtype that is read.
+  bool deltas = false;
 };
 
 struct publisher_status {
@@ -52,6 +55,8 @@ struct publisher_status {
   int64_t waiting = 0;        ///< Requests for a version that is yet to come.
   int64_t revoked_leases = 0; ///< Total.
   int64_t staging_bytes = 0;
+  int64_t delta_log_bytes = 0;    ///< The host memory that `deltas` takes.
+  int64_t quantised_elements = 0; ///< Total, since its tensors last changed shape.
 };
 
 /// Offers one trainer rank's weights, version by version. Make one with `runtime.make_publisher`.

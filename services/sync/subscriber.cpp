@@ -49,13 +49,16 @@ expected<subscriber> subscriber::make(service_host& host, std::vector<publisher_
                 group->rank, group->size);
   SHARDWIRE_TRY(sizes, staging_plan::within(configured.staging_budget));
   sizes.is_on_host = options.stages_on_host;
-  SHARDWIRE_TRY(wanted, catalog_wanted(live));
+  auto destinations = live;
+  quantised_targets quantised{destinations, options.quantize, options.fused};
+  SHARDWIRE_TRY(wanted, catalog_wanted(destinations));
   SHARDWIRE_TRY(homes, device_context::gpus_of(wanted.buffers));
   for (auto& one : wanted.buffers)
     one = with_deferred_release(std::move(one));
   auto board = std::make_shared<sync::shared_status>();
-  auto setup = std::make_shared<sync::subscriber_state::setup>(sync::subscriber_state::setup{
-      std::move(wanted), std::move(options), sizes, random_id(), board, homes});
+  auto setup = std::make_shared<sync::subscriber_state::setup>(
+      sync::subscriber_state::setup{std::move(wanted), std::move(options), sizes, random_id(),
+                                    board, homes, std::move(quantised)});
   SHARDWIRE_TRY(actor, host.spawn({sync::actor_name({{}, setup->id})},
                                   [setup, sources = std::move(sources)](service_actor& self) {
                                     auto made = std::make_unique<sync::subscribing>(

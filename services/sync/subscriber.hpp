@@ -6,6 +6,7 @@
 #include "shardwire/base/async/future.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"
 #include "shardwire/tensor/core/weights.hpp"
+#include "shardwire/tensor/plan/quantised_targets.hpp"
 #include "shardwire/transport/device/gpu.hpp"
 #include "shardwire/transport/engine/counters.hpp"
 
@@ -48,20 +49,28 @@ struct subscriber_options {
   std::optional<subscriber_group> group;
   /// It comes first, so `ignore` has the new names.
   renamer rename;
+  /// Has the sources quantise the tensors that fit, where the destination has the dtype of the
+  /// format's codes. Their scales fill destinations of their own. The first pattern that fits
+  /// counts.
+  std::vector<quantize_pattern> quantize;
+  /// These share a scale, in the formats that have one for a whole matrix.
+  fused_layers fused = usual_fused_layers();
 };
 
 /// What one pull or stage did.
 struct pull_report {
   transfer_report moved;     ///< Requests to pack count too.
   int64_t packed_bytes = 0;  ///< The part of `useful_bytes` that went through a ring.
-  int64_t relayed_bytes = 0; ///< The part of `wire_bytes` that other subscribers sent.
+  int64_t relayed_bytes = 0; ///< The part of `useful_bytes` that other subscribers sent.
   int64_t skipped_bytes = 0; ///< Held already, and proved by digests.
   int64_t plans = 0;         ///< How many it had to make.
   int64_t attempts = 0;      ///< More than 1 if a lease or a source was lost.
+  int64_t patched_bytes = 0; ///< Brought up to date by deltas.
+  int64_t delta_bytes = 0;   ///< The part of `useful_bytes` that those deltas took.
 
   static void fields(auto& self, auto& visit) {
     visit(self.moved, self.packed_bytes, self.relayed_bytes, self.skipped_bytes, self.plans,
-          self.attempts);
+          self.attempts, self.patched_bytes, self.delta_bytes);
   }
 };
 

@@ -23,6 +23,9 @@ struct stream_options {
   shardwire::device device;
   /// For agreeing on the version, and then for each batch. By default `settings::timeout`.
   std::optional<duration> timeout;
+  /// Each matrix that fits comes as its codes and its scales, by the names that `parts` then uses.
+  std::vector<quantize_pattern> quantize;
+  fused_layers fused = usual_fused_layers(); ///< As a subscriber's.
 };
 
 struct streamed_tensor {

@@ -206,6 +206,8 @@ expected<void> checkpoint_tensor::read(const box& region, const view& target) co
   if (!region.fits(shape))
     return fail_tensor(errc::invalid_argument, name, "shape {} has no box {}; read one inside it",
                        to_string(shape), to_string(region));
+  if (compute)
+    return compute(region, target);
   for (const auto& piece : pieces) {
     if (!overlap(piece.region, region))
       continue;
@@ -226,6 +228,8 @@ expected<void> checkpoint_tensor::load(const shard& held, const view& target) co
 }
 
 expected<json> checkpoint::read_config() const {
+  if (config_text)
+    return parse_config(*config_text, "config.json");
   if (config_file)
     return read_config_file(*config_file);
   if (!embedded_files.contains("config.json"))

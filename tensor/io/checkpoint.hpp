@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -22,6 +23,8 @@ struct stored_piece {
 struct checkpoint_tensor : tensor_info {
   /// They cover the tensor, and do not overlap. A tensor with no elements may have none.
   std::vector<stored_piece> pieces;
+  /// In place of pieces, for a tensor that is made from others as it is read.
+  std::function<expected<void>(const box& region, const view& target)> compute;
 
   /// Reads a box into a view of that shape.
   expected<void> read(const box& region, const view& target) const;
@@ -35,6 +38,7 @@ struct checkpoint_tensor : tensor_info {
 struct checkpoint {
   std::vector<checkpoint_tensor> tensors;           ///< Sorted by name.
   std::optional<std::filesystem::path> config_file; ///< The `config.json` beside the weights.
+  std::optional<std::string> config_text;           ///< In place of that file's.
   /// Where the tokenizer's files and the like may lie. An earlier folder goes before a later one.
   std::vector<std::filesystem::path> folders;
   /// In the order of their ranks. Empty for a model that is stored whole.

@@ -97,6 +97,8 @@ std::string from_base64(std::string_view text) {
 
 model_files read_model_files(const checkpoint& model) {
   model_files files;
+  if (model.config_text)
+    files["config.json"] = *model.config_text;
   for (const auto& folder : model.folders) {
     add_model_files(folder, "", is_read_by_transformers, files);
     for (const auto& subfolder : model_subfolders())

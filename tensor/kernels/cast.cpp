@@ -292,10 +292,11 @@ expected<void> check_cast(dtype from, dtype to) {
   if (from == to || (is_castable(from) && is_castable(to)))
     return {};
   if (traits_of(from).floating && traits_of(to).floating)
-    return fail(errc::plan,
-                "a cast from {} to {} needs scales; quantise on one side, and move the result and "
-                "its scales as they are",
-                to_string(from), to_string(to));
+    return fail(
+        errc::plan,
+        "a cast from {} to {} needs scales; name a format in the subscriber's `quantize`, or "
+        "move quantised tensors and their scales as they are",
+        to_string(from), to_string(to));
   return fail(errc::plan,
               "the source is {} and the destination {}, and only floating tensors are cast; give "
               "both one dtype",

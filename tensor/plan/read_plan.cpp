@@ -194,15 +194,9 @@ private:
   }
 
   uint32_t add_form(uint32_t source, geometry from, geometry to, dims first) {
-    auto why = pack_reason::none;
-    if (from.type != to.type) {
-      why = pack_reason::cast;
-    } else if (source < options_.shortest_direct_runs.size()) {
-      auto pattern = copy_pattern::between(from, to);
-      if (pattern.runs() > 1 && pattern.run < options_.shortest_direct_runs[source])
-        why = pack_reason::short_rows;
-    }
-    result_.forms.push_back({std::move(from), std::move(to), why, std::move(first)});
+    const auto& shortest = options_.shortest_direct_runs;
+    result_.forms.push_back(make_read_form(std::move(from), std::move(to), std::move(first),
+                                           source < shortest.size() ? shortest[source] : 0));
     return result_.forms.size() - 1;
   }
 
@@ -253,6 +247,18 @@ private:
 };
 
 } // namespace
+
+read_form make_read_form(geometry from, geometry to, dims first, int64_t shortest_direct_run) {
+  auto why = pack_reason::none;
+  if (from.type != to.type) {
+    why = pack_reason::cast;
+  } else if (shortest_direct_run > 0) {
+    auto pattern = copy_pattern::between(from, to);
+    if (pattern.runs() > 1 && pattern.run < shortest_direct_run)
+      why = pack_reason::short_rows;
+  }
+  return {std::move(from), std::move(to), why, std::move(first)};
+}
 
 geometry_pair read_plan::memory_of(const planned_read& read, const catalog& source,
                                    const catalog& wanted) const {

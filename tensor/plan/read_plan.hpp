@@ -16,6 +16,9 @@ struct read_form {
   dims first; ///< Where it begins in the whole tensor. A merged read need not be a box there.
 };
 
+/// Rows of fewer bytes than `shortest_direct_run` are to be packed.
+read_form make_read_form(geometry from, geometry to, dims first, int64_t shortest_direct_run);
+
 struct planned_read {
   uint32_t source_entry = 0;
   uint32_t target_entry = 0;

@@ -1,7 +1,7 @@
 // Weight sync with tensors on GPUs.
 
 #include "cuda/fixture.hpp"
-#include "services/sync/start_node.hpp"
+#include "services/sync/transform_scenarios.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "support/overflows.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
@@ -61,6 +61,18 @@ INSTANTIATE_TEST_SUITE_P(all, gpu_sync,
                                            sync_case{"peermem", "verbs", "no_dma_buf,peermem"},
                                            sync_case{"verbs_staged", "verbs", "no_dma_buf"}),
                          ::testing::PrintToStringParamName());
+
+view on_gpu(dtype type, const dims& shape) {
+  return allocate(memory_kind::gpu, type, shape);
+}
+
+TEST_P(gpu_sync, quantising_at_the_shards_gives_the_bits_of_the_whole_tensor) {
+  quantise_across_cuts(trainer, generator, on_gpu);
+}
+
+TEST_P(gpu_sync, deltas_follow_a_cast_and_another_sharding) {
+  send_deltas(trainer, generator, on_gpu);
+}
 
 TEST_P(gpu_sync, versions_arrive_cast_transposed_and_across_kinds_of_memory) {
   using enum memory_kind;

@@ -80,6 +80,11 @@ future<void> run_digests(std::span<const digest_part>, std::span<const size_t>, 
   return future<void>::of(absent());
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+future<void> run_quantising(context, std::vector<quantise_arguments>) {
+  return future<void>::of(absent());
+}
+
 future<uint64_t> run_atomic(context, std::byte*, std::optional<uint64_t>, uint64_t) {
   return future<uint64_t>::of(absent());
 }

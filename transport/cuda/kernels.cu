@@ -1,10 +1,15 @@
 #include "shardwire/transport/cuda/digest_kernel.hpp"
 #include "shardwire/transport/cuda/kernels.hpp"
+#include "shardwire/transport/cuda/quantise_kernel.hpp"
 
 using namespace shardwire::cuda;
 
 extern "C" __global__ void shardwire_copy(const __grid_constant__ copy_arguments job) {
   copy_units(job, int64_t{blockIdx.x} * blockDim.x + threadIdx.x, int64_t{gridDim.x} * blockDim.x);
+}
+
+extern "C" __global__ void shardwire_quantise(const __grid_constant__ quantise_arguments job) {
+  quantise_units(job, int64_t{blockIdx.x} * blockDim.x + threadIdx.x, int64_t{gridDim.x} * blockDim.x);
 }
 
 extern "C" __global__ void shardwire_atomic(const atomic_arguments job) {

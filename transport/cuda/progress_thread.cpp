@@ -81,7 +81,8 @@ expected<kernel_set> load_kernels(context home) {
   SHARDWIRE_CHECK(check(api().cuModuleLoadData(&module, kernel_text), "load its kernels"));
   for (auto [kernel, name] : {std::pair{&made.copy, "shardwire_copy"},
                               {&made.atomic, "shardwire_atomic"},
-                              {&made.digest, "shardwire_digest"}})
+                              {&made.digest, "shardwire_digest"},
+                              {&made.quantise, "shardwire_quantise"}})
     SHARDWIRE_CHECK(check(api().cuModuleGetFunction(kernel, module, name), "load a kernel"));
   return made;
 }

@@ -54,6 +54,7 @@ struct kernel_set {
   CUfunction copy = nullptr;
   CUfunction atomic = nullptr;
   CUfunction digest = nullptr;
+  CUfunction quantise = nullptr;
   pinned_memory mailbox; ///< Where an atomic leaves its result.
   pinned_memory digest_table;
   std::shared_ptr<overflow_words> overflows;

@@ -9,14 +9,17 @@
 
 namespace shardwire::cuda {
 
-inline number_format format_of(dtype type) {
-  switch (type) {
-    case dtype::f16: return number_format::f16;
-    case dtype::bf16: return number_format::bf16;
-    case dtype::f32: return number_format::f32;
-    case dtype::f64: return number_format::f64;
-    default: return number_format::bits;
-  }
+inline constexpr int64_t block_threads = 256;
+
+/// The grid of a kernel whose threads each take every so many units.
+inline int64_t blocks_for(int64_t units) {
+  constexpr int64_t most_blocks = 4096;
+  return std::min((units + block_threads - 1) / block_threads, most_blocks);
+}
+
+inline future<kernel_set> kernels_in(context home) {
+  auto own = context_state::of(home);
+  return own ? (*own)->kernels() : future<kernel_set>::of(unexpected{own.error()});
 }
 
 /// Queues work on a lane of the current context, and marks its end.

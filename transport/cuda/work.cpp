@@ -16,9 +16,6 @@ constexpr int64_t batch_bytes = 256 << 20;
 constexpr int64_t batch_requests = 32;
 constexpr size_t batches_in_flight = 3;
 
-constexpr int64_t block_threads = 256;
-constexpr int64_t most_blocks = 4096;
-
 static_assert(copy_arguments::most_loops == max_dimensions);
 
 copy_arguments arguments_of(const device_copy& copy) {
@@ -46,11 +43,6 @@ copy_arguments arguments_of(const device_copy& copy) {
 
 bool needs_kernel(const device_copy& copy) {
   return !copy.pattern.loops.empty() || copy.from != copy.to;
-}
-
-future<kernel_set> kernels_in(context home) {
-  auto shop = context_state::of(home);
-  return shop ? (*shop)->kernels() : future<kernel_set>::of(unexpected{shop.error()});
 }
 
 /// Queues a list of copies in batches, a few at a time. Its steps run on the progress thread.
@@ -152,14 +144,13 @@ private:
     if (auto skipped = job.first * job.target_size; !needs_kernel(copy))
       return check(api().cuMemcpyAsync(job.target + skipped, job.source + skipped, bytes, stream),
                    "copy");
-    auto blocks = std::min((job.count + block_threads - 1) / block_threads, most_blocks);
     SHARDWIRE_TRY(loaded, kernels_.at(copy.home).get());
     if (copy.from != copy.to) {
       const auto& word = into.overflows.emplace_back(&copy, loaded.overflows->take()).second;
       job.overflow = loaded.overflows->on_device(word.get());
       job.overflow_threshold = overflow_threshold(copy.to);
     }
-    return launch(loaded.copy, stream, blocks, block_threads, &job);
+    return launch(loaded.copy, stream, blocks_for(job.count), block_threads, &job);
   }
 
   std::vector<device_copy> copies_;

@@ -8,9 +8,20 @@
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
+#include "shardwire/transport/cuda/quantise_kernel.hpp"
 #include "shardwire/transport/device/gpu.hpp"
 
 namespace shardwire::cuda {
+
+inline number_format format_of(dtype type) {
+  switch (type) {
+    case dtype::f16: return number_format::f16;
+    case dtype::bf16: return number_format::bf16;
+    case dtype::f32: return number_format::f32;
+    case dtype::f64: return number_format::f64;
+    default: return number_format::bits;
+  }
+}
 
 /// A strided copy or cast between addresses that one context can reach.
 struct device_copy {
@@ -43,6 +54,9 @@ future<void> run_copies(std::vector<device_copy> copies, lane where, copy_watche
 /// `sums` must outlive the work. A cancel ends it after the launch that is queued.
 future<void> run_digests(std::span<const digest_part> parts, std::span<const size_t> chosen,
                          uint64_t seed, std::span<digest> sums);
+
+/// Launches the steps in order. A cancel does not end it.
+future<void> run_quantising(context home, std::vector<quantise_arguments> steps);
 
 /// Adds `operand`, or swaps it in where the word equals `compare`. Gives the old value.
 future<uint64_t> run_atomic(context home, std::byte* word, std::optional<uint64_t> compare,

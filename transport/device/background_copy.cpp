@@ -4,6 +4,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
 #include "shardwire/transport/cuda/work.hpp"
+#include "shardwire/transport/device/background_work.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/transport/staging/chunks.hpp"
 
@@ -11,63 +12,24 @@ namespace shardwire {
 namespace {
 
 constexpr int64_t block_bytes = 1 << 20;
-constexpr int64_t bytes_per_turn = 8 * block_bytes;
-
-struct job : std::enable_shared_from_this<job> {
-  explicit job(worker_pool& pool) : workers(pool) {}
-
-  void queue_turn() {
-    workers.post([self = shared_from_this()] { self->take_turn(); });
-  }
-
-  /// Goes to the back of the queue now and then, so that transfers are not starved.
-  void take_turn() {
-    for (int64_t bytes = 0; bytes < bytes_per_turn;) {
-      auto index = next++;
-      if (index >= blocks.size() || has_failed)
-        return leave();
-      const auto& [from, to, tensor] = blocks[index];
-      if (auto overflow = convert_unchecked(from, to, stores);
-          overflow && !has_failed.exchange(true))
-        outcome = unexpected{overflow_error(overflow.value, to.geometry.type, tensor)};
-      bytes += to.geometry.bytes();
-    }
-    queue_turn();
-  }
-
-  void leave() {
-    if (--running > 0)
-      return;
-    blocks.clear(); // Before the result, so that the caller finds its memory released.
-    done.set(outcome);
-  }
-
-  worker_pool& workers;
-  std::vector<conversion> blocks;
-  store_kind stores = store_kind::cached;
-  std::atomic<size_t> next = 0;
-  std::atomic<int64_t> running = 0;
-  std::atomic<bool> has_failed = false;
-  expected<void> outcome;
-  promise<void> done;
-};
 
 future<void> convert_on_host(worker_pool& workers, std::vector<conversion> work) {
-  auto shared = std::make_shared<job>(workers);
+  std::vector<conversion> blocks;
   int64_t bytes = 0;
   for (const auto& [from, to, tensor] : std::exchange(work, {})) {
     bytes += to.geometry.bytes();
     for (auto& block : cut_into_blocks(from.geometry, to.geometry, block_bytes))
-      shared->blocks.push_back(
-          {from.with(std::move(block.from)), to.with(std::move(block.to)), tensor});
+      blocks.push_back({from.with(std::move(block.from)), to.with(std::move(block.to)), tensor});
   }
-  shared->stores = stores_for(bytes);
-  shared->done.on_cancel([](const error&) {});
-  auto threads = std::clamp<int64_t>(bytes / block_bytes, 1, shared->workers.size());
-  shared->running = threads;
-  for (int64_t i = 0; i < threads; ++i)
-    shared->queue_turn();
-  return shared->done.get_future();
+  auto count = blocks.size();
+  auto step = [all = std::move(blocks),
+               stores = stores_for(bytes)](size_t index) -> expected<int64_t> {
+    const auto& [from, to, tensor] = all[index];
+    if (auto overflow = convert_unchecked(from, to, stores))
+      return unexpected{overflow_error(overflow.value, to.geometry.type, tensor)};
+    return to.geometry.bytes();
+  };
+  return for_each_in_background(workers, count, bytes, std::move(step));
 }
 
 /// A conversion between the host and a GPU, or between two CUDA contexts.

@@ -84,7 +84,8 @@ future<void> execute_direct(execution& run, const batch& reads) {
 }
 
 future<void> execute_chunks(execution& run, const std::vector<chunk>& chunks, program_owner owner) {
-  return in_parallel(chunks.size(), ring_slots,
+  auto slots = owner.slots;
+  return in_parallel(chunks.size(), slots,
                      [&run, &chunks, owner = std::move(owner)](size_t index, size_t slot) {
                        return execute_chunk(run, chunks[index], owner, slot);
                      });

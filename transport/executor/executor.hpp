@@ -29,6 +29,7 @@ struct program_owner {
   /// Has the owner fill that slot of its ring, and gives the slot's bytes. The slot's last chunk
   /// has been read by then. Only a program that packs needs it.
   std::function<future<handle>(const chunk&, uint32_t slot)> pack;
+  uint32_t slots = ring_slots; ///< How many of the ring's the program may use.
 };
 
 /// Fills a program's targets. Both references must outlive it.

@@ -64,8 +64,12 @@ future<void> agreement::reach(last_pull_sources& last) {
   while (true) {
     SHARDWIRE_CO_TRY(has_agreed, advance(last));
     on_change();
-    if (has_agreed)
+    if (has_agreed) {
+      is_leased_everywhere_ = std::ranges::all_of(requests_, [](const auto& one) {
+        return one.held->granted && one.held->granted->is_leased;
+      });
       co_return {};
+    }
     SHARDWIRE_CO_CHECK(check_alive());
     ungranted_ =
         std::ranges::count_if(requests_, [](const auto& one) { return !one.held->granted; });

@@ -45,6 +45,11 @@ public:
 
   /// For each share. It is empty once released, and not granted if the version is held and gone.
   lease* lease_of(size_t share) const { return requests_[share].held.get(); }
+  bool is_leased_everywhere() const { return is_leased_everywhere_; }
+  /// Quantised tensors depend on other sources too.
+  bool can_read(size_t share) const {
+    return plan_->quantising ? is_leased_everywhere_ : lease_of(share)->granted.has_value();
+  }
   void release(size_t share) { requests_[share].held.reset(); }
 
 private:
@@ -74,6 +79,7 @@ private:
   std::vector<open_request> requests_;
   std::optional<int64_t> target_; ///< Once set, it only rises.
   std::optional<error> setback_;
+  bool is_leased_everywhere_ = false; ///< When all agreed.
   ticker renewals_;
 };
 

@@ -1,8 +1,9 @@
 #include "shardwire/services/sync/reader/attempt.hpp"
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/services/sync/reader/relay_search.hpp"
+#include "shardwire/services/sync/reader/quantising.hpp"
 #include "shardwire/services/sync/reader/replica_check.hpp"
+#include "shardwire/services/sync/reader/swarm_fetch.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -38,12 +39,15 @@ attempt::attempt(subscriber_state& own, fetch_state& fetch, destination& area,
 
 future<subscriber_state::staged_content> attempt::run() {
   SHARDWIRE_CO_CHECK(leases_.reach(own_.last_combined));
+  if (leases_.is_leased_everywhere())
+    SHARDWIRE_CO_CHECK(quantise_at_sources(leases_));
   if (!has_same_version())
     SHARDWIRE_CO_CHECK(compare_replicas(own_.wanted.contents, leases_));
   SHARDWIRE_CO_CHECK(choose_what_to_read());
   if (!was_held_) {
     SHARDWIRE_AWAIT(written, overwrite());
-    written ? start_relaying() : own_.relay.expect({});
+    if (!written)
+      own_.relay.withdraw_all();
     SHARDWIRE_CO_CHECK(written);
   }
   subscriber_state::staged_content filled{{plan_, leases_.version(), std::move(proved_)}};
@@ -52,6 +56,10 @@ future<subscriber_state::staged_content> attempt::run() {
     filled.hook_effects = fetch_.base.hook_effects;
   else
     filled.fetched = needed_;
+  if (!was_held_ && fetch_.is_staging) {
+    filled.copies = copies_to_commit();
+    filled.patches = std::move(deltas_.patches);
+  }
   co_return filled;
 }
 
@@ -82,7 +90,7 @@ future<void> attempt::choose_what_to_read() {
   for (size_t i = 0; i < plan_->shares.size(); ++i)
     if (!plan_->shares[i].reads_any(needed_))
       leases_.release(i);
-    else if (!leases_.lease_of(i)->granted)
+    else if (!leases_.can_read(i))
       co_return unexpected{mismatch_of(
           names_of_buffers(own_.wanted.contents, needed_),
           fmt::format("it has changed since version {} was pulled, and the sources no longer offer "
@@ -120,67 +128,105 @@ future<void> attempt::prove_or_mark(const buffer_set& memory, proof_terms terms,
 }
 
 future<void> attempt::overwrite() {
-  if (own_.relay.is_lending()) {
-    // Only briefly, since the trainers are waiting too. Its readers can go on there.
-    auto grace = std::min<duration>(lease_term() / 8, std::chrono::seconds{1});
-    SHARDWIRE_AWAIT(retracted, with_deadline(own_.relay.retract(), grace, overdue));
-    if (!retracted)
-      SHARDWIRE_CO_CHECK(unless_cancelled());
-    own_.relay.withdraw_all();
+  SHARDWIRE_CO_TRY(found, fetch_deltas(own_, fetch_.run, leases_, needed_));
+  deltas_ = std::move(found);
+  auto& report = fetch_.report;
+  report.patched_bytes = report.delta_bytes = 0;
+  for (const auto& one : deltas_.patches) {
+    report.patched_bytes += one.target.memory.geometry.bytes();
+    report.delta_bytes += one.delta.geometry.bytes();
   }
+  SHARDWIRE_CO_CHECK(stop_relaying());
   if (!fetch_.is_staging) {
     own_.hold({});
     fetch_.touched = needed_;
+    SHARDWIRE_CO_CHECK(
+        patch_in_background(own_.self.transfers(), deltas_.patches, base_check::done_already));
   }
+  SHARDWIRE_CO_CHECK(read_pieces(deltas_.rest));
   auto missing = needed_;
-  if (own_.options.relay && plan_->meeting_point)
-    SHARDWIRE_CO_CHECK(take_from_relays(missing));
-  SHARDWIRE_CO_CHECK(read_from_publishers(missing));
+  for (size_t i = 0; i < missing.size(); ++i)
+    missing[i] = missing[i] && !deltas_.patched[i];
+  SHARDWIRE_CO_CHECK(own_.options.relay && plan_->meeting_point
+                         ? read_in_swarm(std::move(missing))
+                         : read_from_publishers(std::move(missing)));
   co_return {};
 }
 
-future<void> attempt::take_from_relays(buffer_mask& missing) {
-  if (will_serve())
-    own_.relay.expect(std::pair{leases_.version(), plan_->lineage});
-  SHARDWIRE_CO_CHECK(
-      read_from_relays({own_, *plan_, fetch_.run, fetch_.progress, area_.memory(),
-                        leases_.version(), will_serve(), fetch_.report.relayed_bytes},
-                       missing));
-  auto relayed = needed_;
-  for (size_t i = 0; i < relayed.size(); ++i)
-    relayed[i] = relayed[i] && !missing[i];
-  SHARDWIRE_CO_CHECK(prove_or_mark(area_.memory(), {std::move(relayed)}, missing));
+future<void> attempt::stop_relaying() {
+  if (!own_.relay.is_lending())
+    co_return {};
+  // Only briefly, since the trainers are waiting too. Its readers can go on elsewhere.
+  auto grace = std::min<duration>(lease_term() / 8, std::chrono::seconds{1});
+  SHARDWIRE_AWAIT(retracted, with_deadline(own_.relay.retract(), grace, overdue));
+  own_.relay.withdraw_all();
+  SHARDWIRE_CO_CHECK(unless_cancelled());
   co_return {};
 }
 
-future<void> attempt::read_from_publishers(const buffer_mask& missing) {
-  ticker stall_check{lease_term() / 8, [this, begun = now()] {
-                       if (now() - std::max(begun, fetch_.progress.last_move()) > lease_term() / 2)
-                         own_.relay.expect({}); // Those who wait here may have healthier sources.
-                     }};
+future<void> attempt::read_pieces(std::vector<piece> pieces) {
+  std::map<size_t, std::vector<box_read>> by_share;
+  for (auto& one : pieces)
+    by_share[one.share].push_back(std::move(one.read));
+  std::list<source_plan> parts;
   std::vector<future<void>> reads;
-  for (size_t i = 0; i < plan_->shares.size(); ++i)
-    if (plan_->shares[i].reads_any(missing))
-      reads.push_back(
-          read_leased(fetch_.run, plan_->shares[i], *leases_.lease_of(i), area_.memory(), missing));
-    else
-      leases_.release(i);
+  for (const auto& [share, boxes] : by_share) {
+    auto& held = *leases_.lease_of(share);
+    auto& part = parts.emplace_back(plan_->shares[share].of_boxes(boxes));
+    reads.push_back(read_all(fetch_.run, part, held, held.granted->memory_id, area_.memory()));
+  }
   auto all = all_or_cancel(reads);
   co_return co_await all;
 }
 
-bool attempt::will_serve() const {
-  return own_.options.relay && plan_->meeting_point && area_.exposed() &&
-         std::find(own_.hooked.begin(), own_.hooked.end(), false) != own_.hooked.end();
+future<void> attempt::read_in_swarm(buffer_mask missing) {
+  if (!plan_->stripes) {
+    SHARDWIRE_CO_TRY(made, stripe_plan::of(*plan_, own_.wanted.contents));
+    plan_->stripes = std::make_shared<stripe_plan>(std::move(made));
+  }
+  static_cast<void>(plan_->meeting_point->reach()); // It need not be a source that is read.
+  swarm_fetch swarm{own_, fetch_.run, leases_, area_.memory(), missing};
+  SHARDWIRE_AWAIT(is_filled, swarm.run(start_relaying()));
+  fetch_.report.relayed_bytes = swarm.relayed_bytes;
+  SHARDWIRE_CO_CHECK(is_filled);
+  SHARDWIRE_CO_CHECK(read_from_publishers(*is_filled ? buffer_mask(missing.size()) : missing));
+  swarm.announce();
+  co_return {};
 }
 
-void attempt::start_relaying() {
-  if (!will_serve())
-    return;
+future<void> attempt::read_from_publishers(buffer_mask missing) {
+  std::vector<future<void>> reads;
+  for (size_t i = 0; i < plan_->shares.size(); ++i)
+    if (auto* held = leases_.lease_of(i))
+      reads.push_back(read_leased(fetch_.run, plan_->shares[i], *held, area_.memory(), missing));
+  auto all = all_or_cancel(reads);
+  co_return co_await all;
+}
+
+std::vector<conversion> attempt::copies_to_commit() const {
+  const auto& staged = area_.memory();
+  const auto& live = own_.live.memory();
+  std::vector<conversion> copies;
+  for (size_t i = 0; i < needed_.size(); ++i)
+    if (needed_[i] && !deltas_.patched[i])
+      copies.push_back({staged.views[i], live.views[i]});
+  for (const auto& one : deltas_.rest)
+    copies.push_back({own_part(own_.wanted.contents, staged, one).memory,
+                      own_part(own_.wanted.contents, live, one).memory});
+  return copies;
+}
+
+std::optional<relay_address> attempt::start_relaying() {
   auto withheld = own_.hooked;
   for (size_t i = 0; fetch_.is_staging && i < withheld.size(); ++i)
-    withheld[i] = withheld[i] || !needed_[i];
-  own_.relay.publish({leases_.version(), area_.exposed(), {}, std::move(withheld), plan_->lineage});
+    withheld[i] = withheld[i] || !needed_[i] || deltas_.patched[i];
+  auto memory = area_.exposed();
+  if (!memory || std::ranges::count(withheld, false) == 0)
+    return std::nullopt;
+  relay_address own{own_.own_relay, memory->id, any(withheld)};
+  own_.relay.publish(
+      {leases_.version(), std::move(memory), {}, std::move(withheld), plan_->stripes->swarm});
+  return own;
 }
 
 } // namespace shardwire::sync

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/services/sync/reader/delta_fetch.hpp"
 #include "shardwire/services/sync/reader/subscriber_state.hpp"
 
 namespace shardwire::sync {
@@ -33,16 +34,21 @@ public:
 private:
   future<void> choose_what_to_read();
   future<void> overwrite();
-  future<void> take_from_relays(buffer_mask& missing);
-  future<void> read_from_publishers(const buffer_mask& missing);
+  future<void> stop_relaying();
+  future<void> read_pieces(std::vector<piece> pieces);
+  future<void> read_in_swarm(buffer_mask missing);
+  /// Also confirms every lease that is left.
+  future<void> read_from_publishers(buffer_mask missing);
+  /// What a commit copies from the staged memory.
+  std::vector<conversion> copies_to_commit() const;
 
   /// Sets the buffers that differ in `to_read`.
   future<void> prove_or_mark(const buffer_set& memory, proof_terms terms, buffer_mask& to_read);
 
   bool has_same_version() const;
   buffer_mask kept_buffers() const;
-  void start_relaying();
-  bool will_serve() const;
+  /// Offers the memory to the swarm, unless it has nothing to serve.
+  std::optional<relay_address> start_relaying();
   duration lease_term() const { return plan_->shares.front().from()->about().lease_term; }
 
   subscriber_state& own_;
@@ -51,6 +57,7 @@ private:
   std::shared_ptr<sync_plan> plan_;
   agreement leases_;
   buffer_mask needed_;
+  fetched_deltas deltas_;
   bool was_held_ = false;
   entry_digests proved_;
 };

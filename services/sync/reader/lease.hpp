@@ -5,7 +5,7 @@
 namespace shardwire::sync {
 
 /// One request to a source for a version, and what has come of it. It is released when this is
-/// destroyed. A group's meeting and a question about relays take a ticket in the same way.
+/// destroyed. A group's meeting and a fetch in a swarm take a ticket in the same way.
 class lease {
 public:
   /// `changed` runs whenever one of the public members has. It must not destroy any lease.
@@ -26,6 +26,7 @@ public:
     if (failure)
       return failed_future<typename Request::reply>(*failure);
     asked.ticket = id_;
+    needs_release_ = needs_release_ || std::is_same_v<Request, join>;
     auto answer = guard(to_->client_->request(std::move(asked)));
     answer.on_done([this](const auto& said) { // The destructor cancels it, so `this` lives.
       if (said)

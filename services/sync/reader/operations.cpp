@@ -3,6 +3,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/agreement.hpp"
 #include "shardwire/services/sync/reader/hook_run.hpp"
+#include "shardwire/services/sync/reader/quantising.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
 
 namespace shardwire::sync {
@@ -31,11 +32,9 @@ future<void> apply(subscriber_state& own, subscriber_state::staged_content& stag
   if (!staged.fetched)
     co_return {};
   own.hold({});
-  std::vector<conversion> work;
-  for (size_t i = 0; i < staged.fetched->size(); ++i)
-    if ((*staged.fetched)[i])
-      work.push_back({own.shadow->memory().views[i], own.live.memory().views[i]});
-  SHARDWIRE_CO_CHECK(convert_in_background(own.self.transfers(), std::move(work)));
+  auto& transfers = own.self.transfers();
+  SHARDWIRE_CO_CHECK(patch_in_background(transfers, staged.patches, base_check::before_each));
+  SHARDWIRE_CO_CHECK(convert_in_background(transfers, std::move(staged.copies)));
   SHARDWIRE_CO_CHECK(within(time_limit::of(hook_timeout), run_hook(own, staged)));
   co_return {};
 }
@@ -70,9 +69,9 @@ future<int64_t> verify(subscriber_state& own) {
                    version);
   agreement leases{plan, {.exactly = version, .held = version}};
   SHARDWIRE_CO_CHECK(leases.reach(own.last_combined));
-  bool is_offered = true;
-  for (size_t i = 0; i < plan->shares.size(); ++i)
-    is_offered = is_offered && leases.lease_of(i)->granted;
+  bool is_offered = leases.is_leased_everywhere();
+  if (is_offered)
+    SHARDWIRE_CO_CHECK(quantise_at_sources(leases));
   // Digests from an earlier proof stand in for a version that has passed.
   SHARDWIRE_CO_TRY(
       found, prove(own.self.transfers(), own.wanted.contents, own.live.memory(), leases,
@@ -111,6 +110,7 @@ future<int64_t> await_version(subscriber_state& own, int64_t lowest,
 
 future<void> invalidate(subscriber_state& own) {
   auto released = own.release_weights();
+  own.has_written = false;
   own.hold_nothing();
   SHARDWIRE_CO_CHECK(released);
   SHARDWIRE_CO_CHECK(own.relay.quiet());

@@ -1,6 +1,7 @@
 #include "shardwire/services/sync/reader/proof.hpp"
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/services/sync/reader/pieces.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -22,21 +23,6 @@ std::vector<digest_part> whole_entries(const catalog& wanted, const buffer_set& 
     parts.push_back(part_of_entry(wanted, memory, entry, {form.region, form.memory.type}));
   }
   return parts;
-}
-
-/// The planner is a pure function, so this takes each box from the source that the plan reads.
-expected<const read_plan*> boxes_of(sync_plan& plan, const catalog& wanted) {
-  if (!plan.boxes) {
-    std::vector<const catalog*> offers;
-    offers.reserve(plan.planned.offers.size());
-    for (const auto& one : plan.planned.offers)
-      offers.push_back(one.get());
-    auto options = plan.planned.options;
-    options.merges = options.compares_replicas = false;
-    SHARDWIRE_TRY(made, plan_reads(offers, wanted, options));
-    plan.boxes = std::move(made);
-  }
-  return &*plan.boxes;
 }
 
 future<void> ask_one(lease& held, int64_t version, ask_digests asked, digests& answer) {
@@ -80,8 +66,8 @@ expected<proof_requests> plan_proof(const catalog& wanted, const agreement& leas
       });
       targets.push_back(read.target_entry);
     }
-    if (const auto* held = leases.lease_of(share); !targets.empty() && !held->granted)
-      return unexpected{held->to().blame(
+    if (!targets.empty() && !leases.can_read(share))
+      return unexpected{plan.shares[share].from()->blame(
           make_failure(errc::version_gone,
                        "it no longer offers version {}, so nothing can prove that the weights "
                        "still hold it; pull a newer version",

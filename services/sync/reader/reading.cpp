@@ -7,33 +7,45 @@ namespace shardwire::sync {
 
 namespace {
 
-future<handle> have_packed(lease& held, const chunk& content, uint32_t slot) {
-  auto slot_bytes = held.to().about().slot_bytes;
-  return held.ask(pack{0, slot, content.parts})
-      .then([slot, slot_bytes](const packed& said) -> expected<handle> {
-        SHARDWIRE_TRY(ring, handle::from_bytes(said.ring));
-        return ring.block({slot * slot_bytes}, {slot_bytes});
-      });
-}
-
-future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
-                              const buffer_set& target, const buffer_mask& needed, lease_use use) {
-  auto memory = held.granted->memory_id;
+future<void> read_needed(execution& run, source_plan& part, lease& held, uint64_t memory,
+                         const buffer_set& target, const buffer_mask& needed, ring_share slots) {
   auto prepared = part.find(memory, target, needed);
   if (!prepared) {
-    SHARDWIRE_CO_TRY(given, held.ask(ask_handles{0, part.direct_buffers(needed)}));
-    SHARDWIRE_CO_TRY(built, part.build(memory, target, needed, given.encoded));
+    auto known = held.to().handles_of(memory);
+    if (auto buffers = part.unknown_buffers(needed, *known); !buffers.empty()) {
+      SHARDWIRE_CO_TRY(given, held.ask(ask_handles{0, buffers}));
+      if (given.encoded.size() != buffers.size())
+        co_return unexpected{unreadable_message()};
+      if (held.granted->memory_id != memory)
+        co_return fail(errc::version_gone, "it has moved the version to other memory; pull again");
+      for (size_t i = 0; i < buffers.size(); ++i) {
+        SHARDWIRE_CO_TRY(parsed, handle::from_bytes(given.encoded[i]));
+        known->emplace(buffers[i], std::move(parsed));
+      }
+    }
+    SHARDWIRE_CO_TRY(built, part.build(memory, target, needed, *known));
     prepared = built;
   }
   const auto& about = held.to().about();
-  SHARDWIRE_AWAIT(moved, execute(run, prepared->program,
-                                 {about.id, about.where.transport,
-                                  std::bind_front(have_packed, std::ref(held))}));
+  program_owner owner{about.id, about.where.transport, {}, slots.count};
+  owner.pack = [&held, slots](const chunk& content, uint32_t worker) {
+    return held.ask(pack{0, slots.first + worker, content.parts})
+        .then([&held, slot = slots.first + worker](const packed& said) {
+          return slot_in(said, held, slot);
+        });
+  };
+  SHARDWIRE_AWAIT(moved, execute(run, prepared->program, std::move(owner)));
   if (!moved && moved.error().code == errc::unavailable && part.casts_directly()) {
     held.to().mark_outdated(); // The next try plans for the back end that is left.
     moved.error().code = errc::peer_lost;
   }
-  SHARDWIRE_CO_CHECK(moved);
+  co_return moved;
+}
+
+future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
+                              const buffer_set& target, const buffer_mask& needed, lease_use use) {
+  if (part.reads_any(needed))
+    SHARDWIRE_CO_CHECK(read_needed(run, part, held, held.granted->memory_id, target, needed, {}));
   SHARDWIRE_CO_CHECK(use == lease_use::last ? held.ask(confirm{})
                                             : held.ask(confirm_part{0, part.source_buffers()}));
   co_return {};
@@ -41,18 +53,38 @@ future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
 
 } // namespace
 
+expected<handle> slot_in(const packed& said, const lease& held, uint32_t slot) {
+  auto slot_bytes = held.to().about().slot_bytes;
+  SHARDWIRE_TRY(ring, handle::from_bytes(said.ring));
+  return ring.block({slot * slot_bytes}, {slot_bytes});
+}
+
+future<void> blamed_on(lease& held, std::string_view doing, future<void> work) {
+  SHARDWIRE_AWAIT(done, held.guard(std::move(work)));
+  if (done)
+    co_return {};
+  if (is_overdue(done.error()) && held.granted)
+    done = fail(errc::deadline,
+                "version {} is still being {}; check that it is running, or allow more time",
+                held.granted->version, doing);
+  co_return unexpected{held.to().blame(done.error())};
+}
+
 future<void> read_leased(execution& run, source_plan& part, lease& held, const buffer_set& target,
                          const buffer_mask& needed, lease_use use) {
   if (held.failure)
+    return failed_future<void>(*held.failure);
+  return blamed_on(held, "read", read_and_confirm(run, part, held, target, needed, use));
+}
+
+future<void> read_all(execution& run, source_plan& part, lease& held, uint64_t source_memory,
+                      const buffer_set& target, ring_share slots) {
+  if (held.failure)
     co_return unexpected{*held.failure};
-  SHARDWIRE_AWAIT(done, held.guard(read_and_confirm(run, part, held, target, needed, use)));
-  if (done)
-    co_return {};
-  if (is_overdue(done.error()))
-    done = fail(errc::deadline,
-                "version {} is still being read; check that it is running, or allow more time",
-                held.granted->version);
-  co_return unexpected{held.to().blame(done.error())};
+  buffer_mask all(target.views.size(), true);
+  auto done =
+      blamed_on(held, "read", read_needed(run, part, held, source_memory, target, all, slots));
+  co_return co_await done;
 }
 
 } // namespace shardwire::sync

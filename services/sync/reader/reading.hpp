@@ -8,9 +8,27 @@ namespace shardwire::sync {
 
 enum class lease_use : uint8_t { last, goes_on };
 
+// Every reference that these take must outlive them.
+
+/// The work's result, with the lease's source named in an error. `doing` is such as "read".
+future<void> blamed_on(lease& held, std::string_view doing, future<void> work);
+
 /// Fills the needed buffers from one source, whose lease must be granted, and has the lease
-/// confirmed after the last byte. Every reference must outlive it.
+/// confirmed after the last byte.
 future<void> read_leased(execution& run, source_plan& part, lease& held, const buffer_set& target,
                          const buffer_mask& needed, lease_use use = lease_use::last);
+
+/// Which slots of the lease's ring a read may have packed.
+struct ring_share {
+  uint32_t first = 0;
+  uint32_t count = ring_slots;
+};
+
+/// Does all the reads of a plan from that memory of its source, and confirms nothing.
+future<void> read_all(execution& run, source_plan& part, lease& held, uint64_t source_memory,
+                      const buffer_set& target, ring_share slots = {});
+
+/// The bytes of one slot, in the ring that a source has answered with.
+expected<handle> slot_in(const packed& said, const lease& held, uint32_t slot);
 
 } // namespace shardwire::sync

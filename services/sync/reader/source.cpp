@@ -79,6 +79,17 @@ void source::mark_outdated() {
   changed_();
 }
 
+std::shared_ptr<source::handle_map> source::handles_of(uint64_t memory_id) {
+  constexpr size_t most_memories = 4;
+  if (auto found = std::ranges::find(handles_, memory_id, &decltype(handles_)::value_type::first);
+      found != handles_.end())
+    handles_.splice(handles_.begin(), handles_, found);
+  else
+    handles_.emplace_front(memory_id, std::make_shared<handle_map>());
+  handles_.resize(std::min(handles_.size(), most_memories));
+  return handles_.front().second;
+}
+
 error source::blame(error failure) const {
   failure.peer = to_string(handle_.owner);
   return failure;
@@ -102,6 +113,7 @@ expected<void> source::learn(moment asked, const description& said) {
   about_.mappable = said.mappable;
   about_.run = said.run;
   about_.is_in_files = said.is_in_files;
+  about_.has_deltas = said.has_deltas;
   return {};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <unordered_map>
 
 #include "shardwire/services/host/service_client.hpp"
@@ -36,6 +37,7 @@ public:
     locality where;
     run_id run;
     bool is_in_files = false;
+    bool has_deltas = false;
   };
 
   /// `changed` runs when `reach` has something new to say.
@@ -68,6 +70,11 @@ public:
   void retry();
   void mark_outdated();
 
+  using handle_map = std::unordered_map<uint32_t, shardwire::handle>;
+
+  /// The handles that it has given for that memory, by buffer. Those of the last few are kept.
+  std::shared_ptr<handle_map> handles_of(uint64_t memory_id);
+
   /// The error with this source as its peer.
   error blame(error failure) const;
 
@@ -96,6 +103,7 @@ private:
   error failure_;
   profile about_;
   source_history life_;
+  std::list<std::pair<uint64_t, std::shared_ptr<handle_map>>> handles_; ///< The last used is first.
   clock_offset clock_;
   moment described_;
   std::optional<moment> group_asked_;           ///< Until it next says anything.

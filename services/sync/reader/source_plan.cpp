@@ -8,15 +8,19 @@ namespace shardwire::sync {
 
 source_plan::source_plan(std::shared_ptr<source> from, const catalog& wanted,
                          std::shared_ptr<const read_plan> plan, size_t index,
-                         int64_t own_slot_bytes)
+                         int64_t own_slot_bytes, std::shared_ptr<const quantised_offer> quantised)
     : from_(std::move(from)),
       about_(from_->about()),
+      quantised_(std::move(quantised)),
       wanted_(&wanted),
       plan_(std::move(plan)),
       index_(index),
       slot_bytes_(std::min(own_slot_bytes, about_.slot_bytes)),
       packs_any_(!std::all_of(reads().begin(), reads().end(),
-                              [this](const auto& read) { return is_direct(read); })) {}
+                              [this](const auto& read) { return is_direct(read); })) {
+  if (quantised_)
+    about_.contents = {quantised_, &quantised_->contents};
+}
 
 source_plan source_plan::restricted_to(const catalog& wanted,
                                        std::vector<planned_read> some) const {
@@ -24,6 +28,27 @@ source_plan source_plan::restricted_to(const catalog& wanted,
   made.wanted_ = &wanted;
   made.restriction_ = std::move(some);
   made.forget_programs();
+  return made;
+}
+
+source_plan source_plan::of_boxes(std::span<const box_read> boxes) const {
+  auto plan = std::make_shared<read_plan>();
+  auto& some = plan->by_source.emplace_back();
+  auto shortest_run = shortest_direct_run(about_.where.transport, about_.mappable);
+  for (const auto& [source_entry, target_entry, region] : boxes) {
+    some.push_back({source_entry, target_entry, static_cast<uint32_t>(plan->forms.size())});
+    plan->forms.push_back(make_read_form(
+        about_.contents->forms[about_.contents->entries[source_entry].form].memory_of(region),
+        wanted_->forms[wanted_->entries[target_entry].form].memory_of(region), region.offset,
+        shortest_run));
+  }
+  auto made = *this;
+  made.plan_ = std::move(plan);
+  made.index_ = 0;
+  made.restriction_.reset();
+  made.forget_programs();
+  made.packs_any_ =
+      !std::ranges::all_of(made.reads(), [&](const auto& read) { return made.is_direct(read); });
   return made;
 }
 
@@ -35,6 +60,10 @@ bool source_plan::is_current() const {
 
 uint32_t source_plan::source_buffer(const planned_read& read) const {
   return about_.contents->entries[read.source_entry].buffer;
+}
+
+uint32_t source_plan::published_buffer(const planned_read& read) const {
+  return quantised_ ? quantised_->origin_of(source_buffer(read)) : source_buffer(read);
 }
 
 uint32_t source_plan::target_buffer(const planned_read& read) const {
@@ -58,7 +87,7 @@ bool source_plan::casts_directly() const {
 void source_plan::mark_readers_of(const buffer_mask& of_source, bool value,
                                   buffer_mask& targets) const {
   for (const auto& read : reads())
-    if (auto buffer = source_buffer(read);
+    if (auto buffer = published_buffer(read);
         (buffer < of_source.size() && of_source[buffer]) == value)
       targets[target_buffer(read)] = true;
 }
@@ -85,14 +114,15 @@ std::vector<uint32_t> source_plan::source_buffers() const {
   std::vector<uint32_t> buffers;
   buffers.reserve(reads().size());
   for (const auto& read : reads())
-    buffers.push_back(source_buffer(read));
+    buffers.push_back(published_buffer(read));
   return buffers;
 }
 
-std::vector<uint32_t> source_plan::direct_buffers(const buffer_mask& needed) const {
+std::vector<uint32_t> source_plan::unknown_buffers(const buffer_mask& needed,
+                                                   const source::handle_map& known) const {
   std::vector<uint32_t> buffers;
   for (const auto& read : reads())
-    if (needed[target_buffer(read)] && is_direct(read))
+    if (needed[target_buffer(read)] && is_direct(read) && !known.contains(source_buffer(read)))
       buffers.push_back(source_buffer(read));
   std::sort(buffers.begin(), buffers.end());
   buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());
@@ -101,15 +131,7 @@ std::vector<uint32_t> source_plan::direct_buffers(const buffer_mask& needed) con
 
 expected<std::shared_ptr<const prepared_reads>> source_plan::build(
     uint64_t source_memory, const buffer_set& target, const buffer_mask& needed,
-    const std::vector<std::string>& handles) {
-  auto buffers = direct_buffers(needed);
-  if (buffers.size() != handles.size())
-    return unexpected{unreadable_message()};
-  std::unordered_map<uint32_t, handle> remotes;
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    SHARDWIRE_TRY(parsed, handle::from_bytes(handles[i]));
-    remotes.emplace(buffers[i], std::move(parsed));
-  }
+    const source::handle_map& remotes) {
   program_builder builder{slot_bytes_};
   for (const auto& read : reads()) {
     if (!needed[target_buffer(read)])

@@ -4,6 +4,7 @@
 
 #include "shardwire/actors/buffers/buffer_set.hpp"
 #include "shardwire/services/sync/reader/source.hpp"
+#include "shardwire/tensor/plan/quantised_offer.hpp"
 #include "shardwire/tensor/plan/read_plan.hpp"
 
 namespace shardwire::sync {
@@ -16,14 +17,25 @@ struct prepared_reads {
   read_program program;
 };
 
+/// A box of a tensor that one entry of a source has and one of the reader wants.
+struct box_read {
+  uint32_t source_entry = 0;
+  uint32_t target_entry = 0;
+  box region;
+};
+
 /// One source's part of a plan. Masks are over the reader's buffers, unless they say otherwise.
 class source_plan {
 public:
   source_plan(std::shared_ptr<source> from, const catalog& wanted,
-              std::shared_ptr<const read_plan> plan, size_t index, int64_t own_slot_bytes);
+              std::shared_ptr<const read_plan> plan, size_t index, int64_t own_slot_bytes,
+              std::shared_ptr<const quantised_offer> quantised = {});
 
   /// The same plan with only some of its reads. `wanted` may number its buffers in another way.
   source_plan restricted_to(const catalog& wanted, std::vector<planned_read> some) const;
+
+  /// The plan for other reads from the same source.
+  source_plan of_boxes(std::span<const box_read> boxes) const;
 
   const std::shared_ptr<source>& from() const { return from_; }
   uint64_t catalog_id() const { return about_.catalog_id; }
@@ -52,24 +64,28 @@ public:
   /// The source's buffers that it reads, directly or not.
   std::vector<uint32_t> source_buffers() const;
 
-  /// The source's buffers whose handles `build` takes, in this order.
-  std::vector<uint32_t> direct_buffers(const buffer_mask& needed) const;
+  /// The source's buffers whose handles `build` needs, and that are not among these.
+  std::vector<uint32_t> unknown_buffers(const buffer_mask& needed,
+                                        const source::handle_map& known) const;
 
   expected<std::shared_ptr<const prepared_reads>> build(uint64_t source_memory,
                                                         const buffer_set& target,
                                                         const buffer_mask& needed,
-                                                        const std::vector<std::string>& handles);
+                                                        const source::handle_map& remotes);
 
 private:
   const std::vector<planned_read>& reads() const {
     return restriction_ ? *restriction_ : plan_->by_source[index_];
   }
   uint32_t source_buffer(const planned_read& read) const;
+  /// As the publisher counts them, and so the original of one that is quantised.
+  uint32_t published_buffer(const planned_read& read) const;
   uint32_t target_buffer(const planned_read& read) const;
   bool is_direct(const planned_read& read) const;
 
   std::shared_ptr<source> from_;
   source::profile about_;
+  std::shared_ptr<const quantised_offer> quantised_;
   const catalog* wanted_;
   std::shared_ptr<const read_plan> plan_;
   size_t index_;

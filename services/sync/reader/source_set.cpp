@@ -184,8 +184,7 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
     return nullptr;
   auto prepared =
       before_planning ? before_planning(renamed(catalogs_of(sources_))) : expected<void>{};
-  auto planned =
-      prepared.and_then([&] { return plan_for(live, renamed(catalogs_of(live)), ignore_); });
+  auto planned = prepared.and_then([&] { return plan_for(live, renamed(catalogs_of(live))); });
   if (!planned)
     return unexpected{renaming_ ? renaming_->explain(planned.error()) : planned.error()};
   auto made = std::make_shared<sync_plan>(std::move(*planned));
@@ -197,13 +196,12 @@ expected<std::shared_ptr<sync_plan>> source_set::adopt_plan(
   for (const auto& one : sources_)
     ids.push_back(one->about().id);
   std::sort(ids.begin(), ids.end());
+  made->swarm =
+      fingerprint(encode(ids, renaming_ ? renaming_->signature() : "", quantised.signature()));
   // Of tied names, `ignore` decides which is read.
-  made->lineage = fingerprint(encode(signature_, ids,
-                                     wanted_.ties.empty() ? std::vector<std::string>{} : ignore_,
-                                     renaming_ ? renaming_->signature() : ""));
-  auto weight = [&](const auto& one) {
-    return fingerprint(encode(made->lineage, one->about().id));
-  };
+  made->layout =
+      fingerprint(encode(signature_, wanted_.ties.empty() ? std::vector<std::string>{} : ignore_));
+  auto weight = [&](const auto& one) { return fingerprint(encode(made->swarm, one->about().id)); };
   if (std::any_of(made->shares.begin(), made->shares.end(), [](const source_plan& part) {
         return part.from()->about().where.kind == shardwire::reach::network;
       }))
@@ -220,13 +218,15 @@ catalog_list source_set::renamed(catalog_list offers) const {
 }
 
 expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<source>>& sources,
-                                         catalog_list named,
-                                         std::optional<std::vector<std::string>> ignore) {
+                                         catalog_list named) {
   sync_plan made{.live = sources};
   auto& [catalogs, options, reads] = made.planned;
-  options = {.reader = static_cast<uint32_t>(random_id()),
-             .ignore = std::move(ignore),
-             .compares_replicas = true};
+  options = {
+      .reader = static_cast<uint32_t>(random_id()), .ignore = ignore_, .compares_replicas = true};
+  if (!quantised.all().empty()) {
+    SHARDWIRE_TRY(planned, quantise_plan::of(quantised, named));
+    named = made.quantising.emplace(std::move(planned)).offers();
+  }
   catalogs = std::move(named);
   std::vector<const catalog*> offers;
   for (const auto& one : sources) {
@@ -240,15 +240,22 @@ expected<sync_plan> source_set::plan_for(const std::vector<std::shared_ptr<sourc
   ++plans_made_;
   SHARDWIRE_TRY(found, plan_reads(offers, wanted_, options));
   reads = std::make_shared<const read_plan>(std::move(found));
-  std::vector<bool> is_compared(sources.size());
+  std::vector<bool> is_used(sources.size(), leases_every_source);
   for (const auto& one : reads->comparisons)
     for (const auto& replica : one.replicas)
-      is_compared[replica.source] = true;
+      is_used[replica.source] = true;
+  if (made.quantising)
+    SHARDWIRE_CHECK(made.quantising->add_reads(*reads));
   for (size_t i = 0; i < sources.size(); ++i)
-    if (!reads->by_source[i].empty() || is_compared[i] || leases_every_source)
-      made.shares.emplace_back(sources[i], wanted_, reads, i, slot_bytes_);
-  if (made.shares.empty()) // A rank with only empty shards still follows the versions.
-    made.shares.emplace_back(sources.front(), wanted_, reads, 0, slot_bytes_);
+    is_used[i] = is_used[i] || !reads->by_source[i].empty() ||
+                 (made.quantising && !made.quantising->shares[i].measured_entries.empty());
+  if (std::ranges::count(is_used, true) ==
+      0) // A rank with only empty shards still follows the versions.
+    is_used.front() = true;
+  for (size_t i = 0; i < sources.size(); ++i)
+    if (is_used[i])
+      made.shares.emplace_back(sources[i], wanted_, reads, i, slot_bytes_,
+                               made.quantising ? made.quantising->shares[i].offer : nullptr);
   return made;
 }
 
@@ -257,9 +264,6 @@ void source_set::forget_programs() {
     if (auto held = one.lock())
       for (auto& part : held->shares)
         part.forget_programs();
-  for (auto& relay : relays_)
-    if (relay.part)
-      relay.part->forget_programs();
 }
 
 error source_set::delay() const {
@@ -274,36 +278,29 @@ error source_set::delay() const {
   return overdue;
 }
 
-future<std::shared_ptr<source_plan>> source_set::relay(publisher_handle target) {
-  // Replicas meet in a new order for each version, so one could come to know them all.
-  constexpr size_t most_relays = 3;
-  auto found =
-      std::ranges::find(relays_, target.id, [](auto& one) { return one.server->handle().id; });
+future<std::shared_ptr<source>> source_set::relay(publisher_handle target) {
+  // A tracker prefers relays that a reader knows, but over many versions it could meet them all.
+  constexpr size_t most_relays = 32;
+  auto found = std::ranges::find(relays_, target.id, [](auto& one) { return one->handle().id; });
   if (found == relays_.end())
-    relays_.push_front({make_source(target)});
+    relays_.push_front(make_source(target));
   else
     relays_.splice(relays_.begin(), relays_, found);
   if (relays_.size() > most_relays)
-    forget_relay(relays_.back().server->handle().id);
-  auto& known = relays_.front(); // Pulls take turns, so no other changes the list.
-  auto& server = known.server;
-  auto& part = known.part;
+    forget_relay(relays_.back()->handle().id);
+  auto server = relays_.front();
+  server->retry();
   while (true) {
     SHARDWIRE_CO_TRY(is_ready, server->reach());
     if (is_ready)
-      break;
+      co_return server;
     SHARDWIRE_CO_CHECK(changed.wait());
   }
-  if (!part) {
-    SHARDWIRE_CO_TRY(planned, plan_for({server}, {server->about().contents}, std::nullopt));
-    part = std::make_shared<source_plan>(std::move(planned.shares.front()));
-  }
-  co_return part;
 }
 
 void source_set::forget_relay(uint64_t id) {
-  relays_.remove_if([&](const known_relay& one) {
-    const auto& [owner, own_id, name] = one.server->handle();
+  relays_.remove_if([&](const auto& one) {
+    const auto& [owner, own_id, name] = one->handle();
     auto is_there = [&, &owner = owner](const auto& other) {
       return other->handle().owner.incarnation == owner.incarnation;
     };

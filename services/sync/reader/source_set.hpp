@@ -2,10 +2,13 @@
 
 #include "shardwire/services/sync/reader/renaming.hpp"
 #include "shardwire/services/sync/reader/source_plan.hpp"
+#include "shardwire/tensor/plan/quantise_plan.hpp"
 
 namespace shardwire::sync {
 
+struct piece;
 struct replica_plan;
+struct stripe_plan;
 
 /// Which bytes a reader wants, whatever their place in its memory.
 std::string signature_of(const catalog& wanted);
@@ -29,10 +32,15 @@ struct sync_plan {
   planned_reads planned;
   /// The same reads unmerged, so that each is a box. It is made when digests are first needed.
   std::optional<read_plan> boxes;
-  std::shared_ptr<replica_plan> replicas; ///< Made by the first comparison.
-  /// Equal for readers of the same boxes, in the same dtypes, from the same lives of publishers.
-  std::string lineage;
-  /// Where such readers meet. Empty if no needed source is across a network.
+  std::shared_ptr<replica_plan> replicas;           ///< Made by the first comparison.
+  std::shared_ptr<std::vector<piece>> delta_pieces; ///< These two are made at their first use too.
+  std::shared_ptr<stripe_plan> stripes;
+  std::optional<quantise_plan> quantising; ///< Its sources are `live`.
+  /// Equal for readers that give the same names to the same bits, from the same lives of
+  /// publishers.
+  std::string swarm;
+  std::string layout; ///< Equal for those of them that want the same boxes.
+  /// The swarm's tracker. Empty if no needed source is across a network.
   std::shared_ptr<source> meeting_point;
 };
 
@@ -48,6 +56,9 @@ public:
   std::function<expected<void>(const catalog_list& offers)> before_planning;
   /// Only a lease shows that a source with nothing to read has gained tensors in this version.
   bool leases_every_source = false;
+
+  /// Set it before the first plan.
+  quantised_targets quantised;
 
   void assign(const std::vector<publisher_handle>& handles);
 
@@ -76,8 +87,8 @@ public:
   /// Plans without the sources that are silent now, if the others hold everything.
   void do_without_silent_ones();
 
-  /// The plan for reading from a relay. It keeps the connections to the last few.
-  future<std::shared_ptr<source_plan>> relay(publisher_handle target);
+  /// A relay that has been reached. It keeps the connections to those that it has used last.
+  future<std::shared_ptr<source>> relay(publisher_handle target);
   void forget_relay(uint64_t id);
 
   /// Drops every prepared read, so that none keeps the destination registered.
@@ -86,11 +97,6 @@ public:
   int64_t plans_made() const { return plans_made_; }
 
 private:
-  struct known_relay {
-    std::shared_ptr<source> server;
-    std::shared_ptr<source_plan> part;
-  };
-
   static error replaced();
   std::shared_ptr<source> make_source(const publisher_handle& target);
   void set_plan(std::shared_ptr<sync_plan> next);
@@ -104,7 +110,7 @@ private:
   expected<std::shared_ptr<sync_plan>> adopt_plan(const std::vector<std::shared_ptr<source>>& live);
   catalog_list renamed(catalog_list offers) const;
   expected<sync_plan> plan_for(const std::vector<std::shared_ptr<source>>& sources,
-                               catalog_list named, std::optional<std::vector<std::string>> ignore);
+                               catalog_list named);
 
   service_actor& self_;
   const catalog& wanted_;
@@ -119,7 +125,7 @@ private:
   std::optional<error> plan_error_;
   std::map<const source*, std::pair<moment, error>> absent_; ///< When to look again, and why.
   timer next_look_;
-  std::list<known_relay> relays_; ///< The last used comes first.
+  std::list<std::shared_ptr<source>> relays_; ///< The last used comes first.
   task_group plan_users_;
   int64_t plans_made_ = 0;
 };

@@ -6,6 +6,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/services/sync/reader/quantising.hpp"
 #include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire::sync {
@@ -47,8 +48,13 @@ streaming::streaming(service_actor& self, setup given)
       landing_(self.transfers(), given_.sizes, given_.home),
       sources_(self, layout_.wanted, {"*"}, given_.sizes.slot_bytes, given_.options.rename) {
   sources_.before_planning = [this](const catalog_list& offers) -> expected<void> {
+    sources_.quantised = {offers, given_.options.quantize, given_.options.fused};
+    auto stored = sources_.quantised.all().empty()
+                      ? offers
+                      : quantise_plan::of(sources_.quantised, offers).map(&quantise_plan::offers);
+    SHARDWIRE_CHECK(stored);
     // Several batches fit in the queue, so that one is fetched while the others are consumed.
-    SHARDWIRE_TRY(made, stream_layout::of(offers, given_.options, given_.queue->capacity() / 4));
+    SHARDWIRE_TRY(made, stream_layout::of(*stored, given_.options, given_.queue->capacity() / 4));
     layout_ = std::move(made);
     return {};
   };
@@ -97,6 +103,10 @@ future<void> streaming::agree() {
     ++report_.attempts;
     leases_.emplace(plan, agreement::terms{.exactly = given_.options.version}, &progress_);
     SHARDWIRE_AWAIT(agreed, leases_->reach(combined));
+    if (agreed) {
+      SHARDWIRE_AWAIT(quantised, quantise_at_sources(*leases_));
+      agreed = quantised;
+    }
     if (agreed) {
       SHARDWIRE_AWAIT(compared, compare_replicas(layout_.wanted, *leases_));
       agreed = compared;

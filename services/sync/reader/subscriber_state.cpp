@@ -20,6 +20,7 @@ subscriber_state::subscriber_state(service_actor& actor, setup given)
       sources(actor, wanted.contents, options.ignore, given.sizes.slot_bytes, options.rename),
       relay(actor, lease_server::role::relay, given.id, now(),
             actor.transfers().core().options.max_hold, given.sizes) {
+  sources.quantised = std::move(given.quantised);
   if (options.hook)
     hook = std::make_shared<shared_hook>(shared_hook{options.hook, wanted.buffers});
   relay.set_catalog(wanted.contents, is_all_shareable(wanted.buffers));
@@ -34,7 +35,6 @@ void subscriber_state::hold_nothing() {
   hold({});
   staged.reset();
   relay.withdraw_all();
-  relay.expect({});
 }
 
 future<void> subscriber_state::release_weights() {
@@ -44,6 +44,7 @@ future<void> subscriber_state::release_weights() {
 }
 
 void subscriber_state::note_taken(const content& taken) {
+  has_written = true;
   last_taken = {taken.plan->live_ids, taken.version};
 }
 

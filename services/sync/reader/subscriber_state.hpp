@@ -9,6 +9,8 @@
 #include "shardwire/services/sync/reader/source_set.hpp"
 #include "shardwire/services/sync/source/lease_server.hpp"
 #include "shardwire/services/sync/subscriber.hpp"
+#include "shardwire/transport/device/background_copy.hpp"
+#include "shardwire/transport/device/background_delta.hpp"
 
 namespace shardwire::sync {
 
@@ -28,6 +30,7 @@ struct subscriber_state {
     uint64_t id = 0;
     std::shared_ptr<shared_status> board;
     std::vector<device_context> homes;
+    quantised_targets quantised;
   };
 
   /// A number alone does not identify bytes, so it comes with the plan that they arrived by.
@@ -48,6 +51,9 @@ struct subscriber_state {
   struct staged_content : content {
     /// The rest is as in the live weights. Empty if those have that version already.
     std::optional<buffer_mask> fetched;
+    /// How a commit applies them: what came whole is copied, and the rest is patched.
+    std::vector<conversion> copies;
+    std::vector<patch> patches;
   };
 
   subscriber_state(service_actor& actor, setup given);
@@ -82,6 +88,7 @@ struct subscriber_state {
   last_pull_sources last_combined;
   last_pull_sources last_taken; ///< It outlasts the version, which a failed pull gives up.
   content held;
+  bool has_written = false; ///< Whether the weights may be those of some version.
   int64_t failed_pulls = 0;
   std::optional<staged_content> staged;
   std::shared_ptr<const shared_hook> hook; ///< Null if there is none.

@@ -5,12 +5,14 @@
 
 namespace shardwire::sync {
 
-expected<void> digest_server::check(const ask_digests& asked) const {
+expected<void> digest_server::check(const std::vector<digest_form>& forms,
+                                    const std::vector<digest_item>& items) const {
   auto fits = [&](const digest_item& item) {
-    if (item.entry >= contents_->entries.size() || item.form >= asked.forms.size())
+    if (item.entry >= contents_->entries.size() || item.form >= forms.size() ||
+        memory_->views[contents_->entries[item.entry].buffer].base == nullptr)
       return false;
     const auto& held = contents_->forms[contents_->entries[item.entry].form];
-    const auto& [region, type, samples] = asked.forms[item.form];
+    const auto& [region, type, samples] = forms[item.form];
     if (!region.fits(held.global_shape) || samples < 0 || !check_cast(held.memory.type, type))
       return false;
     for (size_t i = 0; i < region.offset.size(); ++i)
@@ -19,14 +21,14 @@ expected<void> digest_server::check(const ask_digests& asked) const {
         return false;
     return true;
   };
-  if (!std::all_of(asked.items.begin(), asked.items.end(), fits))
+  if (!std::ranges::all_of(items, fits))
     return fail(errc::access,
                 "a request for digests reaches outside the weights; report this as a bug");
   return {};
 }
 
 future<digests> digest_server::answer(ask_digests asked) {
-  SHARDWIRE_CO_CHECK(check(asked));
+  SHARDWIRE_CO_CHECK(check(asked.forms, asked.items));
   bool is_shared = !asked.is_fresh && std::ranges::all_of(asked.forms, [](const auto& form) {
     return form.samples == 0;
   });

@@ -22,8 +22,11 @@ public:
 
   future<digests> answer(ask_digests asked);
 
+  /// Refuses items that are not boxes of the version's memory.
+  expected<void> check(const std::vector<digest_form>& forms,
+                       const std::vector<digest_item>& items) const;
+
 private:
-  expected<void> check(const ask_digests& asked) const;
   digest_future compute(const ask_digests& asked, std::span<const digest_item> items) const;
   digest_future remember(const ask_digests& asked);
 

@@ -33,6 +33,7 @@ lease_server::lease_server(service_actor& self, role kind, uint64_t id, moment b
       about_{id, self.transfers().self(), {.born = on_wire(born)}},
       leases_(max_hold),
       packer_(self.transfers(), sizes),
+      tracker_(leases_.term() / 8),
       groups_(self) {
   about_.run = std::move(run);
   about_.lease_term = leases_.term().count();
@@ -45,15 +46,20 @@ void lease_server::set_catalog(const catalog& contents, bool mappable, bool is_i
   about_.mappable = mappable;
   about_.is_in_files = is_in_files;
   contents_ = std::make_shared<catalog>(contents);
+  quantiser_cache_ = std::make_shared<quantiser_cache>();
+  delta_log_ = std::make_shared<delta_log>(self_.transfers());
   about_.names = encode(*contents.names);
   about_.entries = encode_entries(contents);
 }
 
 void lease_server::publish(offer made) {
   latest_ = made.version;
-  digest_server digests{self_.transfers(), contents_, made.memory, std::move(made.write_counts),
-                        latest_};
-  auto open = std::make_shared<open_offer>(open_offer{std::move(made), std::move(digests)});
+  auto& transfers = self_.transfers();
+  auto plain = std::make_shared<served_tensors>(transfers, contents_, made.memory,
+                                                made.write_counts, latest_);
+  quantiser quantised{transfers, quantiser_cache_, *plain, std::move(made.write_counts), latest_};
+  auto open =
+      std::make_shared<open_offer>(open_offer{std::move(made), plain, std::move(quantised)});
   auto& life = about_.life;
   if (life.first_version == no_version)
     life.first_version = latest_;
@@ -62,7 +68,6 @@ void lease_server::publish(offer made) {
     life.published.erase(life.published.begin());
   withdraw(latest_); // A relay may get the same number again, from other sources.
   offers_[latest_] = std::move(open);
-  upcoming_.reset();
   answer_waiting();
 }
 
@@ -103,11 +108,6 @@ void lease_server::withdraw_all() {
     withdraw(offers_.begin()->first);
 }
 
-void lease_server::expect(std::optional<std::pair<int64_t, std::string>> version_and_lineage) {
-  upcoming_ = std::move(version_and_lineage);
-  answer_waiting();
-}
-
 std::vector<int64_t> lease_server::offered() const {
   std::vector<int64_t> versions;
   for (const auto& [version, one] : offers_)
@@ -122,7 +122,9 @@ publisher_status lease_server::status() const {
           std::ssize(leases_.all()),
           std::ssize(waiting_),
           revoked_,
-          packer_.bytes()};
+          packer_.bytes(),
+          delta_log_->bytes(),
+          quantiser_cache_->quantised_elements};
 }
 
 future<void> lease_server::check_unchanged(open_offer& open,
@@ -203,9 +205,8 @@ future<T> lease_server::under_lease(uint64_t ticket, Start start) {
   if (!open) // The reader has been told why.
     co_return unexpected{lease_has_ended()};
   ++memory_users_;
-  auto work = start(*open);
-  if (leases_.all().contains(ticket))
-    work_[ticket].add(work);
+  auto state = states_.at(ticket);
+  auto work = state->work.add(start(*open, *state));
   review();
   auto outcome = co_await work;
   --memory_users_;
@@ -226,7 +227,7 @@ void lease_server::lose(client_id client) {
       end(ticket);
   std::erase_if(waiting_, [&](const auto& entry) { return entry.second.client == client; });
   packer_.forget(client);
-  relays_.leave(client);
+  tracker_.remove(client);
   groups_.lose(client);
   review();
 }
@@ -250,7 +251,8 @@ expected<void> lease_server::handle(client_id, renew asked) {
   return {};
 }
 
-void lease_server::handle(client_id, release asked) {
+void lease_server::handle(client_id client, release asked) {
+  tracker_.end_fetch(client, asked.ticket);
   waiting_.erase(asked.ticket);
   groups_.leave(asked.ticket);
   end(asked.ticket);
@@ -258,8 +260,9 @@ void lease_server::handle(client_id, release asked) {
 }
 
 future<void> lease_server::handle(client_id, confirm asked) {
-  SHARDWIRE_CO_CHECK(under_lease<void>(
-      asked.ticket, [this](open_offer& open) { return check_unchanged(open, std::nullopt); }));
+  SHARDWIRE_CO_CHECK(under_lease<void>(asked.ticket, [this](open_offer& open, auto&) {
+    return check_unchanged(open, std::nullopt);
+  }));
   end(asked.ticket);
   review();
   co_return {};
@@ -267,7 +270,7 @@ future<void> lease_server::handle(client_id, confirm asked) {
 
 future<void> lease_server::handle(client_id, confirm_part asked) {
   auto ticket = asked.ticket;
-  return under_lease<void>(ticket, [this, asked = std::move(asked)](open_offer& open) {
+  return under_lease<void>(ticket, [this, asked = std::move(asked)](open_offer& open, auto&) {
     auto is_unknown = [&](auto one) { return one >= open.made.memory->views.size(); };
     if (std::ranges::any_of(asked.buffers, is_unknown))
       return failed_future<void>(unreadable_message());
@@ -277,31 +280,77 @@ future<void> lease_server::handle(client_id, confirm_part asked) {
 }
 
 expected<handles> lease_server::handle(client_id, const ask_handles& asked) {
-  auto open = offer_leased_by(asked.ticket);
-  if (!open)
+  auto state = states_.find(asked.ticket);
+  if (state == states_.end())
     return unexpected{lease_has_ended()};
-  const auto& exposed = open->made.memory->exposed;
+  const auto& memory = *state->second->tensors->memory;
   handles found;
   for (auto buffer : asked.buffers) {
-    if (buffer >= exposed.size())
+    if (buffer >= memory.exposed.size() || memory.views[buffer].base == nullptr)
       return unexpected{unreadable_message()};
-    found.encoded.push_back(exposed[buffer].handle().to_bytes());
+    found.encoded.push_back(memory.exposed[buffer].handle().to_bytes());
   }
   return found;
 }
 
 future<packed> lease_server::handle(client_id client, pack asked) {
   auto ticket = asked.ticket;
-  return under_lease<packed>(ticket,
-                             [this, client, asked = std::move(asked)](open_offer& open) mutable {
-                               return packer_.fill(client, open.made.memory, std::move(asked));
-                             });
+  return under_lease<packed>(
+      ticket, [this, client, asked = std::move(asked)](auto&, lease_state& own) mutable {
+        return packer_.fill(client, own.tensors->memory, std::move(asked));
+      });
 }
 
 future<digests> lease_server::handle(client_id, ask_digests asked) {
   auto ticket = asked.ticket;
-  return under_lease<digests>(ticket, [asked = std::move(asked)](open_offer& open) mutable {
-    return open.digests.answer(std::move(asked));
+  return under_lease<digests>(ticket, [asked = std::move(asked)](auto&, lease_state& own) mutable {
+    return own.tensors->digests.answer(std::move(asked));
+  });
+}
+
+future<measured> lease_server::handle(client_id, measure asked) {
+  auto ticket = asked.ticket;
+  return under_lease<measured>(
+      ticket,
+      [this, asked = std::move(asked)](open_offer& open, auto&) mutable -> future<measured> {
+        SHARDWIRE_CO_TRY(found, open.quantised.answer(std::move(asked)));
+        // The reader may read nothing else here, and so never confirm.
+        SHARDWIRE_CO_CHECK(check_unchanged(open, std::nullopt));
+        co_return std::move(found);
+      });
+}
+
+future<quantised> lease_server::handle(client_id, quantise asked) {
+  auto ticket = asked.ticket;
+  return under_lease<quantised>(
+      ticket,
+      [asked = std::move(asked)](open_offer& open, lease_state& own) mutable -> future<quantised> {
+        SHARDWIRE_CO_TRY(made, open.quantised.answer(std::move(asked)));
+        own.tensors = made.tensors;
+        co_return quantised{made.memory_id};
+      });
+}
+
+future<deltas> lease_server::handle(client_id, ask_deltas asked) {
+  if (!about_.has_deltas || (!asked.held.empty() && asked.held.size() != asked.items.size()))
+    return failed_future<deltas>(unreadable_message());
+  auto ticket = asked.ticket;
+  return under_lease<deltas>(ticket,
+                             [log = delta_log_, asked = std::move(asked)](
+                                 open_offer& open, lease_state& own) -> future<deltas> {
+                               auto tensors = own.tensors;
+                               SHARDWIRE_CO_CHECK(tensors->digests.check(asked.forms, asked.items));
+                               SHARDWIRE_CO_TRY(chains,
+                                                log->answer(*tensors, open.made.version, asked));
+                               co_return own.deltas.assign(chains);
+                             });
+}
+
+future<packed> lease_server::handle(client_id client, pack_deltas asked) {
+  return under_lease<packed>(asked.ticket, [=, this](auto&, lease_state& own) {
+    auto work = own.deltas.to_pack(asked);
+    return work ? packer_.fill(client, work->first, std::move(work->second))
+                : failed_future<packed>(work.error());
   });
 }
 
@@ -311,7 +360,11 @@ void lease_server::handle(client_id client, const group_progress& said) {
 }
 
 expected<joined> lease_server::handle(client_id client, const join& asked) {
-  return joined{relays_.join(client, asked)};
+  return tracker_.add(client, asked);
+}
+
+future<stripe_order> lease_server::handle(client_id client, const ask_stripe& asked) {
+  return tracker_.ask(client, asked);
 }
 
 lease_server::open_offer* lease_server::choose(const want& asked) {
@@ -322,7 +375,7 @@ lease_server::open_offer* lease_server::choose(const want& asked) {
   if (found == offers_.end())
     return nullptr;
   auto& open = *found->second;
-  return open.made.version >= asked.version && !open.retracted && open.made.lineage == asked.lineage
+  return open.made.version >= asked.version && !open.retracted && open.made.swarm == asked.swarm
              ? &open
              : nullptr;
 }
@@ -330,8 +383,7 @@ lease_server::open_offer* lease_server::choose(const want& asked) {
 std::optional<expected<grant>> lease_server::answer(client_id client, const want& asked) {
   auto* open = choose(asked);
   if (open == nullptr) {
-    if (role_ == role::relay ? upcoming_ == std::pair{asked.version, asked.lineage}
-                             : asked.which != choice::exactly || asked.version > latest_)
+    if (role_ == role::publisher && (asked.which != choice::exactly || asked.version > latest_))
       return std::nullopt;
     return fail(errc::version_gone, "version {} has passed, and the latest is {}; choose again",
                 asked.version, latest_);
@@ -341,8 +393,10 @@ std::optional<expected<grant>> lease_server::answer(client_id client, const want
     return unexpected{*open->spoiled};
   const auto& made = open->made;
   bool is_leased = asked.leases_held || made.version != asked.held;
-  if (is_leased)
+  if (is_leased) {
     leases_.add(asked.ticket, client, made.version, now());
+    states_[asked.ticket] = std::make_shared<lease_state>(lease_state{.tensors = open->plain});
+  }
   auto& life = about_.life;
   life.now = on_wire(now());
   life.first_served = life.first_served.value_or(life.now);
@@ -377,8 +431,8 @@ lease_server::offer_ptr lease_server::offer_leased_by(uint64_t ticket) const {
 void lease_server::end(uint64_t ticket) {
   leases_.remove(ticket);
   packer_.end(ticket);
-  if (auto work = work_.extract(ticket))
-    work.mapped().cancel(lease_has_ended());
+  if (auto state = states_.extract(ticket))
+    state.mapped()->work.cancel(lease_has_ended());
 }
 
 void lease_server::revoke(uint64_t ticket, const error& reason) {

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "shardwire/services/sync/source/digest_server.hpp"
 #include "shardwire/services/sync/source/group_table.hpp"
+#include "shardwire/services/sync/source/lease_deltas.hpp"
 #include "shardwire/services/sync/source/lease_table.hpp"
 #include "shardwire/services/sync/source/packer.hpp"
-#include "shardwire/services/sync/source/relay_tree.hpp"
+#include "shardwire/services/sync/source/quantiser.hpp"
+#include "shardwire/services/sync/source/tracker.hpp"
 #include "shardwire/services/sync/source/write_check.hpp"
 
 namespace shardwire::sync {
@@ -17,7 +18,7 @@ struct offer {
   /// For each buffer, the version in which it last changed. Empty if all did in this one.
   std::vector<int64_t> changed_in;
   buffer_mask withheld;
-  std::string lineage;
+  std::string swarm;                             ///< Of a relay.
   std::vector<int64_t> write_counts;             ///< For each buffer, or empty.
   std::optional<write_check> writes;             ///< For memory that the trainer could write to.
   std::shared_ptr<const checkpoint_files> files; ///< For memory that maps them.
@@ -35,6 +36,9 @@ public:
   lease_server(service_actor& self, role kind, uint64_t id, moment born, duration max_hold,
                staging_plan sizes, run_id run = {});
 
+  /// Call it before `set_catalog`.
+  void offer_deltas() { about_.has_deltas = true; }
+
   /// Withdraws every offer.
   void set_catalog(const catalog& contents, bool mappable, bool is_in_files = false);
 
@@ -48,9 +52,6 @@ public:
   /// Ends offers and their leases now.
   void withdraw(int64_t version);
   void withdraw_all();
-
-  /// The version that a relay is about to have. Readers can wait for that one alone.
-  void expect(std::optional<std::pair<int64_t, std::string>> version_and_lineage);
 
   /// Done when nothing reads offered memory any more. That may outlast the leases.
   future<void> quiet();
@@ -66,12 +67,17 @@ public:
   expected<description> handle(client_id, describe);
   future<grant> handle(client_id client, want asked);
   expected<void> handle(client_id, renew asked);
-  void handle(client_id, release asked);
+  void handle(client_id client, release asked);
   future<void> handle(client_id, confirm asked);
   future<void> handle(client_id, confirm_part asked);
   expected<handles> handle(client_id, const ask_handles& asked);
   future<packed> handle(client_id client, pack asked);
   expected<joined> handle(client_id client, const join& asked);
+  future<stripe_order> handle(client_id client, const ask_stripe& asked);
+  future<measured> handle(client_id, measure asked);
+  future<quantised> handle(client_id, quantise asked);
+  future<deltas> handle(client_id, ask_deltas asked);
+  future<packed> handle(client_id client, pack_deltas asked);
   future<digests> handle(client_id, ask_digests asked);
   void handle(client_id client, const group_progress& said);
   void lose(client_id client);
@@ -79,7 +85,8 @@ public:
 private:
   struct open_offer {
     offer made;
-    digest_server digests;
+    std::shared_ptr<served_tensors> plain;
+    quantiser quantised;
     moment published = now();
     std::optional<moment> retracted;
     std::optional<error> spoiled; ///< Why every reader is refused, once a check has failed.
@@ -90,14 +97,20 @@ private:
 
   using offer_ptr = std::shared_ptr<open_offer>;
 
+  struct lease_state {
+    task_group work;
+    std::shared_ptr<served_tensors> tensors;
+    lease_deltas deltas;
+  };
+
   struct waiter {
     client_id client = 0;
     want asked;
     promise<grant> result;
   };
 
-  /// Runs `start(offer)` for a lease. Its failure revokes the lease, and the lease's end cancels
-  /// it.
+  /// Runs `start(offer, state)` for a lease. Its failure revokes the lease, and the lease's end
+  /// cancels it.
   template <class T, class Start>
   future<T> under_lease(uint64_t ticket, Start start);
 
@@ -123,14 +136,15 @@ private:
   description about_;
   lease_table leases_;
   packer packer_;
-  relay_tree relays_;
+  tracker tracker_;
   group_table groups_;
   std::shared_ptr<const catalog> contents_;
   std::map<int64_t, offer_ptr> offers_;
-  std::map<uint64_t, task_group> work_; ///< By ticket.
+  std::shared_ptr<quantiser_cache> quantiser_cache_;
+  std::shared_ptr<delta_log> delta_log_;
+  std::map<uint64_t, std::shared_ptr<lease_state>> states_; ///< By ticket.
   int64_t memory_users_ = 0;
   std::map<uint64_t, waiter> waiting_;
-  std::optional<std::pair<int64_t, std::string>> upcoming_;
   condition changed_;
   timer next_review_;
   int64_t latest_ = no_version;

@@ -31,6 +31,8 @@ publishing::publishing(service_actor& self, const setup& given)
       captured_(given.is_captured ? given.tensors : nullptr),
       leases_(self, lease_server::role::publisher, given.id, given.born, *given.options.max_hold,
               given.sizes, given.run) {
+  if (options_.deltas)
+    leases_.offer_deltas();
   if (given.checkpoint) {
     leases_.set_catalog(given.tensors->contents, false, true);
     leases_.publish(*given.checkpoint);

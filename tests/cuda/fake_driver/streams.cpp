@@ -7,6 +7,7 @@
 
 #include "cuda/fake_driver/state.hpp"
 #include "shardwire/transport/cuda/digest_kernel.hpp"
+#include "shardwire/transport/cuda/quantise_kernel.hpp"
 
 using namespace fake_cuda;
 namespace kernels = shardwire::cuda;
@@ -102,6 +103,28 @@ void run_copy(kernels::copy_arguments job, int64_t threads, const CUctx_st* from
     job.overflow = reinterpret_cast<uint64_t>(reach_now(job.overflow, 8, from));
   for (auto thread = threads; thread-- > 0;)
     kernels::copy_units(job, thread, threads);
+}
+
+void run_quantise(kernels::quantise_arguments job, int64_t threads, const CUctx_st* from) {
+  std::vector<shardwire::copy_loop> loops{job.matrix_loops, job.matrix_loops + job.depth};
+  loops.push_back({job.rows, job.row_stride});
+  loops.push_back({job.columns, job.column_stride});
+  int64_t low = 0;
+  int64_t high = job.from == kernels::number_format::f64   ? 8
+                 : job.from == kernels::number_format::f32 ? 4
+                                                           : 2;
+  for (const auto& loop : loops)
+    (loop.source_stride < 0 ? low : high) += loop.source_stride * (loop.count - 1);
+  job.source = reinterpret_cast<uint64_t>(reach_now(job.source + low, high - low, from) - low);
+  for (auto [address, bytes] :
+       {std::pair{&job.scratch, 4 * job.scratch_words()},
+        {&job.codes, job.matrices * job.rows * job.code_columns()},
+        {&job.block_scales, job.matrices * job.grid_rows * job.grid_columns * job.scale_size},
+        {&job.matrix_scales, 4 * job.matrices}})
+    if (*address != 0)
+      *address = reinterpret_cast<uint64_t>(reach_now(*address, bytes, from));
+  for (auto thread = threads; thread-- > 0;)
+    kernels::quantise_units(job, thread, threads);
 }
 
 void run_atomic(kernels::atomic_arguments job, const CUctx_st* from) {
@@ -278,6 +301,7 @@ CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name)
   entered call;
   // The compiler for GPUs and the one for the host must lay the argument out alike.
   std::map<std::string, size_t> sizes{{"shardwire_copy", sizeof(kernels::copy_arguments)},
+                                      {"shardwire_quantise", sizeof(kernels::quantise_arguments)},
                                       {"shardwire_atomic", sizeof(kernels::atomic_arguments)},
                                       {"shardwire_digest", sizeof(kernels::digest_arguments)}};
   auto size = sizes[name];
@@ -301,6 +325,10 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
   if (f->name == "shardwire_copy")
     enqueue(stream, [=, job = *static_cast<kernels::copy_arguments*>(*kernelParams)] {
       run_copy(job, int64_t{gridDimX} * blockDimX, f->home);
+    });
+  else if (f->name == "shardwire_quantise")
+    enqueue(stream, [=, job = *static_cast<kernels::quantise_arguments*>(*kernelParams)] {
+      run_quantise(job, int64_t{gridDimX} * blockDimX, f->home);
     });
   else if (f->name == "shardwire_digest")
     enqueue(stream, [=, job = *static_cast<kernels::digest_arguments*>(*kernelParams)] {

@@ -12,7 +12,7 @@ shardwire_test_options(sync_peer)
 shardwire_add_test_program(sync_test
   SOURCES economy_test.cpp failover_test.cpp faults_test.cpp groups_test.cpp mapping_test.cpp
     overflow_test.cpp proofs_test.cpp remap_test.cpp rules_test.cpp runs_test.cpp
-    stream_test.cpp trainer_slips_test.cpp versions_test.cpp
+    stream_test.cpp swarm_test.cpp transforms_test.cpp trainer_slips_test.cpp versions_test.cpp
   LIBRARIES fake_verbs sync_cast)
 shardwire_add_test_program(sync_stress_test SOURCES stress_test.cpp LIBRARIES sync_cast)
 shardwire_add_test_program(checkpoint_source_test SOURCES checkpoint_source_test.cpp

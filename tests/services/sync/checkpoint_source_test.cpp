@@ -152,7 +152,12 @@ TEST_P(checkpoints, read_and_pin_no_more_than_the_shard) {
 TEST_P(checkpoints, fail_a_pull_whose_file_is_changed_under_it) {
   constexpr int64_t size = 48 << 20;
   auto live = must(view::allocate(dtype::u8, {size}));
-  auto has_landed = [&](int64_t at) { return live.data<volatile uint8_t>()[at] == 0; };
+  auto landed_mebibytes = [&] { // They may land in any order.
+    int64_t count = 0;
+    for (int64_t end = size; end > 0; end -= 1 << 20)
+      count += live.data<volatile uint8_t>()[end - 1] == 0 ? 1 : 0;
+    return count;
+  };
   for (bool is_cut : {true, false}) {
     bool was_interrupted = false;
     // A pull may be over before this thread runs again.
@@ -162,12 +167,12 @@ TEST_P(checkpoints, fail_a_pull_whose_file_is_changed_under_it) {
       auto in = must(reader->make_subscriber({source.handle()}, {{"w", live}}));
       std::memset(live.data(), 1, size);
       auto pull = in.pull();
-      ASSERT_TRUE(eventually([&] { return has_landed(0); }));
+      ASSERT_TRUE(eventually([&] { return landed_mebibytes() > 0; }));
       if (is_cut)
         fs::resize_file(path, 0);
       else
         std::fstream{path, std::ios::in | std::ios::out}.seekp(size).put('x');
-      was_interrupted = !has_landed(size - 1);
+      was_interrupted = landed_mebibytes() < size >> 20;
       if (auto outcome = pull.get(); was_interrupted) {
         EXPECT_TRUE(fails_with(outcome, errc::mismatch, "model.safetensors has changed"));
         EXPECT_FALSE(in.version());

@@ -141,7 +141,8 @@ TEST_P(proofs, what_a_relay_has_spoiled_comes_from_the_trainer) {
   EXPECT_TRUE(replica.gets(replica.in.pull(), 1));
   auto report = replica.in.last_pull();
   EXPECT_EQ(report.relayed_bytes, bytes_in(replica.tensors));
-  EXPECT_EQ(report.moved.wire_bytes - report.relayed_bytes, live(1).geometry.bytes());
+  // Only the piece with that element, which is one trainer's half.
+  EXPECT_EQ(report.moved.wire_bytes - report.relayed_bytes, live(1).geometry.bytes() / 2);
 }
 
 TEST_P(proofs, a_hook_that_changes_weights_runs_again_only_after_a_repair) {

@@ -1,7 +1,6 @@
 #include "shardwire/services/sync/reader/clock_offset.hpp"
 #include "shardwire/services/sync/reader/restart_rule.hpp"
 #include "shardwire/services/sync/source/lease_table.hpp"
-#include "shardwire/services/sync/source/relay_tree.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 #include "support/expect.hpp"
 
@@ -67,21 +66,6 @@ TEST(clock_offset, a_long_wait_does_not_make_another_clock_pass_for_this_one) {
   EXPECT_LE(other.earliest(shown(start)), start);
   EXPECT_GE(other.latest(shown(start)), start);
   EXPECT_LT(other.latest(shown(start)) - other.earliest(shown(start)), 50ms);
-}
-
-TEST(relay_tree, readers_double_with_each_transfer_and_skip_a_failed_relay) {
-  relay_tree tree;
-  auto parent_of = [&](uint64_t reader, uint64_t failed = 0, const std::string& lineage = "a") {
-    auto found = tree.join(reader, {0, lineage, 1, publisher_handle{{}, reader}, failed});
-    return found ? found->id : 0;
-  };
-  std::vector<uint64_t> parents;
-  for (uint64_t reader = 1; reader <= 8; ++reader)
-    parents.push_back(parent_of(reader));
-  EXPECT_EQ(parents, (std::vector<uint64_t>{0, 1, 1, 2, 1, 2, 3, 4}));
-  EXPECT_EQ(parent_of(9, 0, "b"), 0);
-  EXPECT_EQ(parent_of(2, 1), 0);
-  EXPECT_EQ(parent_of(3, 1), 2);
 }
 
 TEST(staging_plan, rings_and_landing_slots_fit_any_budget) {

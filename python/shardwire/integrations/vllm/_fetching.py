@@ -28,6 +28,7 @@ class InPlace:
         plan: LoadPlan,
         tensors: Mapping[str, CheckpointTensor],
         sources: Sequence[PublisherHandle],
+        quantize: Mapping[str, str],
     ) -> None:
         self._plan = plan
         copies = [one for some in plan.copies.values() for one in some]
@@ -40,7 +41,7 @@ class InPlace:
             for (offset, _), region in some:
                 for source, shard in tensors[name].shards(offset, self._view(region)):
                     shards[source].append(shard)
-        self.subscriber = Subscriber(sources, dict(shards), ignore="*")
+        self.subscriber = Subscriber(sources, dict(shards), ignore="*", quantize=quantize)
 
     def has_moved(self) -> bool:
         return self._addresses != [find().data_ptr() for find in self._finders.values()]
@@ -85,9 +86,9 @@ class Streamed:
     """Fetches the needed boxes of some tensors, one layer after another."""
 
     def __init__(
-        self, plan: LoadPlan, tensors: Mapping[str, CheckpointTensor], names: Iterable[str]
+        self, plan: LoadPlan, tensors: Mapping[str, CheckpointTensor], names: Iterable[str], quantize: Mapping[str, str]
     ) -> None:
-        self._plan, self._tensors = plan, tensors
+        self._plan, self._tensors, self._quantize = plan, tensors, quantize
         # A layer's names have one prefix, and vLLM keeps its tensors until it has them all.
         self.names = sorted(names)
         self._parts = [
@@ -100,7 +101,7 @@ class Streamed:
     def open(
         self, sources: Sequence[PublisherHandle], version: int, device: Any, timeout: float | None
     ) -> Any:
-        return stream(sources, version, parts=self._parts, device=device, timeout=timeout)
+        return stream(sources, version, parts=self._parts, device=device, timeout=timeout, quantize=self._quantize)
 
     def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:
         values = map(operator.itemgetter(1), parts)

@@ -17,6 +17,7 @@ from ._coverage import check_sources_are_taken
 from ._fetching import Fetched, InPlace, Streamed
 from ._kept import KeptParameters
 from ._load_plan import LoadPlan
+from ._quantisation import Quantisation
 from ._release import vllm_interface
 from ._workers import together
 
@@ -114,8 +115,11 @@ class Update:
         def plan_own() -> Any:
             offered.extend(list_everything(self._sources, timeout))
             kept = [one for one in offered if one.name not in self._ignore]
-            self._tensors = checkpoint_tensors(self._config.hf_config, kept)
+            config = self._config.hf_config
+            stored = Quantisation(self._model, config, checkpoint_tensors(config, kept))
+            self._tensors, self._quantize = stored.tensors, stored.quantize
             self._plan = LoadPlan(self._model, self._tensors, self._keep)
+            stored.keep_together(self._plan)
             self.kept = KeptParameters(self._model, self._plan, self._keep, self._is_direct)
             return self._plan.boxes
 
@@ -124,7 +128,7 @@ class Update:
             {name: one.shape for name, one in self._tensors.items()}, shapes_taken
         )
         in_place = self._plan.copies if self._is_direct else {}
-        self._streamed = Streamed(self._plan, self._tensors, self._plan.boxes.keys() - in_place)
+        self._streamed = Streamed(self._plan, self._tensors, self._plan.boxes.keys() - in_place, self._quantize)
         self._offered = offered
 
     def connect(self) -> None:
@@ -132,7 +136,7 @@ class Update:
         if self._in_place and self._in_place.has_moved():
             self.close()
         if self._is_direct and not self._in_place:
-            self._in_place = InPlace(self._model, self._plan, self._tensors, self._sources)
+            self._in_place = InPlace(self._model, self._plan, self._tensors, self._sources, self._quantize)
 
     def _prepare(self, version: int, timeout: float | None, intact: Sequence[str]) -> Delivery:
         self.kept.check_have_values(intact)

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <set>
+
+#include "shardwire/services/sync/reader/reading.hpp"
+#include "shardwire/services/sync/reader/stripe_plan.hpp"
+#include "shardwire/services/sync/reader/subscriber_state.hpp"
+#include "shardwire/services/sync/reader/time_limit.hpp"
+
+namespace shardwire::sync {
+
+/// One attempt's part in its swarm. It lives in the subscriber's actor.
+///
+/// It fetches stripe by stripe as the tracker orders, and proves each that a relay has sent by the
+/// publishers' digests before it says that it has it. Whatever goes wrong at a relay or at the
+/// tracker only leaves more for the publishers, whose leases the attempt holds.
+class swarm_fetch {
+public:
+  /// `missing` is what it should fill of `target`. The plan must have its stripes.
+  swarm_fetch(subscriber_state& own, execution& run, const agreement& leases,
+              const buffer_set& target, buffer_mask missing)
+      : own_(own),
+        run_(run),
+        leases_(leases),
+        target_(target),
+        missing_(std::move(missing)),
+        ticket_(leases.plan().meeting_point),
+        plan_(leases.plan().stripes),
+        packers_(leases.plan().shares.size()) {}
+
+  /// Gives false, with nothing read, if nobody else wants these bytes. The caller then reads them
+  /// as it likes, and calls `announce`. It confirms no lease.
+  future<bool> run(std::optional<relay_address> own_relay);
+
+  /// Tells the tracker that it has everything.
+  void announce();
+
+  int64_t relayed_bytes = 0;
+
+private:
+  /// What a stripe's pieces still lack, by their numbers.
+  using holes = std::map<uint32_t, std::vector<box>>;
+
+  bool is_missing(uint32_t piece) const;
+  holes holes_of(uint32_t stripe) const;
+  future<void> follow_orders(uint32_t worker);
+  /// Fills in the report for the tracker.
+  future<void> carry_out(stripe_order order, uint32_t worker, ask_stripe& report);
+  future<void> read_from_relay(relay_address from, holes& left, std::set<uint32_t>& relayed);
+  future<void> read_from_publishers(holes left, uint32_t worker);
+  future<void> read_share(size_t share, std::vector<box_read> boxes, uint32_t worker);
+  future<void> learn_digests();
+  future<holes> find_spoiled(std::set<uint32_t> pieces);
+
+  subscriber_state& own_;
+  execution& run_;
+  const agreement& leases_;
+  const buffer_set& target_;
+  buffer_mask missing_;
+  lease ticket_;
+  std::shared_ptr<stripe_plan> plan_;
+  std::set<uint32_t> unfetched_; ///< Stripes.
+  dims packers_;                 ///< For each share, how many workers use its ring.
+  std::optional<future<void>> digests_asked_;
+  std::unordered_map<uint32_t, digest> digests_; ///< By piece.
+};
+
+} // namespace shardwire::sync

@@ -1,0 +1,29 @@
+#pragma once
+
+// Finding and applying deltas, on the engine's copy threads. A GPU's memory passes through the host
+// a few pieces at a time.
+
+#include "shardwire/tensor/kernels/delta_scan.hpp"
+#include "shardwire/transport/engine/engine.hpp"
+
+namespace shardwire {
+
+/// Scans each slab against its view in `now`. Both lists must outlive it.
+future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scans,
+                                const std::vector<view>& now);
+
+/// A delta, and the memory that it is for.
+struct patch {
+  digest_part target;
+  digest base = 0; ///< What the target digests to before it.
+  view delta;      ///< Bytes on the host.
+  std::string tensor;
+};
+
+enum class base_check : uint8_t { done_already, before_each };
+
+/// The patches must not overlap, and must outlive it. A base that differs is an `errc::mismatch`.
+future<void> patch_in_background(engine& transfers, const std::vector<patch>& patches,
+                                 base_check check);
+
+} // namespace shardwire
