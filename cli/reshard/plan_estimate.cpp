@@ -21,7 +21,8 @@ double delta_bytes(const plan_figures::traffic& pair, double changed) {
 /// How much longer than one transfer a swarm takes, while its first stripes spread and its last
 /// end.
 double swarm_overhead(size_t replicas, int64_t elements) {
-  constexpr double stripes_per_doubling = 1.5 * sync::stripes_in_flight;
+  constexpr double stripes_per_doubling =
+      4.0 * sync::stripes_in_flight; // As bench/fan_out.py finds.
   return stripes_per_doubling * std::log2(replicas) /
          static_cast<double>(sync::stripe_count(elements));
 }
@@ -67,7 +68,7 @@ plan_estimate estimate(const plan_figures& figures, const plan_conditions& given
     work +=
         static_cast<double>(largest_shard) * (traits_of(*format).matrix_suffix.empty() ? 1 : 1.5);
   if (given.changed)
-    work += 1.5 * most_served + std::ranges::max(held);
+    work += 2 * (most_served + std::ranges::max(held));
   return {std::llround(all_sent), busiest * 8 / (given.link_gbps * 1e9),
           work / (given.memory_gbs * 1e9)};
 }

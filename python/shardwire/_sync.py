@@ -308,7 +308,11 @@ class Subscriber:
 
         self._native = (
             ReplanningSubscriber(
-                runtime.native, handles, destination, make, group is not None,
+                runtime.native,
+                handles,
+                destination,
+                make,
+                group is not None,
                 functools.partial(translate, is_wanted=destination.may_hold_codes),
             )
             if destination.depends_on_sources

@@ -142,10 +142,11 @@ struct block_header {
   number_code steps;
 };
 
-/// Writes to memory that has room for a word more than is written.
+/// Writes to memory that has room for a word more than is written. Its functions are inlined so
+/// that its members stay in registers.
 struct bit_writer {
   /// At most 56 bits, with none set above them.
-  void put(uint64_t value, int bits) {
+  [[gnu::always_inline]] void put(uint64_t value, int bits) {
     pending |= value << used;
     used += bits;
     std::memcpy(next, &pending, sizeof pending);
@@ -154,12 +155,12 @@ struct bit_writer {
     used %= 8;
   }
 
-  void put_long(uint64_t value, int bits) {
+  [[gnu::always_inline]] void put_long(uint64_t value, int bits) {
     for (; bits > 0; bits -= 32, value >>= 32)
       put(value & ((uint64_t{1} << std::min(bits, 32)) - 1), std::min(bits, 32));
   }
 
-  void put(number_code code, uint64_t number) {
+  [[gnu::always_inline]] void put(number_code code, uint64_t number) {
     auto extra = code.extra_bits(static_cast<int>(std::bit_width(number)));
     auto prefix = code.prefix_bits(extra);
     auto payload = code.payload_bits(extra);
@@ -195,8 +196,16 @@ struct bit_reader {
     return value;
   }
 
-  uint64_t take(number_code code) {
+  [[gnu::always_inline]] uint64_t take(number_code code) {
     int most = code.longest - code.short_bits;
+    if (most + code.longest <= 56) { // One word has all of it.
+      auto word = peek();
+      auto extra = std::min(std::countr_one(word), most);
+      auto prefix = code.prefix_bits(extra);
+      auto top = uint64_t{1} << code.payload_bits(extra);
+      place += prefix + code.payload_bits(extra);
+      return (word >> prefix & (top - 1)) | (extra > 0 ? top : 0);
+    }
     int extra = 0;
     for (int ones = 32; ones == 32; extra += ones, place += ones)
       ones = std::min({std::countr_one(peek()), most - extra, 32});
@@ -221,8 +230,9 @@ uint64_t step_of_number(uint64_t number) {
   return (number + 1) >> 1 ^ -((number + 1) & 1);
 }
 
-/// Takes the first block off the delta.
-bool decode_block(std::string_view& delta, int64_t elements, std::vector<element_change>& changes) {
+/// Takes the first block off the delta, and appends its changes.
+template <class Element>
+bool decode_block(std::string_view& delta, int64_t elements, change_list& changes) {
   block_header header;
   if (delta.size() < sizeof header)
     return false;
@@ -231,14 +241,18 @@ bool decode_block(std::string_view& delta, int64_t elements, std::vector<element
     if (code.short_bits > code.longest || code.longest > 64 || header.count > elements)
       return false;
   bit_reader in{delta.substr(sizeof header)};
-  changes.resize(header.count);
+  auto before = changes.positions.size();
+  changes.positions.resize(before + header.count);
+  changes.steps.resize(changes.positions.size() * sizeof(Element));
+  auto* steps = changes.steps.data() + before * sizeof(Element);
   uint64_t next = header.first_position;
-  for (auto& one : changes) {
-    auto position = next + in.take(header.gaps);
-    if (position >= static_cast<uint64_t>(elements))
+  for (auto& position : std::span{changes.positions}.subspan(before)) {
+    next += in.take(header.gaps);
+    if (next >= static_cast<uint64_t>(elements))
       return false;
-    one = {static_cast<uint32_t>(position), step_of_number(in.take(header.steps))};
-    next = position + 1;
+    position = next++;
+    auto step = static_cast<Element>(step_of_number(in.take(header.steps)));
+    std::memcpy(std::exchange(steps, steps + sizeof step), &step, sizeof step);
   }
   auto bytes = (in.place + 7) / 8;
   if (bytes > in.bytes.size())
@@ -287,33 +301,32 @@ void encode_changes(std::span<const element_change> changes, std::string& delta)
   delta.resize(out.next - delta.data() + (out.used > 0 ? 1 : 0));
 }
 
-bool apply_changes(std::string_view delta, const view& target) {
+std::optional<change_list> decode_changes(std::string_view delta, const geometry& target) {
+  change_list changes;
+  while (!delta.empty())
+    if (!with_element_type(size_of(target.type), [&](auto element) {
+          return decode_block<decltype(element)>(delta, target.elements(), changes);
+        }))
+      return std::nullopt;
+  return changes;
+}
+
+void apply_changes(const change_list& changes, const view& target) {
   const auto& layout = target.geometry;
   auto size = size_of(layout.type);
   std::vector<copy_loop> loops;
   for (size_t i = 0; i < layout.shape.size() && !layout.is_dense(); ++i)
     loops.push_back({layout.shape[i], 0, layout.strides[i] * size});
-  auto* first = target.data();
-  std::vector<element_change> changes;
-  std::vector<std::byte*> addresses;
-  while (!delta.empty()) {
-    if (!decode_block(delta, layout.elements(), changes))
-      return false;
-    addresses.clear();
-    for (const auto& one : changes)
-      addresses.push_back(first +
-                          (loops.empty()
-                               ? one.position * size
-                               : locate_run(loops.data(), std::ssize(loops), one.position).target));
-    with_element_type(size, [&](auto element) {
-      using bits = std::make_unsigned_t<decltype(element)>;
-      for (size_t i = 0; i < changes.size(); ++i) {
-        auto value = static_cast<bits>(load_element<bits>(addresses[i]) + changes[i].step);
-        std::memcpy(addresses[i], &value, sizeof value);
-      }
-    });
-  }
-  return true;
+  with_element_type(size, [&, first = target.data(), rank = std::ssize(loops)](auto element) {
+    using bits = std::make_unsigned_t<decltype(element)>;
+    for (const auto* step = changes.steps.data(); int64_t position : changes.positions) {
+      auto* own = first + (rank == 0 ? position * int64_t{sizeof element}
+                                     : locate_run(loops.data(), rank, position).target);
+      auto value = static_cast<bits>(load_element<bits>(own) + load_element<bits>(step));
+      std::memcpy(own, &value, sizeof value);
+      step += sizeof value;
+    }
+  });
 }
 
 } // namespace shardwire

@@ -2,6 +2,7 @@
 
 // Deltas: the elements that differ between two versions of a tensor, by their bits.
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -28,8 +29,17 @@ bool find_changes(const std::byte* now, std::byte* base, int64_t size, int64_t c
 /// random one as many as its element, and a gap of about 100 elements a little over eight.
 void encode_changes(std::span<const element_change> changes, std::string& delta);
 
-/// Applies any number of blocks, in order, to host memory in any strides. False if they are
-/// malformed or reach outside it; some may have been applied by then.
-bool apply_changes(std::string_view delta, const view& target);
+/// A delta in the form that is quickest to apply.
+struct change_list {
+  std::vector<uint32_t> positions;
+  std::vector<std::byte> steps; ///< One element for each position.
+};
+
+/// Reads any number of blocks, for a target of this dtype and size. Nothing if they are malformed
+/// or reach outside it.
+std::optional<change_list> decode_changes(std::string_view delta, const geometry& target);
+
+/// To host memory in any strides, of the dtype and size that the list was decoded for.
+void apply_changes(const change_list& changes, const view& target);
 
 } // namespace shardwire

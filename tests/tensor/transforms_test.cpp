@@ -91,6 +91,13 @@ view changed_copy(const view& tensor, int64_t spacing, uint64_t seed) {
   return copy;
 }
 
+bool decode_and_apply(std::string_view delta, const view& target) {
+  auto changes = decode_changes(delta, target.geometry);
+  if (changes)
+    apply_changes(*changes, target);
+  return changes.has_value();
+}
+
 TEST(deltas, turn_any_box_of_the_old_version_into_the_new_in_any_strides) {
   const dims shape{3, 300, 401};
   for (auto type : {dtype::u8, dtype::bf16, dtype::f32, dtype::i64})
@@ -108,7 +115,7 @@ TEST(deltas, turn_any_box_of_the_old_version_into_the_new_in_any_strides) {
               must(must(view::allocate(type, {region.shape.rbegin(), region.shape.rend()}))
                        .transpose(0, 2));
           must(convert(must(old.block(region.offset, region.shape)), turned));
-          ASSERT_TRUE(wants_delta && apply_changes(delta, turned));
+          ASSERT_TRUE(wants_delta && decode_and_apply(delta, turned));
           EXPECT_TRUE(elements_of(turned) ==
                       elements_of(must(now.block(region.offset, region.shape))));
           EXPECT_EQ(digest_of(digest_part::of(turned, shape, region.offset)), sum);
@@ -136,15 +143,15 @@ TEST(deltas, one_that_is_cut_short_or_damaged_never_writes_outside_its_target) {
   encode_changes(changes, delta);
   auto memory = must(view::allocate(dtype::u64, {300}));
   auto target = must(memory.slice(0, 100, 200));
-  ASSERT_TRUE(apply_changes(delta, target));
+  ASSERT_TRUE(decode_and_apply(delta, target));
   EXPECT_EQ(target.data<uint64_t>()[90], uint64_t{1} << 63);
-  EXPECT_FALSE(apply_changes(delta, must(target.slice(0, 0, 99))));
+  EXPECT_FALSE(decode_and_apply(delta, must(target.slice(0, 0, 99))));
   for (size_t i = 1; i < delta.size(); ++i)
-    EXPECT_FALSE(apply_changes(delta.substr(0, i), target));
+    EXPECT_FALSE(decode_and_apply(delta.substr(0, i), target));
   for (size_t bit = 0; bit < 8 * delta.size(); ++bit) {
     auto damaged = delta;
     damaged[bit / 8] = static_cast<char>(damaged[bit / 8] ^ 1 << bit % 8);
-    apply_changes(damaged, target);
+    decode_and_apply(damaged, target);
   }
   EXPECT_EQ(bytes_of(must(memory.slice(0, 0, 100))) + bytes_of(must(memory.slice(0, 200, 300))),
             std::string(1600, 0));

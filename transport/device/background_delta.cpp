@@ -3,7 +3,6 @@
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/error.hpp"
-#include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
 #include "shardwire/transport/device/background_work.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
@@ -64,25 +63,43 @@ future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scan
       [&scans](size_t i, const view& slab) { return scan_slab(scans[i], slab); });
 }
 
+future<void> decode_in_background(engine& transfers, const std::vector<view>& deltas,
+                                  std::vector<patch>& patches) {
+  constexpr int64_t cost_in_copies = 32; // Of one byte of a delta.
+  int64_t cost = 0;
+  for (const auto& one : deltas)
+    cost += cost_in_copies * one.geometry.bytes();
+  auto decode = [&](size_t i) -> expected<int64_t> {
+    std::string_view delta{deltas[i].data<char>(), static_cast<size_t>(deltas[i].geometry.bytes())};
+    auto changes = decode_changes(delta, patches[i].target.memory.geometry);
+    if (!changes)
+      return fail_tensor(errc::protocol, patches[i].tensor,
+                         "its delta cannot be read; run one release on both sides");
+    patches[i].changes = std::move(*changes);
+    return cost_in_copies * std::ssize(delta);
+  };
+  return for_each_in_background(transfers.core().workers, deltas.size(), cost, decode);
+}
+
 future<void> patch_in_background(engine& transfers, const std::vector<patch>& patches,
                                  base_check check) {
   std::vector<const patch*> chosen;
   std::vector<const view*> memory;
   for (const auto& one : patches)
-    if (check == base_check::before_each || one.delta.geometry.elements() > 0) {
+    if (check == base_check::before_each || !one.changes.positions.empty()) {
       chosen.push_back(&one);
       memory.push_back(&one.target.memory);
     }
   // One piece is checked and patched in one go, while it is in a cache.
   auto apply = [all = std::move(chosen), check](size_t i, const view& target) -> expected<void> {
-    auto [part, base, delta, tensor] = *all[i];
+    const auto& one = *all[i];
+    auto part = one.target;
     part.memory = target;
-    if (check == base_check::before_each && digest_of(part) != base)
+    if (check == base_check::before_each && digest_of(part) != one.base)
       return unexpected{mismatch_of(
-          {tensor}, "only its changes were staged, and it has been written to since; stage again")};
-    if (!apply_changes({delta.data<char>(), static_cast<size_t>(delta.geometry.bytes())}, target))
-      return fail_tensor(errc::protocol, tensor,
-                         "its delta cannot be read; run one release on both sides");
+          {one.tensor},
+          "only its changes were staged, and it has been written to since; stage again")};
+    apply_changes(one.changes, target);
     return {};
   };
   return for_each_on_host(transfers, std::move(memory), use_of_memory::writes, std::move(apply));

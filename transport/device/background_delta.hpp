@@ -3,6 +3,7 @@
 // Finding and applying deltas, on the engine's copy threads. A GPU's memory passes through the host
 // a few pieces at a time.
 
+#include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/tensor/kernels/delta_scan.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 
@@ -16,9 +17,13 @@ future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scan
 struct patch {
   digest_part target;
   digest base = 0; ///< What the target digests to before it.
-  view delta;      ///< Bytes on the host.
   std::string tensor;
+  change_list changes;
 };
+
+/// Gives each patch the changes of its delta, which is bytes on the host. Both must outlive it.
+future<void> decode_in_background(engine& transfers, const std::vector<view>& deltas,
+                                  std::vector<patch>& patches);
 
 enum class base_check : uint8_t { done_already, before_each };
 

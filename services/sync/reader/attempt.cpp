@@ -131,11 +131,10 @@ future<void> attempt::overwrite() {
   SHARDWIRE_CO_TRY(found, fetch_deltas(own_, fetch_.run, leases_, needed_));
   deltas_ = std::move(found);
   auto& report = fetch_.report;
-  report.patched_bytes = report.delta_bytes = 0;
-  for (const auto& one : deltas_.patches) {
+  report.delta_bytes = deltas_.bytes;
+  report.patched_bytes = 0;
+  for (const auto& one : deltas_.patches)
     report.patched_bytes += one.target.memory.geometry.bytes();
-    report.delta_bytes += one.delta.geometry.bytes();
-  }
   SHARDWIRE_CO_CHECK(stop_relaying());
   if (!fetch_.is_staging) {
     own_.hold({});

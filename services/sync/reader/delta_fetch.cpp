@@ -94,20 +94,23 @@ future<fetched_deltas> fetch_deltas(subscriber_state& own, execution& run, const
   SHARDWIRE_CO_CHECK(all_or_cancel(reads));
 
   std::set<const piece*> with_delta;
+  std::vector<view> encoded;
   size_t next = 0;
   for (auto& of_share : answers)
     for (auto& delta : of_share) {
       if (const auto* one = asked[next]; delta && own.has_written) {
         with_delta.insert(one);
         result.patched[buffer_of(wanted, *one)] = true;
-        result.patches.push_back({std::move(parts[next]), sums[next], std::move(*delta),
+        result.patches.push_back({std::move(parts[next]), sums[next],
                                   wanted.name_of(wanted.entries[one->read.target_entry])});
+        result.bytes += encoded.emplace_back(std::move(*delta)).geometry.bytes();
       }
       ++next;
     }
   for (const auto& one : *plan.delta_pieces)
     if (result.patched[buffer_of(wanted, one)] && !with_delta.contains(&one))
       result.rest.push_back(one);
+  SHARDWIRE_CO_CHECK(decode_in_background(own.self.transfers(), encoded, result.patches));
   co_return result;
 }
 

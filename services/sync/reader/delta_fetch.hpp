@@ -9,6 +9,7 @@ struct fetched_deltas {
   buffer_mask patched; ///< The buffers for some piece of which a delta came.
   std::vector<patch> patches;
   std::vector<piece> rest; ///< The other pieces of those buffers.
+  int64_t bytes = 0;       ///< Of the deltas as they came.
 };
 
 /// Asks the sources that have deltas how the needed buffers differ from the live weights, and reads

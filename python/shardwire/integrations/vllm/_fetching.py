@@ -86,7 +86,11 @@ class Streamed:
     """Fetches the needed boxes of some tensors, one layer after another."""
 
     def __init__(
-        self, plan: LoadPlan, tensors: Mapping[str, CheckpointTensor], names: Iterable[str], quantize: Mapping[str, str]
+        self,
+        plan: LoadPlan,
+        tensors: Mapping[str, CheckpointTensor],
+        names: Iterable[str],
+        quantize: Mapping[str, str],
     ) -> None:
         self._plan, self._tensors, self._quantize = plan, tensors, quantize
         # A layer's names have one prefix, and vLLM keeps its tensors until it has them all.
@@ -101,7 +105,14 @@ class Streamed:
     def open(
         self, sources: Sequence[PublisherHandle], version: int, device: Any, timeout: float | None
     ) -> Any:
-        return stream(sources, version, parts=self._parts, device=device, timeout=timeout, quantize=self._quantize)
+        return stream(
+            sources,
+            version,
+            parts=self._parts,
+            device=device,
+            timeout=timeout,
+            quantize=self._quantize,
+        )
 
     def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:
         values = map(operator.itemgetter(1), parts)

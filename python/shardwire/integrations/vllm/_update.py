@@ -128,7 +128,9 @@ class Update:
             {name: one.shape for name, one in self._tensors.items()}, shapes_taken
         )
         in_place = self._plan.copies if self._is_direct else {}
-        self._streamed = Streamed(self._plan, self._tensors, self._plan.boxes.keys() - in_place, self._quantize)
+        self._streamed = Streamed(
+            self._plan, self._tensors, self._plan.boxes.keys() - in_place, self._quantize
+        )
         self._offered = offered
 
     def connect(self) -> None:
@@ -136,7 +138,9 @@ class Update:
         if self._in_place and self._in_place.has_moved():
             self.close()
         if self._is_direct and not self._in_place:
-            self._in_place = InPlace(self._model, self._plan, self._tensors, self._sources, self._quantize)
+            self._in_place = InPlace(
+                self._model, self._plan, self._tensors, self._sources, self._quantize
+            )
 
     def _prepare(self, version: int, timeout: float | None, intact: Sequence[str]) -> Delivery:
         self.kept.check_have_values(intact)
