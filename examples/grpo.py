@@ -1,7 +1,7 @@
 """GRPO with two FSDP2 trainer ranks in fp32, and generators in a fused bf16 layout.
 
 The model learns to answer sums with just the number. New weights reach the generators at every
-step, between two tokens, and are verified against the trainer's. Halfway, one generator is killed
+step, as deltas, between two tokens, and are verified against the trainer's. Halfway, one generator is killed
 and replaced.
 
     python examples/grpo.py [--model NAME_OR_FOLDER] [--steps N]
@@ -70,7 +70,7 @@ class Trainer(sw.Actor):
         for part in [*self.model.model.layers, self.model]:
             fully_shard(part, mesh=mesh, reshard_after_forward=False)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=learning_rate, fused=True)
-        self.publisher = sw.Publisher(self.model, snapshot=True, dtype=torch.bfloat16)
+        self.publisher = sw.Publisher(self.model, snapshot=True, dtype=torch.bfloat16, deltas=True)
         self.reference = FusedLlama(self.model.config, torch.bfloat16)
 
     @sw.endpoint
@@ -151,6 +151,10 @@ class Generator(sw.Actor):
         return Rollouts(*(one.cpu() for one in parts))
 
     @sw.endpoint
+    def last_pull(self) -> dict[str, Any]:
+        return self.subscriber.last_pull
+
+    @sw.endpoint
     async def report(self, version: int) -> tuple[dict[int, str], int]:
         """Once it holds that version: the digest after each pull, and how many came mid-answer."""
         while version not in self.digests:
@@ -187,6 +191,10 @@ def run(options: argparse.Namespace, training: sw.ProcMesh, generating: sw.ProcM
         for held, _ in reports:
             if not held.items() <= digests.items():
                 raise SystemExit(f"a generator's weights differ from the trainer's at step {step}")
+        pulled = generators.last_pull.call().get()[0]
+        print(
+            f"  {pulled['wire_bytes'] / 1e6:.3g} MB moved, with {pulled['patched_bytes'] / 1e6:.3g} MB patched"
+        )
         if step == options.steps // 2:
             os.kill(generating.states()[-1]["pid"], signal.SIGKILL)
             pending = generators.generate.call()

@@ -107,6 +107,17 @@ bool find_changes_in(const std::byte* now, std::byte* base, int64_t count, size_
   return true;
 }
 
+/// `std::bit_width`, read from a double's exponent. The one instruction for it that every x86
+/// processor has is slow on AMD's.
+int width_of(uint64_t number) {
+  constexpr int significand_bits = 52;
+  constexpr int exponent_bias = 1023;
+  if (number >> significand_bits != 0)
+    return static_cast<int>(std::bit_width(number));
+  auto exact = static_cast<double>(static_cast<int64_t>(2 * number + 1));
+  return static_cast<int>(std::bit_cast<uint64_t>(exact) >> significand_bits) - exponent_bias;
+}
+
 /// How a block writes numbers. One of at most `short_bits` bits takes that many, and a longer one
 /// its bits but for the top one. Before them comes the length, in unary.
 struct number_code {
@@ -161,7 +172,7 @@ struct bit_writer {
   }
 
   [[gnu::always_inline]] void put(number_code code, uint64_t number) {
-    auto extra = code.extra_bits(static_cast<int>(std::bit_width(number)));
+    auto extra = code.extra_bits(width_of(number));
     auto prefix = code.prefix_bits(extra);
     auto payload = code.payload_bits(extra);
     if (prefix + payload <= 56)
@@ -282,8 +293,8 @@ void encode_changes(std::span<const element_change> changes, std::string& delta)
   std::array<uint32_t, 65> step_widths{};
   auto next = changes.front().position;
   for (auto [position, step] : changes) {
-    ++gap_widths[std::bit_width(position - std::exchange(next, position + 1))];
-    ++step_widths[std::bit_width(number_of_step(step))];
+    ++gap_widths[width_of(position - std::exchange(next, position + 1))];
+    ++step_widths[width_of(number_of_step(step))];
   }
   block_header header{static_cast<uint32_t>(changes.size()), changes.front().position,
                       number_code::best_for(gap_widths), number_code::best_for(step_widths)};

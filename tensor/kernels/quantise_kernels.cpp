@@ -93,10 +93,11 @@ HWY_INLINE words codes_of(words bits, hn::Vec<hn::RebindToFloat<word_tag>> facto
   const hn::RebindToFloat<word_tag> float_tag;
   auto element = hn::BitCast(float_tag, bits);
   auto scaled = divides_by_scale(Format) ? hn::Div(element, factor) : hn::Mul(element, factor);
-  if constexpr (has_fp4_codes(Format)) // Makes a negative zero positive.
-    scaled = hn::Add(scaled, hn::Zero(float_tag));
-  auto magnitude =
-      hn::Min(hn::And(hn::BitCast(tag, scaled), all(f32_magnitude)), all(type.largest));
+  auto magnitude = hn::And(hn::BitCast(tag, scaled), all(f32_magnitude));
+  auto sign = hn::ShiftRight<31>(hn::BitCast(tag, scaled));
+  if constexpr (!keeps_negative_zero(Format)) // Not by an addition, which the compiler would fuse.
+    sign = hn::IfThenZeroElse(hn::Eq(magnitude, hn::Zero(tag)), sign);
+  magnitude = hn::Min(magnitude, all(type.largest));
   auto power = hn::Max(hn::And(magnitude, all(f32_infinity)), all(type.smallest_normal));
   auto term = hn::Add(power, all(type.dropped_bits << 23));
   auto sum =
@@ -104,7 +105,7 @@ HWY_INLINE words codes_of(words bits, hn::Vec<hn::RebindToFloat<word_tag>> facto
   // The term's low byte is 0, so only that byte of the result is right.
   auto code =
       hn::Add(sum, hn::ShiftRight<type.dropped_bits>(hn::Sub(power, all(type.smallest_normal))));
-  return hn::OrAnd(code, hn::ShiftRight<31>(hn::BitCast(tag, scaled)), all(1U << type.sign_place));
+  return hn::OrAnd(code, sign, all(1U << type.sign_place));
 }
 
 /// Both arrays have room for whole vectors.
@@ -156,10 +157,10 @@ uint32_t find_scales(quant_format format, const uint32_t* maxima, int64_t blocks
 template <class Element>
 auto encoder_for(quant_format format) {
   using enum quant_format;
-  if (has_fp4_codes(format))
-    return divides_by_scale(format) ? encode_rows<nvfp4, Element> : encode_rows<mxfp4, Element>;
-  return divides_by_scale(format) ? encode_rows<fp8_channel, Element>
-                                  : encode_rows<fp8_block, Element>;
+  constexpr std::array loops{encode_rows<fp8_block, Element>,   encode_rows<fp8_channel, Element>,
+                             encode_rows<fp8_channel, Element>, encode_rows<mxfp8, Element>,
+                             encode_rows<mxfp4, Element>,       encode_rows<nvfp4, Element>};
+  return loops[static_cast<size_t>(format)];
 }
 
 void encode(quant_format format, const strip& from, const float* factors, std::byte* codes,

@@ -58,14 +58,19 @@ constexpr bool divides_by_scale(quant_format format) {
          format == quant_format::nvfp4;
 }
 
+/// compressed-tensors adds a zero point of 0, which makes a negative zero positive.
+constexpr bool keeps_negative_zero(quant_format format) {
+  return format == quant_format::fp8_block;
+}
+
 /// `factor` is that of the element's `block_scale`.
 constexpr uint32_t code_of(quant_format format, float element, float factor) {
-  auto scaled = divides_by_scale(format) ? element / factor : element * factor;
-  auto magnitude = bits_of(scaled) & f32_magnitude;
-  if (has_fp4_codes(
-          format)) // The reference drops the sign of a zero, but not of what rounds to it.
-    return round_magnitude(e2m1, magnitude).code | (scaled < 0 ? 1U << e2m1.sign_place : 0);
-  return round_magnitude(e4m3, magnitude).code | bits_of(scaled) >> 31 << e4m3.sign_place;
+  auto scaled = bits_of(divides_by_scale(format) ? element / factor : element * factor);
+  auto magnitude = scaled & f32_magnitude;
+  auto sign = magnitude != 0 || keeps_negative_zero(format) ? scaled >> 31 : 0;
+  if (has_fp4_codes(format))
+    return round_magnitude(e2m1, magnitude).code | sign << e2m1.sign_place;
+  return round_magnitude(e4m3, magnitude).code | sign << e4m3.sign_place;
 }
 
 struct block_scale {

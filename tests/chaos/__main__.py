@@ -47,7 +47,8 @@ def record(options, folder):
         "XDG_STATE_HOME": folder,
     }
     driver = Driver(bed, options.seed, settings)
-    driver.record("start", seed=options.seed, patience=bed.patience, transports=bed.transports)
+    covered = {"transports": bed.transports, "ways": bed.ways}
+    driver.record("start", seed=options.seed, patience=bed.patience, **covered)
     try:
         Storm(driver).run(options.faults)
     finally:

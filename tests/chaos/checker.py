@@ -34,6 +34,8 @@ def pulls_give_one_version(history):
             yield "the shards are of different versions or jobs", pull
         elif pull.get("replica", [pull["version"]]) != [pull["version"]]:
             yield "a replicated tensor came from a rank on which it differed", pull
+        elif pull.get("wrong"):
+            yield "stripes, deltas or quantising gave other values", pull
 
 
 def ranks_hold_one_plan(history):
@@ -133,6 +135,13 @@ def each_transport_was_used(history):
             yield f"nothing moved by {name}, so the run says nothing of it", start
 
 
+def each_way_to_pull_was_used(history):
+    used = {way for pull in history.named("pull", outcome="ok") for way in pull.get("ways", [])}
+    start = history.events["start"][0]
+    for way in set(start.get("ways", [])) - used:
+        yield f"no bytes were {way}, so the run says nothing of that", start
+
+
 RULES = {
     "promise 1": [
         buffers_give_their_bytes,
@@ -145,7 +154,7 @@ RULES = {
     "promise 4": [operations_end_in_time, faults_stay_local],
     "promise 5": [strangers_get_nothing],
     "leaks": [nothing_leaks],
-    "coverage": [each_transport_was_used],
+    "coverage": [each_transport_was_used, each_way_to_pull_was_used],
 }
 
 

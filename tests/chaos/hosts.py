@@ -45,6 +45,7 @@ class Namespaces:
 
     patience = 4
     transports = ["shm", "tcp"]
+    ways = ["patched", "relayed"]
     cast = {
         "trainer": [0, 1],
         "generator": [2, 2, 0],
@@ -84,6 +85,7 @@ class VmPair:
 
     patience = 20
     transports = ["verbs"]
+    ways = ["patched"]
     cast = {"trainer": [0, 1], "generator": [1], "churner": [0, 1], "table_rank": [0, 1]}
     links = [(0, "eth0"), (1, "eth0"), (0, "eth1"), (1, "eth1")]
     addresses = ["203.0.113.1", "203.0.113.2"]

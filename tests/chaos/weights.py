@@ -11,12 +11,14 @@ import numpy as np
 
 import shardwire as sw
 
+from . import transformed
 from .buffers import allocate
 from .stamps import POISON, places, stamp, stamps_in
 
 TRAINERS = 2
 SHAPES = {"wide": (64, 4096), "narrow": (2048, 16), "tiny": (2, 2)}
 REPLICA_SIZE = 64
+WAYS = ["patched", "relayed"]
 
 
 class Weights(dict):
@@ -46,10 +48,12 @@ def trainer(line, rank):
         name: sw.LocalShard(tensor, SHAPES[name], (rank * len(tensor), 0))
         for name, tensor in tensors.items()
     }
-    snapshot = dice.random() < 0.5
-    publisher = sw.Publisher(
-        shards | {"replica": replica}, snapshot=snapshot, replicated=["replica"], run=job["run"]
-    )
+    others = {name: one.copy() for name, one in transformed.shards_of(rank, 0).items()}
+    for name, tensor in others.items():
+        shards[name] = sw.LocalShard(tensor, transformed.SHAPES[name], (0, rank * transformed.CUT))
+    snapshot, deltas = dice.random() < 0.5, rank == 0 or dice.random() < 0.7
+    options = {"snapshot": snapshot, "deltas": deltas, "replicated": ["replica"], "run": job["run"]}
+    publisher = sw.Publisher(shards | {"replica": replica}, **options)
     line.post(f"publisher/{rank}", handle=publisher.handle.to_bytes().hex())
     tick, version = line.patience / 16, 0
     while True:
@@ -63,6 +67,8 @@ def trainer(line, rank):
                 tensors.offload()
             for name, tensor in tensors.items():
                 np.add(own[name], facts["stamp"], out=tensor)
+            for name, values in transformed.shards_of(rank, facts["stamp"]).items():
+                others[name][:] = values
             replica[:] = version
             if slip == "replica":
                 replica[dice.randrange(REPLICA_SIZE)] = -1 - rank
@@ -71,6 +77,8 @@ def trainer(line, rank):
         if slip == "write":
             for tensor in tensors.values():
                 tensor[:] = POISON
+            for tensor in others.values():
+                tensor += 1
         time.sleep(max(job["began"] + (version + 1) * tick - line.ask("time"), 0))
 
 
@@ -83,15 +91,15 @@ def stamps_by_trainer(tensors, wanted):
     return [sorted(found) for found in seen]
 
 
-def spoil(dice, tensors, subscriber):
+def spoil(dice, tensors, others, subscriber):
     """Changes weights that the subscriber holds and relays, and mostly does not tell it."""
     if dice.random() < 0.2:
         subscriber.invalidate()
-    if dice.random() < 0.5:
+    if dice.random() < 0.3:
         tensors.offload()
     else:
-        tensor = dice.choice(list(tensors.values()))
-        tensor.flat[dice.randrange(tensor.size)] += 1
+        tensor = dice.choice([*tensors.values(), *others.values()])
+        tensor.flat[dice.randrange(tensor.size)] ^= 1
 
 
 def generator(line, _):
@@ -102,7 +110,14 @@ def generator(line, _):
         name: sw.LocalShard(tensor, SHAPES[name], (0, tensor.shape[1]))
         for name, tensor in tensors.items()
     }
+    received = transformed.Received(line.random)
+    shards |= received.shards | {"replica": replica}
     subscriber, sources, is_spoiled = None, [], False
+
+    def look():
+        seen = stamps_by_trainer(tensors, wanted)
+        return {"seen": seen, "wrong": received.wrong_names(seen)}
+
     while True:
         posted = list(line.look("publisher/").values())
         if len(posted) < TRAINERS:
@@ -111,7 +126,7 @@ def generator(line, _):
         if posted != sources:
             sources = posted
             handles = [sw.PublisherHandle.from_bytes(bytes.fromhex(s["handle"])) for s in sources]
-            subscriber = subscriber or sw.Subscriber(handles, shards | {"replica": replica})
+            subscriber = subscriber or sw.Subscriber(handles, shards, quantize=transformed.QUANTIZE)
             subscriber.set_sources(handles)
         timeout = line.timeout()
         with line.operation("pull", [one["life"] for one in sources], timeout) as findings:
@@ -120,16 +135,17 @@ def generator(line, _):
                 findings["version"] = subscriber.commit()
             else:
                 findings["version"] = subscriber.pull(timeout=timeout).get()
-            findings["seen"] = stamps_by_trainer(tensors, wanted)
+            findings |= look()
+            findings["ways"] = [way for way in WAYS if subscriber.last_pull[f"{way}_bytes"]]
             findings["replica"] = np.unique(replica).tolist()
             is_spoiled = False
-        at_result = {name: tensor.copy() for name, tensor in tensors.items()}
+        at_result = [(one, one.copy()) for one in (tensors | received.tensors).values()]
         if findings["outcome"] != "ok" and not is_spoiled and (held := subscriber.version):
-            line.tell("held", version=held, seen=stamps_by_trainer(tensors, wanted))
+            line.tell("held", version=held, **look())
         line.rest()
         line.rest()
-        if any((tensors[name] != before).any() for name, before in at_result.items()):
+        if any((now != before).any() for now, before in at_result):
             line.tell("late_bytes", after="pull")
         if line.random.random() < 0.2:
-            spoil(line.random, tensors, subscriber)
+            spoil(line.random, tensors, received.tensors, subscriber)
             is_spoiled = True

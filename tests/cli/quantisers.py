@@ -1,5 +1,6 @@
 """Quantises and dequantises one layer. Each dequantiser sees only the tensors that it is given."""
 
+import re
 import types
 
 import torch
@@ -22,7 +23,9 @@ class CompressedTensors:
         config = QuantizationConfig(config_groups={"group_0": self.scheme}, format=form)
         self.config = config.model_dump(mode="json")
 
-    def quantise(self, weight):
+    def quantise(self, weight, sharers=None):
+        """`sharers` has the elements of all the layers that share a matrix's scale."""
+        sharers = weight if sharers is None else sharers
         args = self.scheme.weights
         rows, columns = weight.shape
         height, width = {
@@ -34,10 +37,10 @@ class CompressedTensors:
         low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
         state = {"weight": weight}
         if args.strategy == "tensor":
-            low, high = low[0], high[0]
+            low, high = sharers.min().reshape(1), sharers.max().reshape(1)
             state["input_scale"] = weight.std().reshape(1)
         if args.strategy == "tensor_group":
-            state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+            state["weight_global_scale"] = generate_gparam(sharers.min(), sharers.max())
         state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
             low, high, args, state.get("weight_global_scale")
         )
@@ -157,3 +160,45 @@ class Awq:
         groups = torch.arange(len(codes)) // 64
         assert len(zeros) == len(parts["scales"]) == groups[-1] + 1
         return ((codes - zeros[groups]) * parts["scales"][groups].float()).T
+
+
+def cast_to_fp8_blocks(weight, _):
+    """vLLM's rule. tests/engines compares Shardwire with its function."""
+    blocks = weight.unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(1e-4) / 448
+    codes = (blocks * (1 / scales)).to(torch.float8_e4m3fn)
+    return {"weight": codes.view(weight.shape), "weight_scale_inv": scales[:, 0, :, 0]}
+
+
+#: By Shardwire's names for the formats.
+REFERENCES = {
+    "fp8_block": cast_to_fp8_blocks,
+    "fp8_tensor": CompressedTensors("FP8").quantise,
+    "fp8_channel": CompressedTensors("FP8_DYNAMIC").quantise,
+    "mxfp8": CompressedTensors("MXFP8A16").quantise,
+    "mxfp4": CompressedTensors("MXFP4A16").quantise,
+    "nvfp4": CompressedTensors("NVFP4A16").quantise,
+}
+
+
+def quantised_state(state, format):
+    """The codes and scales of every matrix. Q, K and V share a scale, and so do gate and up."""
+
+    def fused_name(name):
+        return re.sub(r"\b[kv]_proj", "q_proj", name).replace("up_proj", "gate_proj")
+
+    stored = {}
+    for name, weight in state.items():
+        sharers = [one.flatten() for k, one in state.items() if fused_name(k) == fused_name(name)]
+        parts = REFERENCES[format](weight.float(), torch.cat(sharers).float())
+        layer = name.removesuffix("weight")
+        stored |= {layer + key: one for key, one in parts.items() if key.startswith("weight")}
+    return stored
+
+
+def assert_same_bits(got, wanted):
+    assert got.keys() == wanted.keys()
+    for name, one in wanted.items():
+        assert (got[name].dtype, got[name].shape) == (one.dtype, one.shape), name
+        own, theirs = (tensor.flatten().view(torch.uint8) for tensor in (got[name], one))
+        torch.testing.assert_close(own, theirs, msg=lambda text, name=name: f"{name}: {text}")

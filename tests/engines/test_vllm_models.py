@@ -5,9 +5,7 @@ import functools
 import bed
 import pytest
 import torch
-from safetensors.torch import save_file
 
-import shardwire as sw
 from shardwire.integrations.vllm import WeightSync
 
 TP = {"tensor_parallel_size": 2}
@@ -60,7 +58,7 @@ def test_logprobs_follow_the_trainer(case, trainer, tmp_path, monkeypatch):
 
 def test_online_quantisation_follows_the_trainer(trainer, tmp_path, monkeypatch):
     """The reference is the same engine, once it has loaded a checkpoint of those weights."""
-    monkeypatch.setenv("TEST_BED_FP8", "1")
+    monkeypatch.setenv("TEST_BED_QUANTISES", "1")
     options = {"quantization": "fp8_per_block", "dtype": "float16"} | TP
     with bed.offline(bed.saved(tmp_path / "old", "llama", **BLOCKS), **options) as llm:
         old = bed.generate(llm)
@@ -97,38 +95,3 @@ def test_a_worker_that_fails_leaves_no_other_waiting(mode, tmp_path, monkeypatch
         embedding[249] = 0
         sync.update()
         assert bed.logprob_error(llm, functools.partial(bed.logprobs_of, model)) < 1e-4
-
-
-def save_in_fp8_blocks(model, folder):
-    """Gives the model the values that the checkpoint's codes and scales stand for."""
-    tensors = model.state_dict()
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        blocks = tensors[name].unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        codes = (blocks / scales).to(torch.float8_e4m3fn)
-        blocks.copy_(codes.float() * scales)
-        tensors |= {name: codes.view(tensors[name].shape), f"{name}_scale_inv": scales[:, 0, :, 0]}
-    model.config.quantization_config = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    }
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
-def test_a_quantised_engine_takes_its_own_format_and_no_other(tmp_path, monkeypatch):
-    monkeypatch.setenv("TEST_BED_FP8", "1")
-    old, new = (bed.tiny_model("llama", seed, **BLOCKS) for seed in (1, 2))
-    reference = functools.partial(bed.logprobs_of, new)
-    with bed.offline(save_in_fp8_blocks(old, tmp_path / "old"), dtype="float16", **TP) as llm:
-        with sw.open_checkpoint(save_in_fp8_blocks(new, tmp_path / "new")) as source:
-            assert bed.logprob_error(llm, reference) > 0.5
-            bed.connect(llm, [source.handle])
-            bed.update(llm, 0)
-        assert bed.logprob_error(llm, reference) < 0.03  # The engine computes in float16.
-        with WeightSync(old, llm) as sync, pytest.raises(Exception, match="weight_scale_inv"):
-            sync.update()
-        assert bed.logprob_error(llm, reference) < 0.03

@@ -186,7 +186,7 @@ def test_a_replica_with_other_ties_is_refused(tmp_path):
 
 
 def test_a_quantised_replica_of_two_workers(trainer, tmp_path, monkeypatch):
-    monkeypatch.setenv("TEST_BED_FP8", "1")
+    monkeypatch.setenv("TEST_BED_QUANTISES", "1")
     options = {"quantization": "fp8_per_block", "dtype": "float16", "tensor_parallel_size": 2}
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
     sizes |= {"tie_word_embeddings": True, "initializer_range": 0.03}

@@ -55,6 +55,10 @@ class Rank(sw.Actor):
         return bed.logprobs_of(self.model, tokens)
 
     @sw.endpoint
+    def state(self):
+        return {name: one.full_tensor() for name, one in self.model.state_dict().items()}
+
+    @sw.endpoint
     def call_on(self, owner, method, *args):
         return getattr(getattr(self, owner), method)(*args)
 
@@ -81,3 +85,6 @@ class Trainer:
 
     def logprobs(self, tokens):
         return self.ranks.logprobs.call(tokens).get()[0]
+
+    def state(self):
+        return self.ranks.state.call().get()[0]

@@ -44,9 +44,9 @@ def publish(rank, version, job=0, slip=None):
     return operation(1, "publish", 20, rank=rank, version=version, job=job, stamp=stamp, slip=slip)
 
 
-def pull(*seen, replica=(1,)):
+def pull(*seen, replica=(1,), **facts):
     offers = publish(0, 1) + publish(1, 1) + publish(1, 2) + publish(1, 1, job=1)
-    return offers + operation(2, "pull", 30, version=1, seen=seen, replica=list(replica))
+    return offers + operation(2, "pull", 30, version=1, seen=seen, replica=list(replica), **facts)
 
 
 def refused_pull(slip):
@@ -86,6 +86,7 @@ def death(was_killed):
         (pull([1], [11]), pull([1], [12]), "different versions"),
         (pull([1], [11]), pull([1], [111]), "or jobs"),
         (pull([1], [11]), pull([1], [11], replica=[-1, 1]), "on which it differed"),
+        (pull([1], [11], wrong=[]), pull([1], [11], wrong=["sparse"]), "gave other values"),
         (refused_pull("write"), refused_pull("unchanged"), "no fault had touched"),
         (settled("a") * 2, settled("a") + settled("b"), "different plans"),
         (settled("a"), settled("a", is_exact=False), "not those of its plan"),
@@ -121,3 +122,10 @@ def test_a_run_must_use_its_transports():
     start = [{"kind": "start", "patience": 4, "transports": ["tcp", "verbs"]}]
     ((_, complaint, _),) = check(start + calm())
     assert "nothing moved by verbs" in complaint
+
+
+def test_a_run_must_have_deltas_and_relays():
+    start = [{"kind": "start", "patience": 4, "transports": [], "ways": ["patched", "relayed"]}]
+    start += [{"kind": "born", "life": life, "role": "any", "host": "a"} for life in (1, 2)]
+    ((_, complaint, _),) = check(start + pull([1], [11], ways=["patched"]))
+    assert "no bytes were relayed" in complaint

@@ -76,25 +76,6 @@ def let_worker_sleep(worker):
     worker.wake_up = lambda tags: get_bound_model_loader(model).on_wake_up(tags)
 
 
-def _register_fp8_kernel():
-    from vllm.model_executor.kernels.linear import register_linear_kernel
-    from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
-    from vllm.platforms import PlatformEnum
-
-    class DequantizingKernel(Fp8BlockLinearKernel):
-        apply_input_quant = False
-
-        @classmethod
-        def is_supported(cls, *_, **__):
-            return True, None
-
-        def apply_block_scaled_mm(self, A, B, As, Bs):
-            scales = Bs.repeat_interleave(128, 0).repeat_interleave(128, 1)
-            return A.float() @ (B.float() * scales[: B.shape[0], : B.shape[1]]).T
-
-    register_linear_kernel(DequantizingKernel, PlatformEnum.CPU, "fp8_block")
-
-
 def _rows(idx, start):
     s = start.tolist()
     return [(b, r, s[b], s[b + 1]) for b, r in enumerate(idx.tolist())]
@@ -246,8 +227,10 @@ def install():
     _choose_expert_format()
     _map_experts_to_local_ones()
     _add_uneven_collectives()
-    if "TEST_BED_FP8" in os.environ:  # Importing the kernels takes seconds.
-        _register_fp8_kernel()
+    if "TEST_BED_QUANTISES" in os.environ:  # Importing the kernels takes seconds.
+        from vllm_dequantising_kernels import register
+
+        register()
     torch.ops._C.init_cpu_memory_env = lambda _: None
     if not hasattr(torch.accelerator, "_real_synchronize"):
         torch.accelerator._real_synchronize = torch.accelerator.synchronize
