@@ -1,8 +1,8 @@
 """GRPO with two FSDP2 trainer ranks in fp32, and generators in a fused bf16 layout.
 
 The model learns to answer sums with just the number. New weights reach the generators at every
-step, as deltas, between two tokens, and are verified against the trainer's. Halfway, one generator is killed
-and replaced.
+step, as deltas, between two tokens, and are verified against the trainer's. Halfway, one generator
+is killed and replaced.
 
     python examples/grpo.py [--model NAME_OR_FOLDER] [--steps N]
 """
@@ -192,9 +192,8 @@ def run(options: argparse.Namespace, training: sw.ProcMesh, generating: sw.ProcM
             if not held.items() <= digests.items():
                 raise SystemExit(f"a generator's weights differ from the trainer's at step {step}")
         pulled = generators.last_pull.call().get()[0]
-        print(
-            f"  {pulled['wire_bytes'] / 1e6:.3g} MB moved, with {pulled['patched_bytes'] / 1e6:.3g} MB patched"
-        )
+        moved, patched = pulled["wire_bytes"] / 1e6, pulled["patched_bytes"] / 1e6
+        print(f"  {moved:.3g} MB moved, with {patched:.3g} MB patched")
         if step == options.steps // 2:
             os.kill(generating.states()[-1]["pid"], signal.SIGKILL)
             pending = generators.generate.call()

@@ -1,4 +1,4 @@
-"""Tensors that arrive in stripes, as deltas or quantised. A trainer's stamp decides their values."""
+"""Tensors that arrive in stripes, as deltas or quantised. A trainer's stamp sets their values."""
 
 import numpy as np
 
