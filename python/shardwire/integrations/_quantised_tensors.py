@@ -80,7 +80,7 @@ def quantised(name: str, tensor: CheckpointTensor, format: str) -> tuple[str, di
             and (end % block_rows == 0 or end == shard.shape[-2])
         ):
             theirs, _ = _core.describe_quantised(source, list(shard.shape), format)
-            stored = {}
+            stored: dict[str, _Stored] = {}
             for (key, _, shape), (other, dtype, size) in zip(own, theirs, strict=True):
                 first_row = row // block_rows if stored else row
                 first = [*matrix, first_row, 0] if len(shape) == 2 else matrix or [0]
