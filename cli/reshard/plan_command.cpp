@@ -4,7 +4,6 @@
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
-#include "shardwire/cli/reshard/local_shards.hpp"
 #include "shardwire/cli/reshard/model_report.hpp"
 #include "shardwire/cli/reshard/plan_figures.hpp"
 
@@ -127,6 +126,13 @@ void print_summary(const json& summary) {
   print_model_report(summary);
 }
 
+double bytes_of(const checkpoint& model) {
+  double bytes = 0;
+  for (const auto& one : model.tensors)
+    bytes += static_cast<double>(one.bytes());
+  return bytes;
+}
+
 } // namespace
 
 expected<void> run_plan(const plan_arguments& arguments, const settings& options, bool as_json) {
@@ -137,17 +143,11 @@ expected<void> run_plan(const plan_arguments& arguments, const settings& options
   SHARDWIRE_TRY(layouts, request.resolve(model, model));
   auto transport = options.transport == "auto" ? "verbs" : options.transport;
   SHARDWIRE_TRY(figures, work_out_plan(model, layouts, transport, options.staging_budget));
-  std::optional<quant_format> format;
-  int64_t largest_shard = 0;
-  if (!request.quantize.empty()) {
-    format = *parse_quant_format(request.quantize);
-    SHARDWIRE_TRY(sources, request.resolve(opened, model));
-    SHARDWIRE_TRY(shards, bytes_per_rank(opened, sources.from));
-    largest_shard = std::ranges::max(shards);
-  }
-  auto summary =
-      describe(figures, estimate(figures, given, transport != "shm", format, largest_shard),
-               estimate(figures, given, false, format, largest_shard), given.link_gbps);
+  std::optional<planned_quantising> quantising;
+  if (!request.quantize.empty())
+    quantising = {*parse_quant_format(request.quantize), bytes_of(opened) / bytes_of(model)};
+  auto summary = describe(figures, estimate(figures, given, transport != "shm", quantising),
+                          estimate(figures, given, false, quantising), given.link_gbps);
   if (given.changed)
     summary["changed"] = *given.changed;
   summary.update({{"tensors", model.tensors.size()},

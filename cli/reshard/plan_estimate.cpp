@@ -30,7 +30,7 @@ double swarm_overhead(size_t replicas, int64_t elements) {
 } // namespace
 
 plan_estimate estimate(const plan_figures& figures, const plan_conditions& given, bool with_relays,
-                       std::optional<quant_format> format, int64_t largest_shard) {
+                       std::optional<planned_quantising> quantising) {
   const auto& twins = figures.first_twins;
   std::vector<double> received(twins.size());
   std::vector<double> held(twins.size());
@@ -64,9 +64,10 @@ plan_estimate estimate(const plan_figures& figures, const plan_conditions& given
   busiest *= 1 + (has_swarm ? swarm_overhead(std::ranges::max(replicas), elements) : 0);
   // In bytes that `memcpy` would take as long for. A pass that only reads takes half.
   double work = 0;
-  if (format)
-    work +=
-        static_cast<double>(largest_shard) * (traits_of(*format).matrix_suffix.empty() ? 1 : 1.5);
+  if (quantising) {
+    bool reads_twice = !traits_of(quantising->format).matrix_suffix.empty();
+    work += most_served * quantising->shrinkage * (reads_twice ? 1.5 : 1);
+  }
   if (given.changed)
     work += 2 * (most_served + std::ranges::max(held));
   return {std::llround(all_sent), busiest * 8 / (given.link_gbps * 1e9),

@@ -21,8 +21,12 @@ struct plan_estimate {
   double seconds() const { return transfer_seconds + transform_seconds; }
 };
 
-/// `largest_shard` is the bytes that a source holds before any quantising.
+struct planned_quantising {
+  quant_format format{};
+  double shrinkage = 1; ///< The model's bytes before quantising, over those after it.
+};
+
 plan_estimate estimate(const plan_figures& figures, const plan_conditions& given, bool with_relays,
-                       std::optional<quant_format> format, int64_t largest_shard);
+                       std::optional<planned_quantising> quantising);
 
 } // namespace shardwire

@@ -21,7 +21,8 @@ def test_the_quick_start(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page, count", [("python", 4), ("other-engines", 1), ("tables", 1), ("store", 1)]
+    "page, count",
+    [("python", 4), ("other-engines", 1), ("fewer-bytes", 2), ("tables", 1), ("store", 1)],
 )
 def test_the_manual(page, count):
     examples = blocks(f"docs/{page}.md", "python")
