@@ -337,6 +337,7 @@ nb::object as_pair(const std::optional<streamed_tensor>& next) {
 
 void bind_stream(nb::module_& core) {
   core.def("describe_quantised", describe_quantised);
+  core.def("usual_fused_layers", usual_fused_layers);
   using self_type = const stream_object&;
   nb::class_<stream_object>(core, "WeightStream")
       .def_static("open", open_stream, "runtime"_a, "sources"_a, "version"_a.none(), "ignore"_a,

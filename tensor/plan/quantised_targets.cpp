@@ -1,5 +1,6 @@
 #include "shardwire/tensor/plan/quantised_targets.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "shardwire/base/encoding/wire.hpp"
@@ -32,7 +33,9 @@ fused_layers usual_fused_layers() {
           {"gate_proj", "up_proj"},
           {"wq", "wk", "wv"},
           {"w1", "w3"},
-          {"q_a_proj", "kv_a_proj_with_mqa"}};
+          {"q_a_proj", "kv_a_proj_with_mqa"},
+          {"in_proj_qkv", "in_proj_z"},
+          {"in_proj_b", "in_proj_a"}};
 }
 
 std::string codes_name_of(const std::string& name, quant_format format) {

@@ -1,6 +1,7 @@
 """An engine that has loaded a quantised checkpoint follows a trainer that is not quantised."""
 
 import functools
+import json
 
 import bed
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 from harness import run_json
 from quantisers import assert_same_bits, cast_to_fp8_blocks
+from safetensors.torch import load_file, save_file
 
 import shardwire as sw
 
@@ -55,13 +57,52 @@ def test_fp8_blocks_have_the_bits_of_vllms_function(dtype, shape):
     assert_same_bits(got, {"w": codes, "w_scale_inv": scales})
 
 
-@pytest.mark.parametrize("mode", ["direct", "layerwise"])
-def test_logprobs_follow_a_trainer_in_fp8_blocks(mode, trainer, tmp_path, monkeypatch):
+def rewrite_for_compressed_tensors(folder):
+    """The same FP8 blocks, by that library's names."""
+    file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    save_file({name.removesuffix("_inv"): one for name, one in load_file(file).items()}, file)
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": "block", "block_structure": [128, 128], "dynamic": False},
+        "input_activations": fp8 | {"strategy": "group", "group_size": 128, "dynamic": True},
+    }
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_layers_that_the_engine_fuses_share_a_scale_whatever_their_names():
+    from shardwire.integrations._checkpoint_tensors import CheckpointTensor
+    from shardwire.integrations.vllm._quantisation import Quantisation
+
+    engine = torch.nn.Module()
+    engine.packed_modules_mapping = {"both": ["left", "right"]}
+    engine.mlp = torch.nn.ModuleDict({"both": torch.nn.Linear(8, 8).to(torch.float8_e4m3fn)})
+    config = transformers.LlamaConfig(quantization_config={"quant_method": "fp8"})
+    state = {"mlp.left.weight": torch.ones(4, 8), "mlp.right.weight": torch.full((4, 8), 448.0)}
+    with sw.Publisher(state, snapshot=False) as publisher:
+        publisher.publish(1)
+        tensors = {one.name: CheckpointTensor(one) for one in sw.list_offered([publisher.handle])}
+        got = dict(sw.stream([publisher.handle], **Quantisation(engine, config, tensors).options))
+    assert got["mlp.left.weight_scale"] == got["mlp.right.weight_scale"] == 1
+
+
+@pytest.mark.parametrize(
+    "mode, method", [("direct", "fp8"), ("layerwise", "fp8"), ("direct", "compressed-tensors")]
+)
+def test_logprobs_follow_a_trainer_in_fp8_blocks(mode, method, trainer, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_BED_QUANTISES", "1")
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     old = bed.tiny_model("llama", 99, **BLOCKS)
     size = sum(one.nbytes for one in old.parameters())
     folder = quantised_folder(old, tmp_path, "fp8_block")
+    if method == "compressed-tensors":
+        rewrite_for_compressed_tensors(folder)
     loaded = logprobs_in_fp8_blocks(old.state_dict())
     with bed.offline(folder, **ENGINE) as llm:
         assert bed.logprob_error(llm, loaded) < TOLERANCE

@@ -11,14 +11,22 @@ from .._offered import OfferedTensor
 from .._weights import LocalShard
 from ._tensor_parts import CheckpointTensor, Part
 
-# By the bits, the strategy and the group's size of compressed-tensors' float weights.
-_SCHEMES = {
+# By the bits, the strategy and the size of a group or block of compressed-tensors' float weights.
+_SCHEMES: dict[tuple[Any, ...], str] = {
     (8, "tensor", None): "fp8_tensor",
     (8, "channel", None): "fp8_channel",
+    (8, "block", (128, 128)): "fp8_block",
     (8, "group", 32): "mxfp8",
     (4, "group", 32): "mxfp4",
     (4, "tensor_group", 16): "nvfp4",
 }
+
+
+def _format_of_weights(scheme: Mapping[str, Any]) -> str | None:
+    if scheme.get("type") != "float" or not scheme.get("symmetric", True):
+        return None
+    size = tuple(scheme.get("block_structure") or ()) or scheme.get("group_size")
+    return _SCHEMES.get((scheme.get("num_bits", 8), scheme.get("strategy"), size))
 
 
 def format_of(config: Mapping[str, Any]) -> str | None:
@@ -28,13 +36,8 @@ def format_of(config: Mapping[str, Any]) -> str | None:
         return formats.get(tuple(config.get("weight_block_size") or ()))
     if config.get("quant_method") != "compressed-tensors":
         return None
-    found = {
-        _SCHEMES.get((one.get("num_bits", 8), one.get("strategy", ""), one.get("group_size")))
-        if one.get("type") == "float" and one.get("symmetric", True)
-        else None
-        for group in config.get("config_groups", {}).values()
-        if (one := group.get("weights"))
-    }
+    groups = config.get("config_groups", {}).values()
+    found = {_format_of_weights(one["weights"]) for one in groups if one.get("weights")}
     return found.pop() if len(found) == 1 else None
 
 

@@ -28,7 +28,7 @@ class InPlace:
         plan: LoadPlan,
         tensors: Mapping[str, CheckpointTensor],
         sources: Sequence[PublisherHandle],
-        quantize: Mapping[str, str],
+        quantising: Mapping[str, Any],
     ) -> None:
         self._plan = plan
         copies = [one for some in plan.copies.values() for one in some]
@@ -41,7 +41,7 @@ class InPlace:
             for (offset, _), region in some:
                 for source, shard in tensors[name].shards(offset, self._view(region)):
                     shards[source].append(shard)
-        self.subscriber = Subscriber(sources, dict(shards), ignore="*", quantize=quantize)
+        self.subscriber = Subscriber(sources, dict(shards), ignore="*", **quantising)
 
     def has_moved(self) -> bool:
         return self._addresses != [find().data_ptr() for find in self._finders.values()]
@@ -90,9 +90,9 @@ class Streamed:
         plan: LoadPlan,
         tensors: Mapping[str, CheckpointTensor],
         names: Iterable[str],
-        quantize: Mapping[str, str],
+        quantising: Mapping[str, Any],
     ) -> None:
-        self._plan, self._tensors, self._quantize = plan, tensors, quantize
+        self._plan, self._tensors, self._quantising = plan, tensors, quantising
         # A layer's names have one prefix, and vLLM keeps its tensors until it has them all.
         self.names = sorted(names)
         self._parts = [
@@ -111,7 +111,7 @@ class Streamed:
             parts=self._parts,
             device=device,
             timeout=timeout,
-            quantize=self._quantize,
+            **self._quantising,
         )
 
     def boxes_from(self, parts: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Fetched]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import _core
 from ..._quantising import CASTABLE
 from .._checkpoint_tensors import CheckpointTensor
 from .._quantised_tensors import format_of, quantised
@@ -21,15 +22,26 @@ def _layer_of(name: str) -> str:
     return re.sub(r"(\.experts)\..*", r"\1", name.replace(".base_layer", "").rpartition(".")[0])
 
 
+def _fused_layers(model: Any) -> list[list[str]]:
+    """vLLM keeps one matrix scale for a fused layer, and only warns if its parts bring several.
+
+    Some models list all of an expert's layers too, for their adapters. Those are not fused.
+    """
+    packed = getattr(model, "packed_modules_mapping", {})
+    own = [list(parts) for whole, parts in packed.items() if whole != "experts"]
+    return _core.usual_fused_layers() + own
+
+
 class Quantisation:
     """`tensors` are the checkpoint's, with codes and scales in place of the trainer's weights."""
 
     def __init__(self, model: Any, config: Any, tensors: Mapping[str, CheckpointTensor]) -> None:
         self.tensors = dict(tensors)
-        self.quantize: dict[str, str] = {}
+        quantize: dict[str, str] = {}
+        self.options: dict[str, Any] = {"quantize": quantize, "fused": _fused_layers(model)}
         """For a subscriber or a stream."""
         self._stored_together: list[list[str]] = []
-        described = getattr(config, "quantization_config", None) or getattr(
+        described: Any = getattr(config, "quantization_config", None) or getattr(
             config.get_text_config(), "quantization_config", None
         )
         if (format := format_of(described or {})) is None:
@@ -43,8 +55,10 @@ class Quantisation:
             is_matrix = len(tensor.shape) == 2 and str(tensor.dtype)[len("torch.") :] in CASTABLE
             if is_matrix and name.endswith(".weight") and self._is_quantised(name):
                 source, stored = quantised(name, self.tensors.pop(name), format)
+                if described["quant_method"] == "compressed-tensors":
+                    stored = {key.removesuffix("_inv"): one for key, one in stored.items()}
                 self.tensors |= stored
-                self.quantize[glob.escape(source)] = format
+                quantize[glob.escape(source)] = format
                 self._stored_together.append(list(stored))
 
     def _is_quantised(self, name: str) -> bool:

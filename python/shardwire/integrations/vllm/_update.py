@@ -117,7 +117,7 @@ class Update:
             kept = [one for one in offered if one.name not in self._ignore]
             config = self._config.hf_config
             stored = Quantisation(self._model, config, checkpoint_tensors(config, kept))
-            self._tensors, self._quantize = stored.tensors, stored.quantize
+            self._tensors, self._quantising = stored.tensors, stored.options
             self._plan = LoadPlan(self._model, self._tensors, self._keep)
             stored.keep_together(self._plan)
             self.kept = KeptParameters(self._model, self._plan, self._keep, self._is_direct)
@@ -129,7 +129,7 @@ class Update:
         )
         in_place = self._plan.copies if self._is_direct else {}
         self._streamed = Streamed(
-            self._plan, self._tensors, self._plan.boxes.keys() - in_place, self._quantize
+            self._plan, self._tensors, self._plan.boxes.keys() - in_place, self._quantising
         )
         self._offered = offered
 
@@ -139,7 +139,7 @@ class Update:
             self.close()
         if self._is_direct and not self._in_place:
             self._in_place = InPlace(
-                self._model, self._plan, self._tensors, self._sources, self._quantize
+                self._model, self._plan, self._tensors, self._sources, self._quantising
             )
 
     def _prepare(self, version: int, timeout: float | None, intact: Sequence[str]) -> Delivery:
