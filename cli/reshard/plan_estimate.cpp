@@ -10,12 +10,13 @@ namespace shardwire {
 namespace {
 
 /// For changes at random places and to random values, which take most.
-double delta_bytes(const plan_figures::traffic& pair, double changed) {
+double delta_bytes(const plan_figures::traffic& pair, double changed, size_t relaying_replicas) {
   constexpr double bits_beyond_log = 1.65; // What a gap's code takes beyond log2 of the mean gap.
   auto whole = static_cast<double>(pair.bytes);
   auto gap_bytes = changed > 0 ? (bits_beyond_log - std::log2(changed)) / 8 : 0;
   auto delta = changed * (whole + gap_bytes * static_cast<double>(pair.elements));
-  return delta <= whole / 4 ? delta : whole;
+  return delta * static_cast<double>(std::max<size_t>(relaying_replicas, 4)) <= whole ? delta
+                                                                                      : whole;
 }
 
 /// How much longer than one transfer a swarm takes, while its first stripes spread and its last
@@ -47,7 +48,8 @@ plan_estimate estimate(const plan_figures& figures, const plan_conditions& given
     double served = 0;
     for (size_t to = 0; to < row.size(); ++to) {
       auto whole = static_cast<double>(row[to].bytes);
-      auto bytes = given.changed ? delta_bytes(row[to], *given.changed) : whole;
+      auto relaying = with_relays ? replicas[twins[to]] : 0;
+      auto bytes = given.changed ? delta_bytes(row[to], *given.changed, relaying) : whole;
       bool is_relayed = with_relays && twins[to] != to && bytes == whole; // Deltas are not.
       has_swarm = has_swarm || (is_relayed && whole > 0);
       received[to] += bytes;

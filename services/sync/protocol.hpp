@@ -118,8 +118,10 @@ struct quantised {
 struct deltas {
   /// For each item, the size of its delta. Nothing if the box has to be read whole.
   std::vector<std::optional<int64_t>> bytes;
+  /// For each item, how many readers asked about that box at the version before.
+  std::vector<uint32_t> readers;
 
-  static void fields(auto& self, auto& visit) { visit(self.bytes); }
+  static void fields(auto& self, auto& visit) { visit(self.bytes, self.readers); }
 };
 
 /// Both have an element for each item that was asked for.
@@ -305,18 +307,15 @@ struct ask_deltas {
   }
 };
 
-/// As `pack`, for a range of the bytes of the lease's last deltas, which follow each other.
+/// As `pack`, from one buffer of bytes in which the lease's last deltas follow each other.
 struct pack_deltas {
   using reply = packed;
 
   uint64_t ticket = 0;
   uint32_t slot = 0;
-  int64_t begin = 0;
-  int64_t end = 0;
+  std::vector<pack_part> parts;
 
-  static void fields(auto& self, auto& visit) {
-    visit(self.ticket, self.slot, self.begin, self.end);
-  }
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.slot, self.parts); }
 };
 
 /// Tells the other ranks of a generator, through a publisher, how far this rank's pull has come.

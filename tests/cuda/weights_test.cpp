@@ -74,6 +74,24 @@ TEST_P(gpu_sync, deltas_follow_a_cast_and_another_sharding) {
   send_deltas(trainer, generator, on_gpu);
 }
 
+TEST_P(gpu_sync, a_commit_of_deltas_copies_on_the_gpu_and_needs_no_base) {
+  const dims shape{200, 500};
+  auto whole = random_weights(dtype::bf16, shape, 1);
+  cut_trainers trainers{
+      trainer, whole, {box::whole(shape)}, on_gpu, publish_mode::zero_copy, {.deltas = true}};
+  auto live = on_gpu(dtype::bf16, shape);
+  auto in = must(generator->make_subscriber(trainers.handles, {{"w", live}}));
+  trainers.publish(whole, 1);
+  must(in.pull().get());
+  nudge(whole, 2);
+  trainers.publish(whole, 2);
+  must(in.stage().get());
+  EXPECT_EQ(in.last_pull().patched_bytes, live.geometry.bytes());
+  must(generator->convert(random_weights(dtype::bf16, shape, 3), live).get());
+  must(in.commit().get());
+  EXPECT_TRUE(bytes_of(live) == bytes_of(whole));
+}
+
 TEST_P(gpu_sync, versions_arrive_cast_transposed_and_across_kinds_of_memory) {
   using enum memory_kind;
   auto matrix = [](dtype type, memory_kind kind) { return make({side, side}, 999, type, kind); };

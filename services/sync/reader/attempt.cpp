@@ -4,6 +4,7 @@
 #include "shardwire/services/sync/reader/quantising.hpp"
 #include "shardwire/services/sync/reader/replica_check.hpp"
 #include "shardwire/services/sync/reader/swarm_fetch.hpp"
+#include "shardwire/transport/device/background_copy.hpp"
 
 namespace shardwire::sync {
 namespace {
@@ -143,6 +144,8 @@ future<void> attempt::overwrite() {
         patch_in_background(own_.self.transfers(), deltas_.patches, base_check::done_already));
   }
   SHARDWIRE_CO_CHECK(read_pieces(deltas_.rest));
+  if (fetch_.is_staging)
+    SHARDWIRE_CO_CHECK(stage_gpu_patches());
   auto missing = needed_;
   for (size_t i = 0; i < missing.size(); ++i)
     missing[i] = missing[i] && !deltas_.patched[i];
@@ -167,15 +170,43 @@ future<void> attempt::read_pieces(std::vector<piece> pieces) {
   std::map<size_t, std::vector<box_read>> by_share;
   for (auto& one : pieces)
     by_share[one.share].push_back(std::move(one.read));
-  std::list<source_plan> parts;
-  std::vector<future<void>> reads;
-  for (const auto& [share, boxes] : by_share) {
+  auto read = [this](size_t share, std::vector<box_read> boxes) -> future<void> {
     auto& held = *leases_.lease_of(share);
-    auto& part = parts.emplace_back(plan_->shares[share].of_boxes(boxes));
-    reads.push_back(read_all(fetch_.run, part, held, held.granted->memory_id, area_.memory()));
-  }
+    auto part = plan_->shares[share].of_boxes(boxes);
+    SHARDWIRE_CO_CHECK(read_all(fetch_.run, part, held, held.granted->memory_id, area_.memory()));
+    if (part.packs_any())
+      give_ring_back(held);
+    co_return {};
+  };
+  std::vector<future<void>> reads;
+  reads.reserve(by_share.size());
+  for (auto& [share, boxes] : by_share)
+    reads.push_back(read(share, std::move(boxes)));
   auto all = all_or_cancel(reads);
   co_return co_await all;
+}
+
+future<void> attempt::stage_gpu_patches() {
+  std::vector<conversion> bases;
+  std::vector<patch> staged;
+  auto pieces = std::exchange(deltas_.patched_pieces, {});
+  for (size_t i = 0; auto& one : std::exchange(deltas_.patches, {})) {
+    auto& place = pieces[i++];
+    if (one.target.memory.device == device{}) {
+      deltas_.patches.push_back(std::move(one));
+      deltas_.patched_pieces.push_back(std::move(place));
+      continue;
+    }
+    auto live = std::exchange(one.target, own_part(own_.wanted.contents, area_.memory(), place));
+    bases.push_back({live.memory, one.target.memory});
+    staged.push_back(std::move(one));
+    deltas_.rest.push_back(std::move(place));
+  }
+  if (staged.empty())
+    co_return {};
+  SHARDWIRE_CO_CHECK(convert_in_background(own_.self.transfers(), std::move(bases)));
+  SHARDWIRE_CO_CHECK(patch_in_background(own_.self.transfers(), staged, base_check::before_each));
+  co_return {};
 }
 
 future<void> attempt::read_in_swarm(buffer_mask missing) {

@@ -36,6 +36,9 @@ private:
   future<void> overwrite();
   future<void> stop_relaying();
   future<void> read_pieces(std::vector<piece> pieces);
+  /// Patching a GPU's memory goes through the host, which takes longer than a copy on the GPU. So a
+  /// stage patches its own copy of such pieces, and the commit copies them.
+  future<void> stage_gpu_patches();
   future<void> read_in_swarm(buffer_mask missing);
   /// Also confirms every lease that is left.
   future<void> read_from_publishers(buffer_mask missing);

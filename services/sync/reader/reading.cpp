@@ -53,6 +53,10 @@ future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
 
 } // namespace
 
+void give_ring_back(lease& held) {
+  held.ask(confirm_part{});
+}
+
 expected<handle> slot_in(const packed& said, const lease& held, uint32_t slot) {
   auto slot_bytes = held.to().about().slot_bytes;
   SHARDWIRE_TRY(ring, handle::from_bytes(said.ring));

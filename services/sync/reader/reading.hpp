@@ -28,6 +28,10 @@ struct ring_share {
 future<void> read_all(execution& run, source_plan& part, lease& held, uint64_t source_memory,
                       const buffer_set& target, ring_share slots = {});
 
+/// For a reader that goes on to wait for other sources. A publisher has few rings, so readers that
+/// kept theirs could wait for each other.
+void give_ring_back(lease& held);
+
 /// The bytes of one slot, in the ring that a source has answered with.
 expected<handle> slot_in(const packed& said, const lease& held, uint32_t slot);
 

@@ -2,6 +2,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/digests.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
 
@@ -183,9 +184,8 @@ future<void> swarm_fetch::read_share(size_t share, std::vector<box_read> boxes, 
   auto& held = *leases_.lease_of(share);
   packers_[share] += part.packs_any() ? 1 : 0;
   SHARDWIRE_CO_CHECK(read_all(run_, part, held, held.granted->memory_id, target_, {worker, 1}));
-  // A publisher has fewer rings than a swarm has readers, so this gives its own back meanwhile.
   if (part.packs_any() && --packers_[share] == 0)
-    held.ask(confirm_part{});
+    give_ring_back(held);
   co_return {};
 }
 

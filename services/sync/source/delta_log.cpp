@@ -76,8 +76,13 @@ delta_log::entry_copy::entry_copy(view made, int64_t first_version)
 
 delta_log::key delta_log::key_of(const served_tensors& tensors, uint32_t entry, dtype type) {
   const auto& described = tensors.contents->entries[entry];
-  return {described.buffer >= tensors.first_quantised ? tensors.rules_id : 0, described.buffer,
-          described.offset, type};
+  auto item = tensors.offer ? tensors.offer->item_of(described.buffer) : std::nullopt;
+  if (!item)
+    return {described.buffer, described.offset, described.form, std::nullopt, type};
+  const auto& [origin, rule] = tensors.offer->items[*item];
+  auto part = (described.buffer - tensors.offer->first_buffer) % quantised_offer::buffers_each;
+  return {origin.buffer, origin.offset, origin.form, std::tuple{rule.format, rule.group, part},
+          type};
 }
 
 void delta_log::begin_round() {
@@ -103,7 +108,8 @@ future<delta_log::chains> delta_log::answer(const served_tensors& tensors, int64
     if (auto own = entries_.find(key_of(tensors, asked.items[i].entry, type));
         own != entries_.end())
       if (auto history = own->second.boxes.find(region); history != own->second.boxes.end())
-        found[i] = chain_of(history->second, asked.held[i], version);
+        found[i] = {chain_of(history->second, asked.held[i], version),
+                    history->second.earlier_readers};
   }
   co_return found;
 }
@@ -125,7 +131,10 @@ future<void> delta_log::update(const served_tensors& tensors, int64_t version,
       own = entries_.try_emplace(name, std::move(*copy), version).first;
     }
     if (own->second.version <= version) {
-      own->second.boxes[region].last_asked = rounds_;
+      auto& history = own->second.boxes[region];
+      if (std::exchange(history.last_asked, rounds_) != rounds_)
+        history.earlier_readers = std::exchange(history.readers, 0);
+      ++history.readers;
       touched.emplace(name, entry);
     }
   }

@@ -21,8 +21,14 @@ public:
 
   explicit delta_log(engine& transfers) : transfers_(transfers) {}
 
-  /// For each item, the deltas that lead from the reader's digest to the version, in order.
-  using chains = std::vector<std::optional<std::vector<delta_ptr>>>;
+  struct chain {
+    /// Those that lead from the reader's digest to the version, in order.
+    std::optional<std::vector<delta_ptr>> steps;
+    uint32_t readers = 0; ///< Of the box, in the round before.
+  };
+
+  /// One for each item.
+  using chains = std::vector<chain>;
 
   /// The items must have passed `digest_server::check`.
   future<chains> answer(const served_tensors& tensors, int64_t version, const ask_deltas& asked);
@@ -40,6 +46,8 @@ private:
   struct box_history {
     std::deque<box_state> states;
     int64_t last_asked = 0; ///< In rounds.
+    uint32_t readers = 0;   ///< In that round.
+    uint32_t earlier_readers = 0;
   };
 
   struct entry_copy {
@@ -52,8 +60,10 @@ private:
     std::map<box, box_history> boxes;
   };
 
-  /// The rules' id, the buffer, the offset in it, and the dtype.
-  using key = std::tuple<uint64_t, uint32_t, int64_t, dtype>;
+  /// For codes or scales: the format, the group, and which of the item's buffers it is.
+  using quantised_part = std::optional<std::tuple<quant_format, uint64_t, uint32_t>>;
+  /// The buffer, offset and form of the entry that the bytes are made from, and what they become.
+  using key = std::tuple<uint32_t, int64_t, uint32_t, quantised_part, dtype>;
 
   struct scan_list;
 

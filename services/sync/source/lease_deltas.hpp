@@ -10,7 +10,7 @@ public:
   /// Takes the place of earlier ones, and gives the reader's answer.
   deltas assign(const delta_log::chains& chains);
 
-  /// The memory and the request with which a `packer` serves that range.
+  /// The memory and the request with which a `packer` serves those bytes.
   expected<std::pair<buffer_set_ptr, pack>> to_pack(const pack_deltas& asked) const;
 
 private:

@@ -4,6 +4,7 @@
 
 #include "shardwire/base/encoding/sealed.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/error.hpp"
 #include "shardwire/transport/device/background_quantise.hpp"
 #include "shardwire/transport/device/device_context.hpp"
 
@@ -73,7 +74,7 @@ expected<quantiser::quantised_view> quantiser::view_for(const std::vector<quanti
       cache_->offers.clear();
     cache_->offers[id] = std::make_shared<quantised_offer>(std::move(planned));
   }
-  quantised_view made{cache_->offers.at(id), std::make_shared<buffer_set>(*memory_)};
+  quantised_view made{id, cache_->offers.at(id), std::make_shared<buffer_set>(*memory_)};
   const auto& offer = *made.offer;
   auto count = offer.first_buffer + quantised_offer::buffers_each * offer.items.size();
   made.memory->views.resize(count, view{nullptr, geometry::dense(dtype::u8, {0})});
@@ -85,8 +86,7 @@ expected<quantiser::quantised_view> quantiser::view_for(const std::vector<quanti
   made.tensors = std::make_shared<served_tensors>(
       transfers_, std::shared_ptr<const catalog>{made.offer, &offer.contents}, made.memory,
       std::move(write_counts), version_);
-  made.tensors->rules_id = id;
-  made.tensors->first_quantised = offer.first_buffer;
+  made.tensors->offer = made.offer;
   return views_[id] = made;
 }
 
@@ -135,8 +135,16 @@ future<void> quantiser::fill(const quantised_offer& offer, const quantise& asked
     auto first = std::exchange(next, next + cells);
     auto& output = outputs_->at(key_of(entry, rule.format, rule.group));
     output.is_used = true;
-    if (output.is_filled || !filled.insert(&output).second)
-      continue;
+    auto shared = short_fingerprint(encode(std::vector<uint32_t>{first, next}));
+    if (output.is_filled || !filled.insert(&output).second) {
+      if (output.shared == shared)
+        continue;
+      co_return unexpected{mismatch_of(
+          {from.tensor},
+          "another reader had it quantised with other values for the scales that it shares with "
+          "other shards or tensors; give all readers the same sources and `rename`")};
+    }
+    output.shared = shared;
     cache_->quantised_elements += from.place.region.elements();
     auto part = [&](size_t i) {
       return output.buffers[i] ? output.block->views[*output.buffers[i]] : view{};
@@ -162,7 +170,7 @@ future<quantiser::result> quantiser::answer(quantise asked) {
   SHARDWIRE_CO_CHECK(allocate(offer, asked.items));
   SHARDWIRE_CO_CHECK(fill(offer, asked));
   wire_writer identity;
-  identity(memory_->id, seen.tensors->rules_id);
+  identity(memory_->id, seen.rules_id);
   for (auto number : asked.items) {
     const auto& [entry, rule] = offer.items[number];
     const auto& output = outputs_->at(key_of(entry, rule.format, rule.group));

@@ -17,6 +17,7 @@ struct quantiser_cache {
   struct output {
     buffer_set_ptr block; ///< That of all the outputs that were made together.
     std::array<std::optional<size_t>, quantised_offer::buffers_each> buffers; ///< In it.
+    uint64_t shared = 0; ///< A fingerprint of the neighbours' values that it was filled with.
     bool is_used = true;
     bool is_filled = false;
   };
@@ -54,6 +55,7 @@ public:
 
 private:
   struct quantised_view {
+    uint64_t rules_id = 0;
     std::shared_ptr<const quantised_offer> offer;
     std::shared_ptr<buffer_set> memory;
     std::shared_ptr<served_tensors> tensors;

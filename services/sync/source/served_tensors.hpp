@@ -16,9 +16,7 @@ struct served_tensors {
   std::shared_ptr<const catalog> contents;
   buffer_set_ptr memory; ///< A quantised buffer is empty until some reader has asked for it.
   digest_server digests;
-  /// Buffers from `first_quantised` on mean the same only under the same rules.
-  uint64_t rules_id = 0;
-  uint32_t first_quantised = UINT32_MAX;
+  std::shared_ptr<const quantised_offer> offer; ///< Empty if nothing is quantised.
 };
 
 } // namespace shardwire::sync

@@ -82,6 +82,43 @@ TEST_F(quantised_sync, a_nan_at_a_neighbour_fails_the_pull_before_it_writes) {
   EXPECT_EQ(must(in.pull().get()), 3);
 }
 
+TEST_F(quantised_sync, codes_made_with_another_neighbour_are_not_served) {
+  auto other = random_weights(dtype::bf16, shape, 2);
+  other.data<uint16_t>()[120 * 512] = 0x7000; // Larger than any weight.
+  cut_trainers strangers{node, other, {trainers.boxes[1]}, on_host, zero_copy};
+  strangers.publish(other, 1);
+  trainers.publish(whole, 1);
+  auto destinations = [&] {
+    return quantised_destinations({quant_format::fp8_block, shape, {{0, 0}, {64, 512}}}, on_host);
+  };
+  auto mistaken =
+      must(node->make_subscriber({trainers.handles[0], strangers.handles[0]}, destinations(),
+                                 {.quantize = {{"w", quant_format::fp8_block}}}));
+  must(mistaken.pull().get());
+  auto in = reader(destinations(), quant_format::fp8_block);
+  EXPECT_TRUE(fails_with(in.pull().get(), errc::mismatch, "another reader had it quantised"));
+}
+
+TEST_F(quantised_sync, readers_with_other_rules_share_the_copy_that_deltas_are_found_against) {
+  auto size = whole.geometry.elements();
+  auto out =
+      must(node->make_publisher(weights{{"v", random_weights(dtype::bf16, shape, 2)}, {"w", whole}},
+                                zero_copy, {.deltas = true}));
+  must(out.publish(1).get());
+  auto live = quantised_destinations({quant_format::fp8_block, shape, box::whole(shape)}, on_host);
+  for (auto names : {1, 2}) {
+    auto in = must(node->make_subscriber(
+        {out.handle()}, live, {.ignore = {"v"}, .quantize = {{"*", quant_format::fp8_block}}}));
+    must(in.pull().get());
+    EXPECT_LT(must(out.status().get()).delta_log_bytes, names * size * 101 / 100);
+    for (auto one :
+         quantised_destinations({quant_format::fp8_block, shape, box::whole(shape)}, on_host)) {
+      one.name[0] = 'v';
+      live.push_back(one);
+    }
+  }
+}
+
 TEST_F(quantised_sync, what_would_give_other_bits_is_a_plan_error) {
   auto refuses = [&](const weights& live, const std::vector<publisher_handle>& sources,
                      const std::string& words) {
@@ -186,6 +223,94 @@ TEST_P(delta_sync, a_staged_buffer_may_have_pieces_of_both_kinds) {
   must(in.commit().get());
   EXPECT_EQ(in.last_pull().patched_bytes, piece_bytes);
   EXPECT_TRUE(bytes_of(live) == bytes_of(whole));
+}
+
+TEST(deltas, one_memory_at_two_places_has_a_history_for_each) {
+  auto half = filled(on_host(dtype::bf16, {64, 64}), 1);
+  auto node = start_node("shm");
+  weights twice{weight::shard_at("a", half, {128, 64}, {0, 0}),
+                weight::shard_at("a", half, {128, 64}, {64, 0})};
+  auto out = must(node->make_publisher(twice, zero_copy, {.deltas = true}));
+  auto live = on_host(dtype::bf16, {128, 64});
+  auto in = must(node->make_subscriber({out.handle()}, {{"a", live}}));
+  for (int version = 1; version <= 2; ++version) {
+    must(out.retract().get());
+    nudge(half, version);
+    must(out.publish(version).get());
+    must(in.pull().get());
+  }
+  EXPECT_EQ(in.last_pull().patched_bytes, live.geometry.bytes());
+  for (int64_t row : {0, 64})
+    EXPECT_EQ(elements_of(must(live.slice(0, row, row + 64))), elements_of(half));
+}
+
+/// Two trainers with three rings each, and more replicas than that across a network.
+class deltas_for_replicas : public ::testing::Test {
+protected:
+  void add_replicas(int count, const subscriber_options& options) {
+    for (int i = 0; i < count; ++i) {
+      std::ranges::reverse(trainers.handles);
+      auto& [node, live, in] =
+          replicas.emplace_back(start_node("tcp"), on_host(dtype::bf16, shape));
+      in = must(node->make_subscriber(trainers.handles, {{"w", live}}, options));
+    }
+  }
+
+  /// Gives what the trainers sent, in models.
+  double sync() {
+    trainers.publish(whole, ++version);
+    std::vector<future<int64_t>> pulls;
+    pulls.reserve(replicas.size());
+    for (const auto& one : replicas)
+      pulls.push_back(one.in->pull());
+    int64_t sent = 0;
+    for (size_t i = 0; i < replicas.size(); ++i) {
+      must(pulls[i].get());
+      EXPECT_TRUE(bytes_of(replicas[i].live) == bytes_of(whole));
+      auto report = replicas[i].in->last_pull();
+      sent += report.moved.useful_bytes - report.relayed_bytes;
+    }
+    return static_cast<double>(sent) / static_cast<double>(whole.geometry.bytes());
+  }
+
+  struct replica {
+    node_ptr node;
+    view live;
+    std::optional<subscriber> in;
+  };
+
+  const dims shape{256, 1024};
+  int64_t version = 0;
+  view whole = filled(on_host(dtype::bf16, shape), 1);
+  cut_trainers trainers{start_node(settings{.transport = "tcp", .staging_budget = 1 << 20}),
+                        whole,
+                        {{{0, 0}, {128, 1024}}, {{128, 0}, {128, 1024}}},
+                        on_host,
+                        zero_copy,
+                        {.deltas = true}};
+  std::vector<replica> replicas;
+};
+
+TEST_F(deltas_for_replicas, none_keeps_the_ring_of_one_trainer_while_it_waits_for_another) {
+  add_replicas(12, {.relay = false});
+  sync();
+  for (int step = 0; step < 20; ++step) {
+    nudge(whole, step);
+    EXPECT_LT(sync(), 0.2);
+  }
+}
+
+TEST_F(deltas_for_replicas, cost_the_trainers_no_more_than_relaying_does) {
+  add_replicas(8, {});
+  sync();
+  nudge(whole, 1);
+  EXPECT_LT(sync(), 0.1);
+  filled(must(whole.slice(0, 0, 128)), 2); // One trainer's piece has a delta, and one has none.
+  EXPECT_LT(sync(), 1.2);
+  std::mt19937 random(version);
+  for (int64_t i = 0; i < whole.geometry.elements(); i += 7) // A delta of about a fifth.
+    whole.data<uint16_t>()[i] = random();
+  EXPECT_LT(sync(), 1.2);
 }
 
 } // namespace
