@@ -12,9 +12,13 @@ namespace {
 using namespace std::chrono_literals;
 using step_list = std::list<std::function<progress()>>;
 
+// The text is longer than the 64 kB that the standard promises. GCC and Clang have no such limit.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverlength-strings"
 constexpr const char* kernel_text =
 #include "kernels.inc"
     ;
+#pragma GCC diagnostic pop
 
 /// The process's one thread for all GPUs. It starts with the first step, and sleeps when it has
 /// none.

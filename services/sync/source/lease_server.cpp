@@ -346,7 +346,7 @@ future<deltas> lease_server::handle(client_id, ask_deltas asked) {
                              });
 }
 
-future<packed> lease_server::handle(client_id client, pack_deltas asked) {
+future<packed> lease_server::handle(client_id client, const pack_deltas& asked) {
   return under_lease<packed>(asked.ticket, [=, this](auto&, lease_state& own) {
     auto work = own.deltas.to_pack(asked);
     return work ? packer_.fill(client, work->first, std::move(work->second))

@@ -77,7 +77,7 @@ public:
   future<measured> handle(client_id, measure asked);
   future<quantised> handle(client_id, quantise asked);
   future<deltas> handle(client_id, ask_deltas asked);
-  future<packed> handle(client_id client, pack_deltas asked);
+  future<packed> handle(client_id client, const pack_deltas& asked);
   future<digests> handle(client_id, ask_digests asked);
   void handle(client_id client, const group_progress& said);
   void lose(client_id client);
