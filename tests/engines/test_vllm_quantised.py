@@ -61,6 +61,7 @@ def rewrite_for_compressed_tensors(folder):
     """The same FP8 blocks, by that library's names."""
     file, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
     save_file({name.removesuffix("_inv"): one for name, one in load_file(file).items()}, file)
+    (folder / "model.safetensors.index.json").unlink()
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
