@@ -100,11 +100,12 @@ future<void> swarm_fetch::carry_out(stripe_order order, uint32_t worker, ask_str
     report.failed_relays.push_back(one.relay.id);
   };
   for (const auto& one : order.relays) {
-    SHARDWIRE_AWAIT(taken, with_deadline(read_from_relay(one, left, relayed),
+    SHARDWIRE_AWAIT(taken, with_deadline(read_from_relay(one, worker, left, relayed),
                                          duration{order.patience}, silent));
     if (!taken) { // If that is a cancel, the next request ends this worker.
       complain(one, taken.error().cause);
       report.given_up = order.stripe;
+      relay_leases_.erase(one.relay.id); // The relay may still be packing into this worker's slot.
       if (taken.error().code == errc::peer_lost || taken.error().code == errc::stale_handle)
         own_.sources.forget_relay(one.relay.id);
       co_return {};
@@ -130,18 +131,33 @@ future<void> swarm_fetch::carry_out(stripe_order order, uint32_t worker, ask_str
   co_return {};
 }
 
-future<void> swarm_fetch::read_from_relay(relay_address from, holes& left,
+std::shared_ptr<swarm_fetch::relay_lease> swarm_fetch::lease_at(std::shared_ptr<source> server,
+                                                                const relay_address& from) {
+  auto& known = relay_leases_[from.relay.id];
+  auto shared = known.lock();
+  if (!shared || shared->held.failure || &shared->held.to() != server.get() ||
+      shared->from.memory_id != from.memory_id || shared->from.withholds != from.withholds)
+    known = shared = std::make_shared<relay_lease>(std::move(server), from);
+  else if (shared->held.granted)
+    shared->held.renew_after(now());
+  return shared;
+}
+
+future<void> swarm_fetch::read_from_relay(relay_address from, uint32_t worker, holes& left,
                                           std::set<uint32_t>& relayed) {
   if (std::ranges::all_of(left, [](const auto& entry) { return entry.second.empty(); }))
     co_return {};
   SHARDWIRE_CO_TRY(server, own_.sources.relay(from.relay));
-  condition changed;
-  lease held{server, [&] { changed.notify(); }};
-  want asked{0, choice::exactly, leases_.version(), no_version, plan_->swarm};
+  auto shared = lease_at(server, from);
+  auto& held = shared->held;
+  auto ask_for_version = [&] {
+    if (!std::exchange(shared->is_asked, true))
+      held.ask_for({0, choice::exactly, leases_.version(), no_version, plan_->swarm});
+  };
   if (from.withholds)
-    held.ask_for(asked);
+    ask_for_version();
   while (from.withholds && !held.granted && !held.failure)
-    SHARDWIRE_CO_CHECK(changed.wait());
+    SHARDWIRE_CO_CHECK(shared->changed.wait());
   if (held.failure)
     co_return unexpected{*held.failure};
   const auto& wanted = own_.wanted.contents;
@@ -157,12 +173,10 @@ future<void> swarm_fetch::read_from_relay(relay_address from, holes& left,
   auto none = std::make_shared<read_plan>(read_plan{.by_source = {{}}});
   auto part = source_plan{server, wanted, none, 0, run_.landing->slot_bytes}.of_boxes(boxes);
   // The digests vouch for the bytes, so a lease is needed only in order to ask for something.
-  if (!from.withholds &&
-      (part.packs_any() || !part.unknown_buffers(buffer_mask(missing_.size(), true),
-                                                 *server->handles_of(from.memory_id))
-                                .empty()))
-    held.ask_for(asked);
-  SHARDWIRE_CO_CHECK(read_all(run_, part, held, from.memory_id, target_));
+  auto known = server->handles_of(from.memory_id);
+  if (part.packs_any() || !part.unknown_buffers(buffer_mask(missing_.size(), true), *known).empty())
+    ask_for_version();
+  SHARDWIRE_CO_CHECK(read_all(run_, part, held, from.memory_id, target_, {worker, 1}));
   co_return {};
 }
 

@@ -41,12 +41,25 @@ private:
   /// What a stripe's pieces still lack, by their numbers.
   using holes = std::map<uint32_t, std::vector<box>>;
 
+  /// The workers that read from one relay share a lease, and so the slots of one ring.
+  struct relay_lease {
+    relay_lease(std::shared_ptr<source> server, relay_address at)
+        : from(std::move(at)), held(std::move(server), [this] { changed.notify(); }) {}
+
+    relay_address from;
+    condition changed;
+    lease held;
+    bool is_asked = false;
+  };
+
   bool is_missing(uint32_t piece) const;
   holes holes_of(uint32_t stripe) const;
   future<void> follow_orders(uint32_t worker);
   /// Fills in the report for the tracker.
   future<void> carry_out(stripe_order order, uint32_t worker, ask_stripe& report);
-  future<void> read_from_relay(relay_address from, holes& left, std::set<uint32_t>& relayed);
+  std::shared_ptr<relay_lease> lease_at(std::shared_ptr<source> server, const relay_address& from);
+  future<void> read_from_relay(relay_address from, uint32_t worker, holes& left,
+                               std::set<uint32_t>& relayed);
   future<void> read_from_publishers(holes left, uint32_t worker);
   future<void> read_share(size_t share, std::vector<box_read> boxes, uint32_t worker);
   future<void> learn_digests();
@@ -61,6 +74,7 @@ private:
   std::shared_ptr<stripe_plan> plan_;
   std::set<uint32_t> unfetched_; ///< Stripes.
   dims packers_;                 ///< For each share, how many workers use its ring.
+  std::map<uint64_t, std::weak_ptr<relay_lease>> relay_leases_; ///< By the relay's id.
   std::optional<future<void>> digests_asked_;
   std::unordered_map<uint32_t, digest> digests_; ///< By piece.
 };

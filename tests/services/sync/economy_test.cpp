@@ -2,6 +2,7 @@
 
 #include "services/sync/cast.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
+#include "shardwire/transport/executor/staging_plan.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "support/overflows.hpp"
 #include "support/tensors.hpp"
@@ -161,6 +162,23 @@ TEST(relay, a_reader_that_was_served_by_one_registers_nothing_later) {
   must(second.pull().get());
   ASSERT_GT(second.last_pull().packed_bytes, 0);
   EXPECT_EQ(guests[1]->statistics().registrations, warm);
+}
+
+TEST(relay, one_ring_serves_all_the_stripes_of_a_reader) {
+  const dims shape{8192, 512};
+  auto allocate = [](const dims& size) { return must(view::allocate(dtype::f32, size)); };
+  std::array nodes{start_node("tcp"), start_node("tcp"), start_node("tcp")};
+  auto out = must(nodes[0]->make_publisher(weights{{"w", allocate(shape)}}, snapshot));
+  auto relay = must(nodes[1]->make_subscriber({out.handle()}, {{"w", allocate(shape)}}));
+  auto columns = must(nodes[2]->make_subscriber(
+      {out.handle()}, {weight::shard_at("w", allocate({8192, 256}), shape, {0, 0})}));
+  must(out.publish(1).get());
+  must(relay.pull().get());
+  auto before = nodes[1]->statistics().registered_bytes;
+  must(columns.pull().get());
+  EXPECT_EQ(columns.last_pull().relayed_bytes, 8192 * 256 * 4);
+  EXPECT_EQ(nodes[1]->statistics().registered_bytes - before,
+            must(staging_plan::within(settings{}.staging_budget)).ring_bytes());
 }
 
 TEST(relay, a_tied_copy_is_never_served_for_tensors_that_are_apart) {

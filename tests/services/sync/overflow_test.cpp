@@ -1,6 +1,7 @@
 // No cast of weights makes a finite value infinite.
 
 #include "services/sync/cast.hpp"
+#include "shardwire/transport/shm/shareable.hpp"
 #include "support/overflows.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
