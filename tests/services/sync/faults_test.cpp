@@ -183,7 +183,10 @@ TEST_P(mid_pull, losing_a_relay_loses_nothing) {
   auto pull = reader.in.pull();
   strike(relay, reader);
   EXPECT_TRUE(reader.gets(pull, 1));
-  EXPECT_GT(received(reader), bytes_in(reader.tensors)) << "the relay was never read";
+  // What the relay had sent either counts as relayed, or was fetched again.
+  auto relayed = reader.in.last_pull().relayed_bytes;
+  EXPECT_GT(relayed + received(reader), bytes_in(reader.tensors)) << "the relay was never read";
+  EXPECT_LT(relayed, bytes_in(reader.tensors)) << "the relay was lost after the pull";
 }
 
 TEST_P(mid_pull, losing_the_trainer_leaves_no_version_and_quiet_memory) {
