@@ -37,16 +37,25 @@ HWY_INLINE const Element* row_of(const strip& from, int64_t row) {
   return reinterpret_cast<const Element*>(from.data + row * from.row_bytes);
 }
 
+/// A word has one F32, or two BF16s.
 template <class Element>
 void maxima_of(const strip from, int32_t* maxima) {
-  const word_tag tag;
+  constexpr int64_t each = sizeof(int32_t) / sizeof(Element);
+  const hn::CappedTag<int32_t, strip_step / each> tag;
   const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
+  const auto magnitudes = hn::Set(tag, each == 2 ? 0x7FFF7FFF : f32_magnitude);
   for (int64_t row = 0; row < from.rows; ++row) {
     const auto* next = row_of<Element>(from, row);
     for (auto* own = maxima; own < maxima + from.blocks * lanes; own += lanes) {
       auto largest = row == 0 ? hn::Zero(tag) : hn::LoadU(tag, own);
-      for (const auto* end = next + from.block_columns; next < end; next += lanes)
-        largest = hn::Max(largest, hn::And(load_as_f32(next), all(f32_magnitude)));
+      for (const auto* end = next + from.block_columns; next < end; next += each * lanes) {
+        auto found = hn::And(hn::LoadU(tag, reinterpret_cast<const int32_t*>(next)), magnitudes);
+        if constexpr (each == 2)
+          found = hn::Max(found, hn::ShiftLeft<16>(found));
+        largest = hn::Max(largest, found);
+      }
+      if constexpr (each == 2)
+        largest = hn::And(largest, hn::Set(tag, 0x7FFF0000));
       hn::StoreU(largest, tag, own);
     }
   }
@@ -85,27 +94,31 @@ uint32_t scales_of(const uint32_t* HWY_RESTRICT maxima, int64_t blocks, float gl
   return largest;
 }
 
-/// `code_of`, for a vector.
+/// `code_of`, for a vector. Only the low byte of each word is right.
+///
+/// As in `round_magnitude`, an addition rounds, and leaves the code's significand in the sum's last
+/// places and its exponent in the sum's. The other term's last places are free, so they bring the
+/// sign and take off the exponent's bias. They are even, so ties round as before.
 template <quant_format Format>
 HWY_INLINE words codes_of(words bits, hn::Vec<hn::RebindToFloat<word_tag>> factor) {
   constexpr auto type = has_fp4_codes(Format) ? e2m1 : e4m3;
+  constexpr uint32_t raise = type.dropped_bits << 23;
+  constexpr uint32_t unbias = -((type.smallest_normal + raise) >> type.dropped_bits) & 0xFF;
+  constexpr uint32_t positive = bits_of(1.0F) + raise + unbias;
   const word_tag tag;
   const hn::RebindToFloat<word_tag> float_tag;
-  auto element = hn::BitCast(float_tag, bits);
-  auto scaled = divides_by_scale(Format) ? hn::Div(element, factor) : hn::Mul(element, factor);
-  auto magnitude = hn::And(hn::BitCast(tag, scaled), all(f32_magnitude));
-  auto sign = hn::ShiftRight<31>(hn::BitCast(tag, scaled));
-  if constexpr (!keeps_negative_zero(Format)) // Not by an addition, which the compiler would fuse.
-    sign = hn::IfThenZeroElse(hn::Eq(magnitude, hn::Zero(tag)), sign);
-  magnitude = hn::Min(magnitude, all(type.largest));
+  auto as_floats = [float_tag](words value) HWY_ATTR { return hn::BitCast(float_tag, value); };
+  auto scaled = divides_by_scale(Format) ? hn::Div(as_floats(bits), factor)
+                                         : hn::Mul(as_floats(bits), factor);
+  auto is_negative = keeps_negative_zero(Format)
+                         ? hn::Lt(bits, hn::Zero(tag))
+                         : hn::RebindMask(tag, hn::Lt(scaled, hn::Zero(float_tag)));
+  auto magnitude =
+      hn::Min(hn::And(hn::BitCast(tag, scaled), all(f32_magnitude)), all(type.largest));
   auto power = hn::Max(hn::And(magnitude, all(f32_infinity)), all(type.smallest_normal));
-  auto term = hn::Add(power, all(type.dropped_bits << 23));
-  auto sum =
-      hn::BitCast(tag, hn::Add(hn::BitCast(float_tag, magnitude), hn::BitCast(float_tag, term)));
-  // The term's low byte is 0, so only that byte of the result is right.
-  auto code =
-      hn::Add(sum, hn::ShiftRight<type.dropped_bits>(hn::Sub(power, all(type.smallest_normal))));
-  return hn::OrAnd(code, sign, all(1U << type.sign_place));
+  auto ratio = hn::IfThenElse(is_negative, all(positive + (1U << type.sign_place)), all(positive));
+  auto sum = hn::BitCast(tag, hn::MulAdd(as_floats(power), as_floats(ratio), as_floats(magnitude)));
+  return hn::Add(sum, hn::ShiftRight<type.dropped_bits>(sum));
 }
 
 /// Both arrays have room for whole vectors.
@@ -135,10 +148,12 @@ void encode_rows(const strip from, const float* factors, uint8_t* codes, int64_t
     auto* out = has_fp4_codes(Format) ? unpacked.data() : codes;
     for (int64_t block = 0; block < from.blocks; ++block) {
       auto factor = hn::Set(hn::RebindToFloat<word_tag>{}, factors[block]);
-      for (const auto* end = next + from.block_columns; next < end; next += lanes, out += lanes) {
+      for (const auto* end = next + from.block_columns; next < end;) {
         hwy::Prefetch(reinterpret_cast<const uint8_t*>(next) + ahead);
-        auto found = hn::BitCast(unsigned_tag, codes_of<Format>(load_as_f32(next), factor));
-        hn::StoreU(hn::TruncateTo(byte_tag, found), byte_tag, out);
+        for (int64_t done = 0; done < strip_step; done += lanes, next += lanes, out += lanes) {
+          auto found = hn::BitCast(unsigned_tag, codes_of<Format>(load_as_f32(next), factor));
+          hn::StoreU(hn::TruncateTo(byte_tag, found), byte_tag, out);
+        }
       }
     }
     if constexpr (has_fp4_codes(Format))
