@@ -97,7 +97,9 @@ def test_fused_llama_with_biases_copied_heads_and_a_tie(transport, tmp_path):
     short = sum(
         one.nbytes for name, one in saved if name.endswith(("o_proj.weight", "down_proj.weight"))
     )
-    assert report["packed_bytes"] == (short if transport == "shm" else moved_once)
+    # Across a network the sources cast all but what the ranks share, and relay to each other.
+    from_sources = moved_once - report["relayed_bytes"]
+    assert report["packed_bytes"] == (short if transport == "shm" else from_sources)
 
 
 @pytest.mark.real_model
