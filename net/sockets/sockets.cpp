@@ -1,8 +1,5 @@
 #include "shardwire/net/sockets/sockets.hpp"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-
 #include <deque>
 #include <list>
 #include <utility>
@@ -13,6 +10,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/net/sockets/interfaces.hpp"
 
 namespace shardwire {
 
@@ -47,23 +45,8 @@ asio::local::stream_protocol::endpoint abstract_address(const std::string& name)
 
 std::vector<endpoint> interface_endpoints(const tcp::endpoint& wildcard) {
   std::vector<endpoint> found;
-  ifaddrs* list = nullptr;
-  ::getifaddrs(&list);
-  for (auto* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
-      continue;
-    auto family = entry->ifa_addr->sa_family;
-    if (family != AF_INET && family != wildcard.protocol().family())
-      continue;
-    tcp::endpoint own;
-    std::memcpy(own.data(), entry->ifa_addr,
-                family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-    if (own.address().is_v4() || !own.address().to_v6().is_link_local())
-      found.push_back({own.address().to_string(), wildcard.port()});
-  }
-  ::freeifaddrs(list);
-  if (found.empty())
-    found.push_back({"127.0.0.1", wildcard.port()});
+  for (auto& host : hosts_to_advertise(wildcard.address().is_v6()))
+    found.push_back({std::move(host), wildcard.port()});
   return found;
 }
 

@@ -121,6 +121,42 @@ TEST(verbs_addressing, settings_override_the_nic_the_port_the_gid_and_the_class)
   EXPECT_EQ(chosen({}), (names{"b:1", "b:2"}));
 }
 
+TEST(verbs_addressing, a_gid_of_this_process_comes_before_those_of_its_neighbours) {
+  fake_verbs nics{{{.name = "fake0", .has_own_address = true}}};
+  EXPECT_EQ(two_engines{only_verbs}.read(), "verbs");
+  EXPECT_EQ(nics.last_path().grh.sgid_index, fake_verbs::routable_gid_index + 1);
+}
+
+TEST(verbs_addressing,
+     the_fastest_ports_of_one_link_layer_are_chosen_in_the_order_of_their_numbers) {
+  fake_verbs nics{{{.name = "mlx5_0", .ethernet = false, .speed = 128, .width = 1},
+                   {.name = "mlx5_1", .ethernet = true, .speed = 128},
+                   {.name = "mlx5_10", .ethernet = false, .speed = 128},
+                   {.name = "mlx5_2", .ethernet = false, .speed = 128},
+                   {.name = "mlx5_3", .ethernet = false, .speed = 64}}};
+  EXPECT_EQ(chosen({}), (names{"mlx5_2:1", "mlx5_10:1"}));
+  EXPECT_EQ(chosen({.nics = "mlx5_0,mlx5_1"}), (names{"mlx5_0:1", "mlx5_1:1"}));
+  for (const auto* name : {"mlx5_2", "mlx5_10"})
+    nics.set_link(name, false, true);
+  EXPECT_EQ(chosen({}), names{"mlx5_1:1"});
+}
+
+TEST(verbs_writes, one_over_several_rails_is_in_memory_when_it_ends) {
+  fake_verbs nics{{{.name = "a", .holds_writes = true},
+                   {.name = "b", .holds_writes = true},
+                   {.name = "c", .holds_writes = true}}};
+  two_engines both{only_verbs};
+  auto memory = make(32 * mebibyte, 1);
+  auto exposed = must(both.owner->expose(memory, {access_rights::read_write}));
+  for (uint64_t seed = 2; seed < 5; ++seed) {
+    auto source = make(32 * mebibyte, seed);
+    must(both.reader->write(exposed.handle(), source).get());
+    ASSERT_TRUE(bytes_of(memory) == bytes_of(source));
+  }
+  for (const auto& [rail, bytes] : both.reader->statistics().bytes_by_rail)
+    EXPECT_GT(bytes, 0) << rail;
+}
+
 TEST(verbs_addressing, rails_are_paired_by_subnet_and_not_by_order) {
   fake_verbs nics{{{"a"}, {"b"}}};
   auto options = only_verbs;

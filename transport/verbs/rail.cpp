@@ -1,38 +1,54 @@
 #include "shardwire/transport/verbs/rail.hpp"
 
+#include <arpa/inet.h>
 #include <netinet/in.h>
 #include <sys/resource.h>
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/net/sockets/interfaces.hpp"
 
 namespace shardwire {
 namespace {
 
-/// RoCE v2 can be routed and v1 cannot; a link-local address reaches only its own segment.
-int preference(const ibv_gid_entry& entry) {
+bool is_among(const in6_addr& address, const std::vector<interface_address>& own) {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  bool is_ipv4 = IN6_IS_ADDR_V4MAPPED(&address);
+  ::inet_ntop(is_ipv4 ? AF_INET : AF_INET6, address.s6_addr + (is_ipv4 ? 12 : 0), text.data(),
+              text.size());
+  return std::ranges::any_of(own, [&](const auto& one) { return one.host == text.data(); });
+}
+
+/// RoCE v2 can be routed and v1 cannot; a link-local address reaches only its own segment. A port's
+/// table also has the addresses of other network namespaces, such as those of neighbouring pods.
+int preference(const ibv_gid_entry& entry, const std::vector<interface_address>& own) {
   in6_addr address{};
   std::memcpy(&address, entry.gid.raw, sizeof address);
   if (IN6_IS_ADDR_UNSPECIFIED(&address))
     return 0;
   if (entry.gid_type == IBV_GID_TYPE_IB)
     return 1;
-  return 1 + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 4 : 0) +
-         (IN6_IS_ADDR_LINKLOCAL(&address) ? 0 : 2) + (IN6_IS_ADDR_V4MAPPED(&address) ? 1 : 0);
+  return 1 + (entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 8 : 0) +
+         (IN6_IS_ADDR_LINKLOCAL(&address) ? 0 : 4) + (is_among(address, own) ? 2 : 0) +
+         (IN6_IS_ADDR_V4MAPPED(&address) ? 1 : 0);
 }
 
 expected<ibv_gid_entry> choose_gid(const rail& port) {
+  auto own = own_addresses();
   ibv_gid_entry best{};
   for (int index = 0; index < port.link.gid_tbl_len; ++index) {
     ibv_gid_entry entry{};
     if ((port.wanted_gid_index < 0 || port.wanted_gid_index == index) &&
         port.api.query_gid_ex(port.context.get(), port.port, index, &entry, 0, sizeof entry) == 0 &&
-        preference(entry) > preference(best))
+        preference(entry, own) > preference(best, own))
       best = entry;
   }
-  if (preference(best) > 0)
+  if (preference(best, own) > 0)
     return best;
   if (port.wanted_gid_index >= 0)
     return fail(errc::invalid_argument,
@@ -81,6 +97,14 @@ void rail::refresh() {
     usable = fail(errc::unavailable, "the link of {} is down", name);
   else
     usable = choose_gid(*this).map([this](const ibv_gid_entry& best) { gid = best; });
+}
+
+int rail::megabits() const {
+  // Each code is one bit. The speeds are those of SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR.
+  constexpr std::array lanes{1, 4, 8, 12, 2, 0, 0, 0, 0};
+  constexpr std::array of_a_lane{2'500, 5'000, 10'000, 10'000, 14'000, 25'000, 50'000, 100'000, 0};
+  return lanes[std::countr_zero(link.active_width)] *
+         of_a_lane[std::countr_zero(link.active_speed)];
 }
 
 expected<verbs_ptr<ibv_mr>> rail::register_memory(void* base, size_t size, int rights) const {

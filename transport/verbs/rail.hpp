@@ -35,6 +35,9 @@ struct rail {
 
   bool is_ethernet() const { return link.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
+  /// The link's rate in Mbit/s, or 0 if the driver does not say.
+  int megabits() const;
+
   /// Fails as `errc::limit` when too much memory is locked, and as `errc::access` when the
   /// pages do not allow these rights.
   expected<verbs_ptr<ibv_mr>> register_memory(void* base, size_t size, int rights) const;

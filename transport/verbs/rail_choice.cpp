@@ -1,6 +1,7 @@
 #include "shardwire/transport/verbs/rail_choice.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include <fmt/format.h>
 
@@ -29,8 +30,9 @@ rail_choice open_all(const verbs_api& api, const settings& options) {
       ports = (*opened)->limits.phys_port_cnt;
       result.all.push_back(*opened);
     }
-  std::sort(result.all.begin(), result.all.end(),
-            [](auto& a, auto& b) { return a->name < b->name; });
+  std::ranges::sort(result.all, [](auto& a, auto& b) { // So that mlx5_2 comes before mlx5_10.
+    return ::strverscmp(a->name.c_str(), b->name.c_str()) < 0;
+  });
   return result;
 }
 
@@ -56,6 +58,14 @@ expected<rail_list> allowed_by(const settings& options, const rail_list& all) {
                 options.nic_port, fmt::join(names, ", "));
   }
   return allowed;
+}
+
+/// Slower ports are mostly for storage or management, and the two link layers are separate fabrics.
+rail_list fastest(rail_list candidates) {
+  auto class_of = [](const auto& one) { return std::pair{one->megabits(), !one->is_ethernet()}; };
+  auto best = class_of(std::ranges::max(candidates, {}, class_of));
+  std::erase_if(candidates, [&](const auto& one) { return class_of(one) != best; });
+  return candidates;
 }
 
 expected<rail_list> nearest(const rail_list& candidates, const settings& options) {
@@ -96,7 +106,7 @@ expected<rail_choice> choose_rails(const verbs_api& api, const settings& options
     if (result.chosen.empty() && one->usable.error().code == errc::invalid_argument)
       return unexpected{one->usable.error()};
   if (options.nics.empty() && result.chosen.size() > 1) {
-    SHARDWIRE_TRY(near, nearest(result.chosen, options));
+    SHARDWIRE_TRY(near, nearest(fastest(result.chosen), options));
     result.chosen = near;
   } else if (options.rails > 0 && std::ssize(result.chosen) > options.rails) {
     result.chosen.resize(options.rails);

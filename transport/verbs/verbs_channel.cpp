@@ -283,11 +283,18 @@ private:
     post_requests();
   }
 
+  std::list<verbs_job>::iterator next_job_for(const send_queue& queue) {
+    return std::ranges::find_if(jobs_,
+                                [&](const auto& job) { return job.has_requests_for(queue); });
+  }
+
+  /// Of those that some job has requests for.
   send_queue* least_busy_queue() {
     send_queue* best = nullptr;
     for (const auto& one : lanes_)
       if (one.proved && one.queue->has_room() &&
-          (best == nullptr || one.queue->bytes_in_flight() < best->bytes_in_flight()))
+          (best == nullptr || one.queue->bytes_in_flight() < best->bytes_in_flight()) &&
+          next_job_for(*one.queue) != jobs_.end())
         best = one.queue.get();
     return best;
   }
@@ -302,10 +309,7 @@ private:
     if (lacks_a_rail_ && jobs_.empty()) // The next transfer then connects it too.
       return shut(connection_lost(), next_step::retry_innocent);
     while (auto* queue = least_busy_queue()) {
-      auto next = std::find_if(jobs_.begin(), jobs_.end(),
-                               [](const verbs_job& job) { return job.has_requests_to_post(); });
-      if (next == jobs_.end())
-        return;
+      auto next = next_job_for(*queue);
       jobs_.splice(jobs_.end(), jobs_, next); // Transfers take turns.
       next->add_requests(*queue);
       // Part of the chain may have been accepted, with no completion to come.

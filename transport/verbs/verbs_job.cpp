@@ -38,12 +38,17 @@ void verbs_job::skip_finished_pieces() {
   }
 }
 
-bool verbs_job::has_requests_to_post() const {
+bool verbs_job::has_requests_for_any_rail() const {
   return outcome_ && (phase_ == phase::bytes ? !cursor_.done() : next_buffer_ < buffers_.size());
 }
 
+bool verbs_job::has_requests_for(const send_queue& queue) const {
+  return has_requests_for_any_rail() ||
+         (outcome_ && phase_ == phase::last_check && unflushed_rails_.contains(queue.local_rail()));
+}
+
 void verbs_job::add_requests(send_queue& queue) {
-  while (has_requests_to_post() && queue.has_room()) {
+  while (has_requests_for(queue) && queue.has_room()) {
     if (phase_ == phase::bytes)
       add_bytes(queue);
     else
@@ -52,6 +57,9 @@ void verbs_job::add_requests(send_queue& queue) {
 }
 
 void verbs_job::add_check(send_queue& queue) {
+  unflushed_rails_.erase(queue.local_rail());
+  // A rail that needs only a flush checks the last buffer again.
+  next_buffer_ = std::min(next_buffer_, buffers_.size() - 1);
   // Buffers made one after another have neighbouring words, which one read fetches.
   const auto& first = guard_of(*buffers_[next_buffer_]);
   size_t words = 1;
@@ -74,6 +82,8 @@ void verbs_job::add_bytes(send_queue& queue) {
   ibv_sge part{reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(length),
                (*home->registrations[work_->backend])->local_keys[queue.local_rail()]};
   auto opcode = work_->way == direction::read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+  if (work_->way == direction::write)
+    unflushed_rails_.insert(queue.local_rail());
   if (queue.add(opcode, remote->base + within, remote->keys[queue.remote_rail()], part, this))
     ++in_flight_;
   cursor_.advance(length);
@@ -90,9 +100,11 @@ void verbs_job::complete(const send_queue::tag& request, std::span<const uint64_
 }
 
 std::optional<expected<void>> verbs_job::advance() {
-  while (in_flight_ == 0 && !has_requests_to_post()) {
-    if (!outcome_ || phase_ == phase::last_check)
+  while (in_flight_ == 0 && !has_requests_for_any_rail()) {
+    if (!outcome_)
       return outcome_;
+    if (phase_ == phase::last_check)
+      return unflushed_rails_.empty() ? std::optional{outcome_} : std::nullopt;
     phase_ = phase_ == phase::first_check ? phase::bytes : phase::last_check;
     next_buffer_ = 0;
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/transport/verbs/send_queue.hpp"
 
@@ -9,12 +11,15 @@ inline constexpr std::string_view verbs_name = "verbs";
 
 /// One transfer, cut into work requests. Each phase starts when the last has wholly completed,
 /// since neither rails nor a NIC's reads keep any order.
+///
+/// A write's completion says only that the far NIC has the bytes. They are in memory once a later
+/// read on the same queue pair has completed, so the last check reads over every rail that wrote.
 class verbs_job {
 public:
   explicit verbs_job(std::shared_ptr<transfer> work);
 
   const std::shared_ptr<transfer>& work() const { return work_; }
-  bool has_requests_to_post() const;
+  bool has_requests_for(const send_queue& queue) const;
   bool is_in_flight() const { return in_flight_ > 0; }
   bool is_moving_bytes() const { return phase_ == phase::bytes; }
 
@@ -34,6 +39,7 @@ private:
   /// succeed.
   enum class phase : uint8_t { first_check, bytes, last_check };
 
+  bool has_requests_for_any_rail() const;
   void add_check(send_queue& queue);
   void add_bytes(send_queue& queue);
   void skip_finished_pieces();
@@ -46,6 +52,7 @@ private:
   const transfer_piece* piece_ = nullptr;
   const buffer_route* route_ = nullptr;
   run_cursor cursor_;
+  std::set<uint32_t> unflushed_rails_;
   int in_flight_ = 0;
   expected<void> outcome_;
 };

@@ -15,6 +15,11 @@ fabric* world = nullptr;
 
 /// RoCE has the usual four: link-local and IPv4, each as v1 and v2. Each port has its own subnet.
 std::optional<ibv_gid_entry> device::gid(int port, uint32_t index) const {
+  if (traits.has_own_address && index == fake_verbs::routable_gid_index + 1)
+    return ibv_gid_entry{{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xFF, 0xFF, 127, 0, 0, 1}},
+                         index,
+                         static_cast<uint32_t>(port),
+                         IBV_GID_TYPE_ROCE_V2};
   if (index > (traits.ethernet ? fake_verbs::routable_gid_index : 0))
     return std::nullopt;
   ibv_gid_entry entry{{}, index, static_cast<uint32_t>(port)};

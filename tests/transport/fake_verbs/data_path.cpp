@@ -71,6 +71,16 @@ ibv_wc_status execute(queue_pair& pair, const request& one) {
     world->raise(other.home(), {{.qp = &other.qp_base}, IBV_EVENT_QP_ACCESS_ERR});
     return IBV_WC_REM_ACCESS_ERR;
   }
+  if (!reading && other.home().nic().traits.holds_writes) {
+    auto& bytes = pair.held_writes.emplace_back(std::vector<char>(length), *remote).first;
+    iovec held{bytes.data(), length};
+    ::process_vm_readv(::getpid(), &held, 1, local.data(), local.size(), 0);
+    return IBV_WC_SUCCESS;
+  }
+  for (auto& [bytes, target] : std::exchange(pair.held_writes, {})) {
+    iovec held{bytes.data(), bytes.size()};
+    ::process_vm_writev(::getpid(), &held, 1, target.data(), target.size(), 0);
+  }
   // Through the kernel, since a NIC does not fault on registered memory that has been unmapped.
   (reading ? ::process_vm_readv : ::process_vm_writev)(::getpid(), local.data(), local.size(),
                                                        remote->data(), remote->size(), 0);

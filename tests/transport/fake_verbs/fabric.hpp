@@ -2,6 +2,8 @@
 
 // The double's state. Each object extends the verbs struct that the code under test sees.
 
+#include <sys/uio.h>
+
 #include <condition_variable>
 #include <deque>
 #include <list>
@@ -68,6 +70,7 @@ struct queue_pair : ibv_qp_ex, mlx5dv_qp_ex {
   uint64_t posted = 0;
   uint64_t freed = 0; ///< As on hardware, only polling a completion frees slots.
   int binding_error = 0;
+  std::vector<std::pair<std::vector<char>, std::vector<iovec>>> held_writes;
 
   fake::context& home() const { return *static_cast<fake::context*>(qp_base.context); }
 };

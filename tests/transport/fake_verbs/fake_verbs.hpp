@@ -18,6 +18,13 @@ struct fake_nic {
   bool mlx5 = false;
   int ports = 1;
   bool makes_queue_pairs = true;
+  uint8_t speed = 32; ///< The code of `active_speed`. This one is 25 Gbit/s for each lane.
+  uint8_t width = 2;  ///< The code of `active_width`. This one is four lanes.
+  /// A write completes once the far NIC has it. With this, its bytes then stay there until the same
+  /// queue pair reads.
+  bool holds_writes = false;
+  /// Its last GID is then 127.0.0.1, which is an address of every process.
+  bool has_own_address = false;
 };
 
 /// Stands in for libibverbs while it lives. Its end fails the test on any misuse or leak.

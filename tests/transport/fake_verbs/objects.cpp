@@ -82,6 +82,8 @@ int query_port(ibv_context* at, uint8_t port, ibv_port_attr* link) {
   const auto& nic = static_cast<context*>(at)->nic();
   link->state = nic.reports_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
   link->active_mtu = IBV_MTU_1024;
+  link->active_speed = nic.traits.speed;
+  link->active_width = nic.traits.width;
   link->gid_tbl_len = 8;
   link->max_msg_sz = fake_verbs::max_message;
   link->lid = nic.lid(port);

@@ -1,0 +1,63 @@
+#include "shardwire/net/sockets/interfaces.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+namespace shardwire {
+
+namespace {
+
+/// By the names that Docker, Podman, libvirt, LXC and Kubernetes give them. Other bridges often
+/// carry the host's own address.
+bool is_for_containers(const interface_address& one) {
+  constexpr std::array prefixes{"docker", "cni",     "podman",    "virbr",       "lxcbr",
+                                "lxdbr",  "flannel", "kube-ipvs", "nodelocaldns"};
+  const auto& name = one.interface;
+  bool is_docker_network = name.size() == 15 && name.starts_with("br-") &&
+                           name.find_first_not_of("0123456789abcdef", 3) == std::string::npos;
+  return is_docker_network || std::ranges::any_of(prefixes, [&](const char* prefix) {
+           return name.starts_with(prefix);
+         });
+}
+
+} // namespace
+
+std::vector<interface_address> own_addresses() {
+  ifaddrs* first = nullptr;
+  ::getifaddrs(&first);
+  std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list{first, ::freeifaddrs};
+  std::vector<interface_address> found;
+  for (const auto* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    auto family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6)
+      continue;
+    bool reaches_others = (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP;
+    const void* address = &reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr;
+    if (family == AF_INET6) {
+      address = &reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr)->sin6_addr;
+      reaches_others = reaches_others && !IN6_IS_ADDR_LINKLOCAL(address);
+    }
+    std::array<char, INET6_ADDRSTRLEN> text{};
+    ::inet_ntop(family, address, text.data(), text.size());
+    found.push_back({entry->ifa_name, text.data(), family == AF_INET6, reaches_others});
+  }
+  return found;
+}
+
+std::vector<std::string> hosts_to_advertise(bool with_ipv6) {
+  auto all = own_addresses();
+  std::erase_if(all, [&](auto& one) { return !one.reaches_others || (one.is_ipv6 && !with_ipv6); });
+  if (!std::ranges::all_of(all, is_for_containers))
+    std::erase_if(all, is_for_containers);
+  std::ranges::stable_partition(all, [](auto& one) { return one.interface.starts_with("ib"); });
+  std::vector<std::string> hosts(all.size());
+  std::ranges::transform(all, hosts.begin(), &interface_address::host);
+  return hosts.empty() ? std::vector<std::string>{"127.0.0.1"} : hosts;
+}
+
+} // namespace shardwire
