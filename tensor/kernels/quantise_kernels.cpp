@@ -40,7 +40,7 @@ HWY_INLINE const Element* row_of(const strip& from, int64_t row) {
 /// A word has one F32, or two BF16s.
 template <class Element>
 void maxima_of(const strip from, int32_t* maxima) {
-  constexpr int64_t each = sizeof(int32_t) / sizeof(Element);
+  constexpr int64_t each = sizeof(Element) == 2 ? 2 : 1;
   const hn::CappedTag<int32_t, strip_step / each> tag;
   const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
   const auto magnitudes = hn::Set(tag, each == 2 ? 0x7FFF7FFF : f32_magnitude);
