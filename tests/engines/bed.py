@@ -87,7 +87,9 @@ def logprobs_of(model, tokens):
 @contextlib.contextmanager
 def offline(folder, **options):
     import vllm
+    from vllm_torch_cpu import add_quantised_kernels
 
+    add_quantised_kernels()  # vLLM loads its plugins only for the first engine of a process.
     llm = vllm.LLM(str(folder), **ENGINE | options)
     try:
         yield llm

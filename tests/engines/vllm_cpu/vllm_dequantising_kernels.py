@@ -1,5 +1,7 @@
 """Linear layers for the quantised formats that vLLM runs only on GPUs. They dequantise first."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.kernels import linear
@@ -46,6 +48,7 @@ class Nvfp4(Fp4, linear.NvFp4LinearKernel):
         return layer.weight_scale.float().repeat_interleave(16, 1) * layer.weight_global_scale
 
 
+@functools.cache
 def register():
     kernels = {"fp8_block": Fp8Blocks, "mxfp8": linear.EmulationMxfp8LinearKernel, "mxfp4": Mxfp4}
     for format, kernel in kernels.items():

@@ -218,6 +218,13 @@ def cpu_fused_moe(out, x, w13, w2, b13, b2, weights, ids, act, _, skip_weighted=
     out.copy_(total)
 
 
+def add_quantised_kernels():
+    if "TEST_BED_QUANTISES" in os.environ:  # Importing the kernels takes seconds.
+        from vllm_dequantising_kernels import register
+
+        register()
+
+
 def install():
     from vllm import _cpu_ops
 
@@ -227,10 +234,7 @@ def install():
     _choose_expert_format()
     _map_experts_to_local_ones()
     _add_uneven_collectives()
-    if "TEST_BED_QUANTISES" in os.environ:  # Importing the kernels takes seconds.
-        from vllm_dequantising_kernels import register
-
-        register()
+    add_quantised_kernels()
     torch.ops._C.init_cpu_memory_env = lambda _: None
     if not hasattr(torch.accelerator, "_real_synchronize"):
         torch.accelerator._real_synchronize = torch.accelerator.synchronize
