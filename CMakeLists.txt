@@ -33,7 +33,7 @@ find_package(Boost 1.74 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 1.1.1 REQUIRED)
 find_package(Threads REQUIRED)
 find_package(tl-expected REQUIRED)
 

@@ -37,8 +37,11 @@ const std::vector<option>& options() {
   static const std::vector<option> all{
       {"listen", &settings::listen},
       {"advertise", &settings::advertise},
+      {"interfaces", &settings::interfaces},
       {"token", &settings::token},
+      {"encrypt", &settings::encrypt, 0, 0, {"off", "control", "all"}},
       {"transport", &settings::transport},
+      {"tcp_fallback", &settings::tcp_fallback},
       {"timeout", &settings::timeout},
       {"connect_timeout", &settings::connect_timeout},
       {"copy_threads", &settings::copy_threads, 0, 1024},
@@ -48,9 +51,16 @@ const std::vector<option>& options() {
       {"nic_port", &settings::nic_port, 0, 255},
       {"rails", &settings::rails, 0, 16},
       {"gid_index", &settings::gid_index, -1, 255},
+      {"gid_subnet", &settings::gid_subnet},
       {"traffic_class", &settings::traffic_class, 0, 255},
+      {"pkey_index", &settings::pkey_index, -1, 65535},
+      {"service_level", &settings::service_level, 0, 15},
+      {"ack_timeout", &settings::ack_timeout, 1, 31},
+      {"retry_count", &settings::retry_count, 0, 7},
+      {"relaxed_ordering", &settings::relaxed_ordering},
       {"indirect_keys", &settings::indirect_keys},
       {"log_level", &settings::log_level, 0, 0, {"off", "warn", "info"}},
+      {"trace_dir", &settings::trace_dir},
       {"max_hold", &settings::max_hold},
       {"staging_budget", &settings::staging_budget},
       {"frozen_after", &settings::frozen_after},
@@ -72,7 +82,7 @@ std::vector<std::string> known_keys() {
 
 struct transport_names {
   std::mutex mutex;
-  std::vector<std::string> all{"auto", "shm", "verbs", "tcp"};
+  std::vector<std::string> all{"auto", "shm", "verbs", "libfabric", "tcp"};
 };
 
 transport_names& the_transport_names() {
@@ -167,6 +177,22 @@ expected<void> apply_variable(settings& target, std::string_view name, std::stri
               variable_prefix, to_upper(meant));
 }
 
+/// A site that has set its fabric up for NCCL needs the same values here. One that a setting does
+/// not take, such as NCCL's -1 for "choose yourself", leaves the default.
+void apply_nccl_variables(settings& target) {
+  constexpr std::pair<const char*, const char*> equivalents[]{
+      {"NCCL_IB_ADDR_RANGE", "gid_subnet"},
+      {"NCCL_IB_TC", "traffic_class"},
+      {"NCCL_IB_PKEY", "pkey_index"},
+      {"NCCL_IB_SL", "service_level"},
+      {"NCCL_IB_TIMEOUT", "ack_timeout"},
+      {"NCCL_IB_RETRY_CNT", "retry_count"},
+      {"NCCL_IB_PCI_RELAXED_ORDERING", "relaxed_ordering"}};
+  for (auto [variable, key] : equivalents)
+    if (const char* value = std::getenv(variable))
+      static_cast<void>(target.set(key, value));
+}
+
 } // namespace
 
 void add_transport_name(std::string name) {
@@ -211,6 +237,7 @@ expected<settings> settings::from_environment(const std::filesystem::path& file)
   };
   auto apply = [&](const json& document) { return apply_file(result, document); };
   SHARDWIRE_CHECK(from("config/settings.json", parse_json(built_in_file).and_then(apply)));
+  apply_nccl_variables(result);
   const char* named = std::getenv("SHARDWIRE_CONFIG");
   if (auto path = file.empty() && named != nullptr ? named : file; !path.empty()) {
     SHARDWIRE_TRY(document, read_json_file(path, "settings file"));

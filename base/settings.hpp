@@ -14,10 +14,16 @@ struct settings {
   std::string listen = "127.0.0.1";
   /// Addresses that peers should dial, with commas between. Empty: those listened on.
   std::string advertise;
+  /// Which addresses a wildcard listener advertises, by name or subnet, such as "ib*,10.2.0.0/16".
+  std::string interfaces;
   /// The secret that peers must prove. Empty: this user's token file, made on first use.
   std::string token;
-  /// "auto", or the one back end to use: "shm", "verbs" or "tcp".
+  /// What TLS protects between hosts: "control" messages, "all" of TCP's tensors too, or "off".
+  std::string encrypt = "control";
+  /// "auto", or the one back end to use: "shm", "verbs", "libfabric" or "tcp".
   std::string transport = "auto";
+  /// Whether tensors may take TCP to another host. If not, a transfer that RDMA cannot do fails.
+  bool tcp_fallback = true;
   /// The deadline of an operation that names none.
   duration timeout = std::chrono::minutes{5};
   /// For dialling a peer and proving the token.
@@ -37,11 +43,24 @@ struct settings {
   int rails = 0;
   /// -1: the best one found.
   int gid_index = -1;
+  /// The subnet in which a RoCE port's address must be, such as "10.2.0.0/16". Empty: any.
+  std::string gid_subnet;
   int traffic_class = 0;
+  /// -1: the first partition of which the port is a full member.
+  int pkey_index = -1;
+  int service_level = 0;
+  /// A NIC waits 4.096 us times 2 to this power for each acknowledgement.
+  int ack_timeout = 18;
+  /// How often it then sends again. Soft-RoCE takes 7 to mean for ever.
+  int retry_count = 6;
+  /// Whether PCIe may reorder a NIC's accesses to tensors.
+  bool relaxed_ordering = true;
   /// On mlx5 NICs, joins the registrations that a tensor spans under one key.
   bool indirect_keys = false;
   /// "off", "warn" or "info".
   std::string log_level = "warn";
+  /// A folder in which each pull leaves a timeline that Perfetto opens. Empty: none is written.
+  std::string trace_dir;
   /// The longest that readers can keep a zero-copy publisher from changing weights.
   duration max_hold = std::chrono::seconds{30};
   /// Bytes that one publisher or subscriber may use for packing, and a runtime for GPU staging.
@@ -59,8 +78,8 @@ struct settings {
   /// Bytes of each GPU that may be registered with NICs. 0: seven eighths of its BAR1 window.
   int64_t gpu_window = 0;
 
-  /// config/settings.json as it was at build time, changed by `file` (or else the one that
-  /// SHARDWIRE_CONFIG names), and then by the `SHARDWIRE_*` variables.
+  /// config/settings.json as it was at build time, changed by NCCL's variables for the fabric, by
+  /// `file` (or else the one that SHARDWIRE_CONFIG names), and then by the `SHARDWIRE_*` variables.
   static expected<settings> from_environment(const std::filesystem::path& file = {});
 
   /// Changes one setting from its text. An unknown key's error suggests the nearest.

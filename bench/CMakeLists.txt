@@ -1,3 +1,8 @@
 add_executable(timed_reads timed_reads.cpp)
 target_link_libraries(timed_reads PRIVATE shardwire::transport)
 shardwire_compile_options(timed_reads)
+if(LIBFABRIC_INCLUDE_DIR)
+  target_sources(timed_reads PRIVATE bare_libfabric.cpp)
+  target_include_directories(timed_reads SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
+  target_compile_definitions(timed_reads PRIVATE SHARDWIRE_WITH_LIBFABRIC=1)
+endif()

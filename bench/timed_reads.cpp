@@ -1,7 +1,7 @@
 // Reads from another process in C++, or a plain copy of as many bytes, for bench/compare.py.
 //
-// Arguments: read or memcpy; shareable or ordinary; the bytes of a read; the reads in a batch.
-// Each line of input is a number of repeats, and is answered with the seconds of one.
+// Arguments: read, libfabric or memcpy; shareable or ordinary; the bytes of a read; the reads in a
+// batch. Each line of input is a number of repeats, and is answered with the seconds of one.
 
 #include <sched.h>
 #include <sys/socket.h>
@@ -13,6 +13,7 @@
 #include <random>
 #include <thread>
 
+#include "bare_libfabric.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
@@ -116,9 +117,23 @@ expected<void> read(engine& transfers, const job& work, int socket) {
   return take_turns(target, rows, [&, &all = prepared] { return transfers.post(all).get(); });
 }
 
+expected<void> use_bare_libfabric([[maybe_unused]] const job& work, [[maybe_unused]] bool is_owner,
+                                  [[maybe_unused]] int socket) {
+#ifdef SHARDWIRE_WITH_LIBFABRIC
+  SHARDWIRE_TRY(memory, work.allocate(1));
+  if (is_owner)
+    return serve_bare_libfabric(memory, socket);
+  SHARDWIRE_TRY(read_once, connect_bare_libfabric(memory, socket));
+  return take_turns(memory, {0}, read_once);
+#else
+  return fail(errc::unavailable, "it was built without libfabric");
+#endif
+}
+
 expected<void> run(const std::vector<std::string>& arguments) {
   if (arguments.size() != 4)
-    return fail(errc::invalid_argument, "usage: read|memcpy shareable|ordinary BYTES COUNT");
+    return fail(errc::invalid_argument,
+                "usage: read|libfabric|memcpy shareable|ordinary BYTES COUNT");
   job work{arguments[1] == "shareable", std::stoll(arguments[2]) / 8, std::stoll(arguments[3])};
   if (arguments[0] == "memcpy")
     return copy_plainly(work);
@@ -127,6 +142,8 @@ expected<void> run(const std::vector<std::string>& arguments) {
   if (child < 0)
     return fail(errc::limit, "cannot start the owner: {}", errno_text(errno));
   ::close(ends[child == 0 ? 0 : 1]);
+  if (arguments[0] == "libfabric")
+    return use_bare_libfabric(work, child == 0, ends[child == 0 ? 1 : 0]);
   SHARDWIRE_TRY(options, settings::from_environment());
   SHARDWIRE_TRY(transfers, engine::start(options));
   return child == 0 ? own(*transfers, work, ends[1]) : read(*transfers, work, ends[0]);

@@ -1,8 +1,8 @@
 # Installs what is missing. Sourced by ./dev.
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache mold libboost-dev libcaf-dev libcli11-dev
-  libedit-dev libexpected-dev libfmt-dev libgtest-dev libhwloc-dev libhwy-dev libibverbs-dev libspdlog-dev
-  libssl-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
+  libedit-dev libexpected-dev libfabric-dev libfmt-dev libgtest-dev libhwloc-dev libhwy-dev
+  libibverbs-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
 LINT_PACKAGES=(python3 clang-format clang-tidy-22 git)
 VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
   perftest xz-utils)

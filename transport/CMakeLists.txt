@@ -3,7 +3,8 @@ find_library(HWLOC_LIBRARY hwloc REQUIRED)
 # Only its header: libibverbs is loaded at run time.
 find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 
-shardwire_find_sources(sources . buffers device engine executor local memory shm staging tcp verbs)
+shardwire_find_sources(sources . buffers device engine executor local memory rdma shm staging tcp
+                       verbs)
 shardwire_add_layer(transport ${sources} cuda/allocation_scanner.cpp cuda/views.cpp)
 # The chaos checker's own test has the linker replace calls into this file.
 set_source_files_properties(buffers/generation_table.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -12,6 +13,20 @@ target_include_directories(shardwire_transport SYSTEM
 target_link_libraries(shardwire_transport
   PUBLIC shardwire::tensor shardwire::net
   PRIVATE ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
+
+# Only its header too. Without it the back end says that it was not built.
+find_path(LIBFABRIC_INCLUDE_DIR rdma/fabric.h)
+if(LIBFABRIC_INCLUDE_DIR)
+  shardwire_find_sources(with_libfabric libfabric)
+  list(REMOVE_ITEM with_libfabric libfabric/absent.cpp)
+  target_sources(shardwire_transport PRIVATE ${with_libfabric})
+  target_include_directories(shardwire_transport SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
+  # For lint alone.
+  add_library(shardwire_without_libfabric OBJECT EXCLUDE_FROM_ALL libfabric/absent.cpp)
+  target_link_libraries(shardwire_without_libfabric PRIVATE shardwire_transport)
+else()
+  target_sources(shardwire_transport PRIVATE libfabric/absent.cpp)
+endif()
 
 if(NOT SHARDWIRE_CUDA_ROOT)
   target_sources(shardwire_transport PRIVATE cuda/absent.cpp)

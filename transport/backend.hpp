@@ -41,7 +41,10 @@ public:
   /// Why this channel cannot reach a buffer that has a route for it, if it cannot.
   virtual expected<void> reaches(const buffer_route& route) const = 0;
 
-  /// The same for a piece whose buffer is on a GPU.
+  /// Why it can only read, if that is so.
+  virtual expected<void> can_write() const { return {}; }
+
+  /// The same as `reaches` for a piece whose buffer is on a GPU.
   virtual expected<void> reaches_gpu(const transfer_piece& piece, const buffer_route& route) const;
 
   /// A transfer succeeds only if each of its buffers had its generation after the last byte moved.
@@ -95,6 +98,10 @@ public:
   /// taken to hold pages, and not addresses.
   virtual bool needs_local_registration() const = 0;
 
+  /// Unless this is `plain`, its connections may have TLS, and their bytes then go through
+  /// `connection::tls`. A `control_connection` that is given the whole connection sees to that.
+  virtual traffic carries() const { return traffic::plain; }
+
   /// Whether a peer that it could not reach is worth probing again, as when links come back.
   virtual bool may_recover() const { return false; }
 
@@ -126,6 +133,7 @@ using backend_list = std::vector<std::shared_ptr<backend>>;
 // Each fails with `errc::unavailable`, and the reason, where it cannot work.
 expected<std::shared_ptr<backend>> make_local_backend(const backend_context& context);
 expected<std::shared_ptr<backend>> make_shm_backend(const backend_context& context);
+expected<std::shared_ptr<backend>> make_libfabric_backend(const backend_context& context);
 expected<std::shared_ptr<backend>> make_verbs_backend(const backend_context& context);
 expected<std::shared_ptr<backend>> make_tcp_backend(const backend_context& context);
 

@@ -17,6 +17,7 @@ struct registry {
   std::mutex mutex;
   std::vector<known_backend> backends{{"local", make_local_backend},
                                       {"shm", make_shm_backend},
+                                      {"libfabric", make_libfabric_backend},
                                       {"verbs", make_verbs_backend},
                                       {"tcp", make_tcp_backend}};
 

@@ -33,6 +33,25 @@ uint64_t loopback_network() {
   return std::hash<std::string>{}(boot) ^ space.st_ino;
 }
 
+/// Each peer takes a few, and the usual soft limit of 1,024 would end at a few hundred peers.
+void allow_every_descriptor() {
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+/// Whoever records a handshake can try guesses at the token on a machine of their own.
+expected<void> check_token_for(const std::vector<endpoint>& endpoints, const std::string& token) {
+  constexpr size_t shortest = 16;
+  if (token.size() >= shortest || std::ranges::all_of(endpoints, &endpoint::is_loopback))
+    return {};
+  return fail(errc::auth,
+              "a token of fewer than {} characters could be guessed by whoever sees the network; "
+              "give every process SHARDWIRE_TOKEN from `openssl rand -hex 16`",
+              shortest);
+}
+
 error ended() {
   return {errc::cancelled, "the runtime has ended"};
 }
@@ -42,8 +61,10 @@ error ended() {
 expected<void> gateway::open(const settings& options) {
   SHARDWIRE_TRY(token, options.token.empty() ? user_token() : options.token);
   SHARDWIRE_TRY(where, endpoint::parse(options.listen));
-  SHARDWIRE_TRY(bound,
-                listener::on_tcp(loop_, where, [this](unique_fd s) { greet(std::move(s)); }));
+  allow_every_descriptor();
+  auto accepted = [this](unique_fd socket) { greet(std::move(socket)); };
+  SHARDWIRE_TRY(bound, listener::on_tcp(loop_, where, accepted, options.interfaces));
+  SHARDWIRE_CHECK(check_token_for(bound->endpoints, token));
   self_ = {random_id(), bound->endpoints, loopback_network()};
   if (!options.advertise.empty()) {
     self_.endpoints.clear();
@@ -54,7 +75,10 @@ expected<void> gateway::open(const settings& options) {
       self_.endpoints.push_back(advertised);
     }
   }
-  own_ = {token, self_.incarnation};
+  own_ = {token, self_.incarnation, self_.network,
+          options.encrypt == "off"   ? traffic::plain
+          : options.encrypt == "all" ? traffic::bulk
+                                     : traffic::control};
   timeout_ = options.connect_timeout;
   tcp_ = bound;
   return {};
@@ -70,32 +94,34 @@ expected<void> gateway::open_unix() {
 void gateway::close() {
   tcp_.reset();
   unix_.reset();
-  handlers_.clear();
+  services_.clear();
   for (auto* attempts : {&incoming_, &outgoing_})
     for (const auto& [number, abandon] : std::exchange(*attempts, {}))
       abandon();
 }
 
 void gateway::serve(const std::string& purpose, handler accepted) {
-  handlers_[purpose] = std::move(accepted);
+  services_[purpose].first = std::move(accepted);
 }
 
 void gateway::greet(unique_fd socket) {
   if (incoming_.size() >= max_unproved_connections())
     incoming_.extract(incoming_.begin()).mapped()();
   auto number = ++last_attempt_;
-  auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_,
-                                             [this, number](expected<connection> proved) {
-                                               incoming_.erase(number);
-                                               if (proved)
-                                                 handlers_.at(proved->purpose)(std::move(*proved));
-                                             });
+  auto hand_on = [this, number](expected<connection> proved) {
+    incoming_.erase(number);
+    // The service may have ended while TLS was being set up.
+    if (auto accepted = proved ? services_.at(proved->purpose).first : nullptr)
+      accepted(std::move(*proved));
+  };
+  auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_, hand_on);
   incoming_[number] = [attempt] { attempt->abandon(ended()); };
-  attempt->accept([this](const std::string& purpose) {
-    auto found = handlers_.find(purpose);
-    if (found == handlers_.end())
-      return service_state::not_offered;
-    return found->second ? service_state::offered : service_state::ended;
+  attempt->accept([this](const std::string& purpose) -> service_terms {
+    auto found = services_.find(purpose);
+    if (found == services_.end())
+      return {};
+    const auto& [accepted, carries] = found->second;
+    return {accepted ? service_state::offered : service_state::ended, carries};
   });
 }
 
@@ -133,6 +159,8 @@ void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback
                        int tries) {
   if (!tcp_)
     return done(unexpected{ended()});
+  if (auto safe = check_token_for(peer.endpoints, own_.token); !safe)
+    return done(unexpected{safe.error()});
   auto number = ++last_attempt_;
   auto connected = [this, number, peer, purpose, tries,
                     done = std::move(done)](expected<dialled_socket> dialled) {

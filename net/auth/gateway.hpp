@@ -28,8 +28,14 @@ public:
 
   const peer_id& self() const { return self_; }
 
+  /// Where it listens, which the setting `advertise` does not change. It must be open.
+  const std::vector<endpoint>& listening() const { return tcp_->endpoints; }
+
   /// An empty handler ends the service, which tells later diallers that this runtime has ended.
   void serve(const std::string& purpose, handler accepted);
+
+  /// Says what the connections of a purpose carry. Without this they never get TLS.
+  void protect(const std::string& purpose, traffic carries) { services_[purpose].second = carries; }
 
   void dial(const peer_id& peer, const std::string& purpose, callback<connection> done);
   void dial_unix(const peer_id& peer, const std::string& purpose, const callback<connection>& done);
@@ -51,7 +57,7 @@ private:
   duration timeout_{};
   std::shared_ptr<listener> tcp_;
   std::shared_ptr<listener> unix_;
-  std::map<std::string, handler> handlers_;
+  std::map<std::string, std::pair<handler, traffic>> services_;
   /// Ways to abandon what is under way, oldest first.
   std::map<uint64_t, task> incoming_;
   std::map<uint64_t, task> outgoing_;

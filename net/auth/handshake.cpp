@@ -10,11 +10,20 @@
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 
 namespace shardwire {
 namespace {
 
-enum class verdict : uint8_t { welcome, wrong_token, other_incarnation, not_served, ended };
+enum class verdict : uint8_t {
+  welcome,
+  wrong_token,
+  other_incarnation,
+  not_served,
+  ended,
+  welcome_to_control_tls,
+  welcome_to_bulk_tls,
+};
 
 constexpr std::string_view magic = "SHRDWIRE";
 constexpr size_t nonce_size = 32;
@@ -71,7 +80,9 @@ void handshake::answer_greeting(uint64_t wanted) {
   auto request = result_.purpose;
   request.resize(max_purpose_length);
   result_.id = random_id();
-  request += encode(own_.incarnation, wanted, result_.id) + random_bytes(nonce_size - 8);
+  request += encode(own_.incarnation, wanted, result_.id,
+                    path_within_host(socket_.get(), own_.network), own_.encrypts);
+  request += random_bytes(request_size - proof_size - request.size());
   if (send(request + proof("dial", transcript_ + request)))
     receive(verdict_size, [this] { read_verdict(); });
 }
@@ -88,17 +99,21 @@ void handshake::read_verdict() {
                      "the process there has restarted; get a new handle or address from it")});
   if (answer == verdict::ended)
     return finish(unexpected{runtime_gone()});
+  if (answer == verdict::welcome_to_control_tls)
+    return start_tls(tls_session::role::client, traffic::control);
+  if (answer == verdict::welcome_to_bulk_tls)
+    return start_tls(tls_session::role::client, traffic::bulk);
   if (answer != verdict::welcome)
     return finish(fail(errc::unavailable, "it does not offer {}", result_.purpose));
   finish({});
 }
 
-void handshake::accept(std::function<service_state(const std::string&)> state_of) {
+void handshake::accept(std::function<service_terms(const std::string&)> terms_of) {
   if (send(std::string{magic} + encode(wire_version) + random_bytes(nonce_size)))
-    receive(request_size, [this, state_of = std::move(state_of)] { judge_request(state_of); });
+    receive(request_size, [this, terms_of = std::move(terms_of)] { judge_request(terms_of); });
 }
 
-void handshake::judge_request(const std::function<service_state(const std::string&)>& state_of) {
+void handshake::judge_request(const std::function<service_terms(const std::string&)>& terms_of) {
   if (!ends_with_proof("dial")) {
     send(encode(verdict::wrong_token) + std::string(verdict_size - 1, '\0'));
     return finish(wrong_token());
@@ -107,9 +122,14 @@ void handshake::judge_request(const std::function<service_state(const std::strin
   auto purpose = request.substr(0, max_purpose_length);
   result_.purpose = purpose.substr(0, purpose.find('\0'));
   uint64_t wanted = 0;
-  wire_reader{request.substr(max_purpose_length)}(result_.peer, wanted, result_.id);
-  auto state = state_of(result_.purpose);
-  auto answer = state == service_state::offered ? verdict::welcome
+  uint64_t path = 0;
+  traffic encrypts{};
+  wire_reader{request.substr(max_purpose_length)}(result_.peer, wanted, result_.id, path, encrypts);
+  auto [state, carries] = terms_of(result_.purpose);
+  auto welcome = !needs_tls(carries, std::max(encrypts, own_.encrypts), path) ? verdict::welcome
+                 : carries == traffic::bulk ? verdict::welcome_to_bulk_tls
+                                            : verdict::welcome_to_control_tls;
+  auto answer = state == service_state::offered ? welcome
                 : state == service_state::ended ? verdict::ended
                                                 : verdict::not_served;
   if (wanted != 0 && wanted != own_.incarnation)
@@ -117,9 +137,34 @@ void handshake::judge_request(const std::function<service_state(const std::strin
   auto reply = encode(answer, own_.incarnation);
   if (!send(reply + proof("accept", transcript_ + reply)))
     return;
-  if (answer != verdict::welcome)
+  if (answer != welcome)
     return finish(fail(errc::unavailable, "the dialler wanted something else"));
-  finish({});
+  answer == verdict::welcome ? finish({}) : start_tls(tls_session::role::server, carries);
+}
+
+bool handshake::needs_tls(traffic carries, traffic encrypts, uint64_t path) const {
+  if (carries == traffic::plain || carries > encrypts || is_unix_socket(socket_.get()))
+    return false;
+  return encrypts == traffic::bulk || path == 0 ||
+         path != path_within_host(socket_.get(), own_.network);
+}
+
+void handshake::start_tls(tls_session::role side, traffic carries) {
+  auto made =
+      tls_session::create(socket_.get(), side, proof("tls", transcript_), carries == traffic::bulk);
+  if (!made)
+    return finish(unexpected{made.error()});
+  result_.tls = std::move(*made);
+  advance_tls();
+}
+
+void handshake::advance_tls() {
+  auto is_done = result_.tls->advance_handshake();
+  if (!is_done)
+    return finish(unexpected{is_done.error()});
+  if (*is_done)
+    return finish({});
+  socket_.when_readable([self = shared_from_this()] { self->advance_tls(); });
 }
 
 void handshake::abandon(const error& reason) {

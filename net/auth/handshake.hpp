@@ -3,30 +3,32 @@
 // Both sides prove the token before anything else is read. Three messages of fixed size:
 //
 //   acceptor: magic, version, nonce
-//   dialler:  purpose, its incarnation, the incarnation it wants, nonce, HMAC of all so far
+//   dialler:  purpose, its incarnation, the incarnation it wants, the connection's id, the path as
+//             it sees it, its setting `encrypt`, nonce, HMAC of all so far
 //   acceptor: verdict, its incarnation, HMAC of all so far
 //
 // The dialler proves first, so a stranger who dials sees no HMAC to guess the token from.
+//
+// The verdict says whether TLS follows. Its key is one more HMAC of the three messages, so it
+// belongs to this connection alone. Unless `encrypt` is "all", TLS is left out where both ends see
+// the same path within one host, since nothing can then be between them. A tunnel or a proxy makes
+// their views differ.
 
 #include <memory>
 #include <string>
 
-#include "shardwire/net/peer.hpp"
+#include "shardwire/net/sockets/connection.hpp"
 #include "shardwire/net/sockets/event_loop.hpp"
 
 namespace shardwire {
 
-/// A socket whose other end has proved the token.
-struct connection {
-  unique_fd socket;
-  uint64_t peer = 0; ///< The other side's incarnation.
-  uint64_t id = 0;   ///< Random, and the same on both sides.
-  std::string purpose;
-  endpoint reached; ///< Where the other side answered, if this side dialled it over TCP.
-};
-
 /// Whether the accepting side takes connections for a purpose.
 enum class service_state : uint8_t { offered, not_offered, ended };
+
+struct service_terms {
+  service_state state = service_state::not_offered;
+  traffic carries = traffic::plain;
+};
 
 /// The error for a peer that has said that its runtime is ending.
 error runtime_gone();
@@ -34,6 +36,8 @@ error runtime_gone();
 struct credentials {
   std::string token;
   uint64_t incarnation = 0;
+  uint64_t network = 0;                ///< As in `peer_id`.
+  traffic encrypts = traffic::control; ///< The last kind that this side wants encrypted.
 };
 
 /// One side of the exchange above. It lives on the loop, and calls `done` once, by the timeout.
@@ -46,7 +50,7 @@ public:
 
   /// `wanted` is the incarnation that must answer, or 0 for any.
   void dial(std::string purpose, uint64_t wanted);
-  void accept(std::function<service_state(const std::string& purpose)> state_of);
+  void accept(std::function<service_terms(const std::string& purpose)> terms_of);
   void abandon(const error& reason);
 
   /// Whether the acceptor hung up after its greeting, as it does to make room for other diallers.
@@ -55,7 +59,10 @@ public:
 private:
   void answer_greeting(uint64_t wanted);
   void read_verdict();
-  void judge_request(const std::function<service_state(const std::string&)>& state_of);
+  void judge_request(const std::function<service_terms(const std::string&)>& terms_of);
+  bool needs_tls(traffic carries, traffic encrypts, uint64_t path) const;
+  void start_tls(tls_session::role side, traffic carries);
+  void advance_tls();
 
   /// Appends exactly `count` bytes to the transcript, and so never takes what follows.
   void receive(size_t count, task next);

@@ -39,6 +39,7 @@ void link_table::open() {
     });
   };
   gateway_.serve(link_purpose, [this](connection proved) { consider(std::move(proved)); });
+  gateway_.protect(link_purpose, traffic::control);
   gateway_.serve(probe_purpose, [](const connection&) {});
 }
 
@@ -136,18 +137,19 @@ void link_table::consider(connection proved) {
   auto peer = proved.peer;
   if (peer == own_->incarnation())
     return;
-  auto made = std::make_shared<framed_connection>(*loop_, std::move(proved.socket));
+  auto id = proved.id;
+  auto made = std::make_shared<framed_connection>(*loop_, std::move(proved));
   auto* key = made.get();
   auto lost = [this, peer, key](const error& reason) { lose_connection(peer, key, reason); };
   made->start([this, peer, key](framed_message& frame) { return receive(peer, key, frame); }, lost);
   if (peer < own_->incarnation()) {
-    candidates_[key] = {made, proved.id, {*loop_, timeout_, [lost] { lost(connection_lost()); }}};
+    candidates_[key] = {made, id, {*loop_, timeout_, [lost] { lost(connection_lost()); }}};
   } else if (auto& wanted = entry_for({peer}); wanted.chosen) {
     made->close();
     // The peer may have lost the chosen connection unnoticed, which writing to it brings out.
     wanted.chosen->send(link_frame::ping, {});
   } else {
-    choose(wanted, made, proved.id);
+    choose(wanted, made, id);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 
 namespace shardwire {
 namespace {
@@ -46,19 +47,22 @@ struct socket_message : msghdr {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> room{};
 };
 
+error changed_on_the_way() {
+  return {errc::peer_lost,
+          "a message failed TLS's integrity check, so the connection was ended; find what changes "
+          "traffic between the two hosts"};
+}
+
 } // namespace
 
 error connection_lost() {
   return {errc::peer_lost, "the connection was lost; check that the process is still running"};
 }
 
-framed_connection::framed_connection(event_loop& loop, unique_fd socket)
-    : loop_(loop), socket_(loop, std::move(socket)) {
-  int domain = AF_UNIX;
-  socklen_t size = sizeof domain;
-  ::getsockopt(socket_.get(), SOL_SOCKET, SO_DOMAIN, &domain, &size);
-  can_carry_files_ = domain == AF_UNIX;
-}
+framed_connection::framed_connection(event_loop& loop, connection proved)
+    : loop_(loop),
+      socket_(loop, std::move(proved.socket), std::move(proved.tls)),
+      can_carry_files_(is_unix_socket(socket_.get())) {}
 
 void framed_connection::start(receiver receive, std::function<void(const error&)> lost) {
   receive_ = std::move(receive);
@@ -73,11 +77,12 @@ void framed_connection::read_some() {
     // Reading no further than the current frame keeps each descriptor with its own message.
     auto wanted = std::min(block.size(), can_carry_files_ ? awaited_ - inbox_.size() : SIZE_MAX);
     socket_message message{block.data(), wanted};
-    auto count = ::recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC);
+    auto count = can_carry_files_ ? ::recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC)
+                                  : socket_.bytes().receive({&message.part, 1});
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
       break;
     if (count <= 0)
-      return lose(connection_lost());
+      return lose(count < 0 && errno == EBADMSG ? changed_on_the_way() : connection_lost());
     if (auto file = message.attached(); file >= 0)
       received_file_.reset(file);
     for (std::string_view rest{block.data(), static_cast<size_t>(count)};
@@ -141,7 +146,8 @@ void framed_connection::write_some() {
     auto& next = outbox_.front();
     socket_message message{&next.bytes[next.sent], next.bytes.size() - next.sent};
     message.attach(next.file.get());
-    auto count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+    auto count = can_carry_files_ ? ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)
+                                  : socket_.bytes().send({&message.part, 1});
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
       return write_later();
     if (count < 0) {

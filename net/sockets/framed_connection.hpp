@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "shardwire/net/sockets/event_loop.hpp"
+#include "shardwire/net/sockets/byte_stream.hpp"
+#include "shardwire/net/sockets/connection.hpp"
 
 namespace shardwire {
 
@@ -25,7 +26,10 @@ public:
 
   static constexpr size_t max_payload_size = 64 << 20;
 
-  framed_connection(event_loop& loop, unique_fd socket);
+  framed_connection(event_loop& loop, connection proved);
+  /// For a socket that has no TLS.
+  framed_connection(event_loop& loop, unique_fd socket)
+      : framed_connection(loop, connection{std::move(socket)}) {}
 
   /// Holds both handlers until the connection ends. `lost` is not called after `close`.
   void start(receiver receive, std::function<void(const error&)> lost);
@@ -56,7 +60,7 @@ private:
 
   event_loop& loop_;
   std::mutex sending_; ///< For the outbox, and for closing the socket.
-  watched_fd socket_;
+  watched_stream socket_;
   bool can_carry_files_ = true;
   receiver receive_;
   std::function<void(const error&)> lost_;

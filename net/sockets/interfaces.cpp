@@ -6,7 +6,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <memory>
+
+#include <fmt/format.h>
+
+#include "shardwire/base/encoding/text.hpp"
+#include "shardwire/base/fail.hpp"
 
 namespace shardwire {
 
@@ -23,6 +29,39 @@ bool is_for_containers(const interface_address& one) {
   return is_docker_network || std::ranges::any_of(prefixes, [&](const char* prefix) {
            return name.starts_with(prefix);
          });
+}
+
+int mask_bits(const sockaddr* mask, bool is_ipv6) {
+  if (mask == nullptr)
+    return 128;
+  if (!is_ipv6)
+    return 96 + std::popcount(reinterpret_cast<const sockaddr_in*>(mask)->sin_addr.s_addr);
+  int bits = 0;
+  for (auto byte : reinterpret_cast<const sockaddr_in6*>(mask)->sin6_addr.s6_addr)
+    bits += std::popcount(byte);
+  return bits;
+}
+
+expected<std::vector<std::string>> hosts_that_match(const std::vector<interface_address>& all,
+                                                    const std::string& wanted) {
+  std::vector<std::string> hosts;
+  for (auto pattern : split(wanted, ',')) {
+    auto range = subnet::parse(pattern);
+    for (const auto& one : all)
+      if ((range ? range->contains(one.network.address)
+                 : glob_matches(std::string{pattern}, one.interface)) &&
+          std::ranges::count(hosts, one.host) == 0)
+        hosts.push_back(one.host);
+  }
+  if (!hosts.empty())
+    return hosts;
+  std::vector<std::string> known(all.size());
+  std::ranges::transform(all, known.begin(),
+                         [](auto& one) { return fmt::format("{} ({})", one.interface, one.host); });
+  return fail(errc::invalid_argument,
+              "no address of this host fits the setting interfaces, '{}'; give names or subnets "
+              "from among {}",
+              wanted, fmt::join(known, ", "));
 }
 
 } // namespace
@@ -44,14 +83,21 @@ std::vector<interface_address> own_addresses() {
     }
     std::array<char, INET6_ADDRSTRLEN> text{};
     ::inet_ntop(family, address, text.data(), text.size());
-    found.push_back({entry->ifa_name, text.data(), family == AF_INET6, reaches_others});
+    found.push_back({entry->ifa_name,
+                     text.data(),
+                     family == AF_INET6,
+                     reaches_others,
+                     {parse_ip_address(text.data()).value_or(ip_address{}),
+                      mask_bits(entry->ifa_netmask, family == AF_INET6)}});
   }
   return found;
 }
 
-std::vector<std::string> hosts_to_advertise(bool with_ipv6) {
+expected<std::vector<std::string>> hosts_to_advertise(bool with_ipv6, const std::string& wanted) {
   auto all = own_addresses();
   std::erase_if(all, [&](auto& one) { return !one.reaches_others || (one.is_ipv6 && !with_ipv6); });
+  if (!wanted.empty())
+    return hosts_that_match(all, wanted);
   if (!std::ranges::all_of(all, is_for_containers))
     std::erase_if(all, is_for_containers);
   std::ranges::stable_partition(all, [](auto& one) { return one.interface.starts_with("ib"); });

@@ -43,11 +43,15 @@ asio::local::stream_protocol::endpoint abstract_address(const std::string& name)
   return {'\0' + name};
 }
 
-std::vector<endpoint> interface_endpoints(const tcp::endpoint& wildcard) {
-  std::vector<endpoint> found;
-  for (auto& host : hosts_to_advertise(wildcard.address().is_v6()))
-    found.push_back({std::move(host), wildcard.port()});
-  return found;
+/// One end of a TCP connection, by `getsockname` or `getpeername`.
+std::optional<tcp::endpoint> end_of(int socket, decltype(::getsockname) ask) {
+  tcp::endpoint end;
+  if (socklen_t size = end.capacity(); ask(socket, end.data(), &size) != 0)
+    return std::nullopt;
+  // A listener for both families sees its IPv4 peers as IPv6 ones.
+  if (end.address().is_v6() && end.address().to_v6().is_v4_mapped())
+    end.address(asio::ip::make_address_v4(asio::ip::v4_mapped, end.address().to_v6()));
+  return end;
 }
 
 /// Accepts the connections of one listening socket. It lives on the loop.
@@ -202,7 +206,8 @@ private:
 } // namespace
 
 expected<std::shared_ptr<listener>> listener::on_tcp(event_loop& loop, const endpoint& where,
-                                                     handler accepted) {
+                                                     handler accepted,
+                                                     const std::string& interfaces) {
   error_code problem;
   auto found = tcp::resolver{loop.context()}.resolve(where.host, std::to_string(where.port),
                                                      tcp::resolver::passive, problem);
@@ -220,9 +225,11 @@ expected<std::shared_ptr<listener>> listener::on_tcp(event_loop& loop, const end
       continue;
     }
     auto result = std::make_shared<socket_listener>(loop, std::move(socket), std::move(accepted));
-    result->endpoints = {{address.address().to_string(), address.port()}};
-    if (address.address().is_unspecified())
-      result->endpoints = interface_endpoints(address);
+    SHARDWIRE_TRY(hosts, address.address().is_unspecified()
+                             ? hosts_to_advertise(address.address().is_v6(), interfaces)
+                             : std::vector{address.address().to_string()});
+    for (auto& host : hosts)
+      result->endpoints.push_back({std::move(host), address.port()});
     return result;
   }
   return fail(errc::invalid_argument,
@@ -242,6 +249,26 @@ expected<std::shared_ptr<listener>> listener::on_unix(event_loop& loop, const st
 
 std::string any_address() {
   return open_socket(AF_INET6) ? "::" : "0.0.0.0";
+}
+
+bool is_unix_socket(int socket) {
+  int family = AF_UNIX;
+  socklen_t size = sizeof family;
+  ::getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &size);
+  return family == AF_UNIX;
+}
+
+uint64_t path_within_host(int socket, uint64_t network) {
+  if (is_unix_socket(socket))
+    return 0;
+  auto own = end_of(socket, ::getsockname);
+  auto other = end_of(socket, ::getpeername);
+  if (!own || !other || (own->address() != other->address() && !other->address().is_loopback()))
+    return 0;
+  auto name = [](const tcp::endpoint& end) {
+    return std::hash<std::string>{}(to_string(endpoint{end.address().to_string(), end.port()}));
+  };
+  return network + name(*own) + name(*other);
 }
 
 task dial_tcp(event_loop& loop, const std::vector<endpoint>& endpoints, duration timeout,

@@ -16,8 +16,10 @@ class listener {
 public:
   using handler = std::function<void(unique_fd)>;
 
+  /// `interfaces` is as the setting.
   static expected<std::shared_ptr<listener>> on_tcp(event_loop& loop, const endpoint& where,
-                                                    handler accepted);
+                                                    handler accepted,
+                                                    const std::string& interfaces = {});
 
   /// In the abstract Unix namespace, which has no files to leave behind.
   static expected<std::shared_ptr<listener>> on_unix(event_loop& loop, const std::string& name,
@@ -31,6 +33,12 @@ public:
 
 /// The wildcard that covers IPv4, and IPv6 too if this host has it.
 std::string any_address();
+
+bool is_unix_socket(int socket);
+
+/// Names a TCP connection whose two ends are in one network namespace, of which `network` is the
+/// name. Both ends get the same number. It is 0 for a connection that leaves the namespace.
+uint64_t path_within_host(int socket, uint64_t network);
 
 struct dialled_socket {
   unique_fd socket;

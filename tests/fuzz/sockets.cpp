@@ -127,7 +127,7 @@ void handshakes(std::string_view input) {
       if (dials)
         attempt->dial("tcp", 0);
       else
-        attempt->accept([](const std::string&) { return service_state::offered; });
+        attempt->accept([](const std::string&) { return service_terms{service_state::offered}; });
     });
     require(!proved, "nobody gets in without the token");
     require(converse(stranger, {}) <= 96, "a stranger hears no more than the handshake");

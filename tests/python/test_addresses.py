@@ -12,25 +12,44 @@ import numpy as np, shardwire as sw
 print(sw.Publisher({"w": np.zeros(1)}, snapshot=True).handle)
 """
 DOCKER = {"docker0": "172.17.0.1", "br-0123456789ab": "172.18.0.1"}
+SEVERAL = DOCKER | {"br0": "10.1.0.1", "ib0": "10.2.0.1"}
 
 
-@pytest.mark.parametrize(
-    "interfaces, advertised",
-    [
-        (DOCKER | {"br0": "10.1.0.1", "ib0": "10.2.0.1"}, ["10.2.0.1", "10.1.0.1"]),
-        (DOCKER, ["172.17.0.1", "172.18.0.1"]),
-        ({}, ["127.0.0.1"]),
-    ],
-)
-def test_infiniband_comes_first_and_a_container_bridge_only_as_a_last_resort(
-    interfaces, advertised
-):
+def run_with(interfaces, **settings):
     script = "ip link set lo up; "
     for name, address in interfaces.items():
         script += f"ip link add {name} up type bridge; ip address add {address}/24 dev {name}; "
     command = ["unshare", "--map-root-user", "--net", "sh", "-ec", script + 'exec "$@"', "sh"]
     variables = {"SHARDWIRE_LISTEN": "0.0.0.0", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-    text = subprocess.check_output(
-        [*command, sys.executable, "-c", PROGRAM], env=os.environ | variables, text=True, timeout=60
+    return subprocess.run(
+        [*command, sys.executable, "-c", PROGRAM],
+        env=os.environ | variables | settings,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
+
+
+@pytest.mark.parametrize(
+    "interfaces, wanted, advertised",
+    [
+        (SEVERAL, "", ["10.2.0.1", "10.1.0.1"]),
+        (DOCKER, "", ["172.17.0.1", "172.18.0.1"]),
+        ({}, "", ["127.0.0.1"]),
+        (SEVERAL, "br0", ["10.1.0.1"]),
+        (SEVERAL, "172.17.0.0/16, eth*, ib*", ["172.17.0.1", "10.2.0.1"]),
+    ],
+)
+def test_infiniband_comes_first_and_a_container_bridge_last_unless_the_setting_chooses(
+    interfaces, wanted, advertised
+):
+    text = run_with(interfaces, SHARDWIRE_INTERFACES=wanted).stdout
     assert re.findall(r"([0-9.]+):[0-9]+", text) == advertised, text
+
+
+def test_a_choice_that_fits_no_interface_lists_those_that_there_are():
+    assert "br0 (10.1.0.1), ib0 (10.2.0.1)" in run_with(SEVERAL, SHARDWIRE_INTERFACES="eth0").stderr
+
+
+def test_a_short_token_opens_no_port_to_other_hosts():
+    assert "fewer than 16 characters" in run_with(SEVERAL, SHARDWIRE_TOKEN="hunter2").stderr

@@ -85,7 +85,7 @@ def reading_all_the_while(handle):
 def owner():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(before[1], 16384), before[1]))
-    with sw.spawn_procs({"n": 1}) as procs:
+    with sw.spawn_procs({"n": 1}, env={"SHARDWIRE_ENCRYPT": "off"}) as procs:
         yield procs.spawn("owner", Owner)
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
@@ -130,7 +130,8 @@ def greeted(door):
 
 
 def request(greeting, token, purpose="link"):
-    body = purpose.encode().ljust(16, b"\0") + struct.pack("<QQ", 1, 0) + os.urandom(32)
+    """It asks for no TLS, which the owner of these tests does not demand either."""
+    body = purpose.encode().ljust(16, b"\0") + struct.pack("<QQQQB", 1, 0, 1, 0, 0) + os.urandom(15)
     return body + hmac.digest(token.encode(), b"dial" + greeting + body, "sha256")
 
 

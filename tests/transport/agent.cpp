@@ -145,9 +145,8 @@ agent::agent(const settings& options, const agent_launch& launch) {
 }
 
 void agent::start_engine(const settings& options, const agent_launch& launch) {
-  call({{"transport", options.transport},
+  call({{"settings", options.describe()},
         {"token", options.token},
-        {"listen", options.listen},
         {"unprivileged", launch.unprivileged},
         {"memlock", launch.memlock}});
 }

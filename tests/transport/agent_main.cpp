@@ -25,8 +25,10 @@ void restrict_process(const json& wishes) {
 int main() try {
   auto first = test::receive_json(STDIN_FILENO);
   restrict_process(first);
-  auto own = test::must(engine::start(
-      {.listen = first["listen"], .token = first["token"], .transport = first["transport"]}));
+  settings options{.token = first["token"]};
+  for (const auto& [key, value] : first["settings"].items())
+    test::must(options.set(key, value.get<std::string>()));
+  auto own = test::must(engine::start(options));
   test::agent_state state{*own};
   test::send_json(STDIN_FILENO, true);
   for (json command; !(command = test::receive_json(STDIN_FILENO)).is_null();) {

@@ -3,6 +3,7 @@
 // The suite that every back end must pass, on each kind of memory.
 
 #include "cuda/gpu_memory.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
 #include "support/scoped_variable.hpp"
 #include "support/tensors.hpp"
 #include "transport/agent.hpp"
@@ -10,7 +11,7 @@
 
 namespace shardwire::test {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 
 struct conformance_case {
   std::string transport;
@@ -20,12 +21,13 @@ struct conformance_case {
   bool fake_nics = false; ///< Verbs on the strict double, with two rails.
   std::string gpu_route;  ///< For the name of a case on a GPU.
   std::string machine;    ///< For FAKE_CUDA.
+  bool is_encrypted = false;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const conformance_case& one) {
   if (!one.gpu_route.empty())
     return out << (one.fake_nics ? "double" : one.transport) << "_gpu_" << one.gpu_route;
-  return out << (one.fake_nics ? "double" : one.transport)
+  return out << (one.fake_nics ? "double" : one.transport) << (one.is_encrypted ? "_tls" : "")
              << (one.memory == memory_kind::shareable ? "_shareable" : "_ordinary");
 }
 
@@ -50,6 +52,12 @@ protected:
   }
 
   bool on_gpu() const { return GetParam().memory >= memory_kind::gpu; }
+
+  bool has_nic() const {
+    const char* provider = std::getenv("FI_PROVIDER");
+    return options.transport == "verbs" ||
+           (options.transport == "libfabric" && provider != nullptr && provider == "verbs"sv);
+  }
 
   /// What a peer's own side of a transfer is in.
   memory_kind peers_memory() const { return on_gpu() ? memory_kind::gpu : memory_kind::ordinary; }
@@ -85,7 +93,7 @@ protected:
 
   /// Enough mebibytes to be caught under way, for a transfer that may run to its end.
   int lengthy() const {
-    if (options.transport != "verbs")
+    if (!has_nic())
       return endless();
     return is_on_real_gpu() ? 20000 : nics ? 400 : 80;
   }
@@ -105,7 +113,9 @@ protected:
   }
 
   scoped_variable traits{"FAKE_CUDA", GetParam().machine};
-  settings options{.token = "conformance", .transport = GetParam().transport};
+  settings options{.token = "conformance",
+                   .encrypt = GetParam().is_encrypted ? "all" : "control",
+                   .transport = GetParam().transport};
   std::optional<fake_verbs> nics;
   std::unique_ptr<engine> own;
   std::unique_ptr<agent> owner;

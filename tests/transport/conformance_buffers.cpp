@@ -166,7 +166,7 @@ TEST_P(conformance, ten_thousand_abandoned_buffers_leave_nothing_behind) {
   auto last = buffers.back().handle();
   ASSERT_TRUE(owner->read(last));
   EXPECT_GT(own->statistics().registered_bytes, 0);
-  EXPECT_EQ(pinned_bytes() > pinned, options.transport == "verbs" && !nics);
+  EXPECT_EQ(pinned_bytes() > pinned, has_nic() && !nics);
   buffers.clear();
   EXPECT_TRUE(eventually([&] {
     return own->statistics().registered_bytes == 0 && open_descriptors() == descriptors &&

@@ -12,8 +12,13 @@ std::vector<conformance_case> cases(bool in_one_process) {
     }
     all.push_back({"shm", memory});
     all.push_back({"verbs", memory});
+    all.push_back({"libfabric", memory, true, false});
     all.push_back({"tcp", memory, true, false});
   }
+  all.push_back({.transport = "tcp",
+                 .memory = memory_kind::ordinary,
+                 .one_sided = false,
+                 .is_encrypted = true});
   if (in_one_process) {
     all.push_back({"local", memory_kind::gpu, false, true, false, "copy"});
     all.push_back({"verbs", memory_kind::gpu_mapped, false, true, true, "dma_buf"});
@@ -24,6 +29,7 @@ std::vector<conformance_case> cases(bool in_one_process) {
   all.push_back({"shm", memory_kind::gpu_mapped, true, true, false, "ipc_mapped"});
   all.push_back({"shm", memory_kind::gpu_private, true, false, false, "staged"});
   all.push_back({"verbs", memory_kind::gpu, true, false, false, "any"});
+  all.push_back({"libfabric", memory_kind::gpu, true, false, false, "staged"});
   all.push_back({"tcp", memory_kind::gpu, true, false, false, "staged"});
   return all;
 }

@@ -20,7 +20,7 @@ TEST_P(conformance, a_growing_segment_registers_its_tail_and_keeps_old_handles) 
   EXPECT_EQ(own->statistics().registrations, 2);
   EXPECT_EQ(own->statistics().registered_bytes, 4 * chunk);
   EXPECT_EQ(grown.handle().descriptor().routes.at(0).extents.size(),
-            options.transport == "verbs" ? 2 : 1);
+            is_rdma(options.transport) ? 2 : 1);
   EXPECT_EQ(must(owner->read(old.handle())).bytes, bytes_of(first));
   auto backwards = must(grown.handle().slice(0, 9000, 100, -7));
   EXPECT_EQ(must(owner->read(backwards)).bytes,

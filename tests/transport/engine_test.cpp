@@ -55,7 +55,7 @@ TEST(engine, bad_settings_name_the_setting) {
   auto own = must(engine::start(automatic));
   EXPECT_TRUE(own->self().endpoints.at(0).is_loopback());
   EXPECT_TRUE(fails_with(engine::start({.token = "t", .transport = "udp"}), errc::invalid_argument,
-                         "auto, shm, verbs or tcp"));
+                         "auto, shm, verbs, libfabric or tcp"));
   EXPECT_TRUE(
       fails_with(engine::start({.listen = to_string(own->self().endpoints[0]), .token = "t"}),
                  errc::invalid_argument, "SHARDWIRE_LISTEN"));

@@ -44,7 +44,7 @@ TEST(rails, a_transfer_stripes_and_survives_one_cut_link_and_then_the_other) {
   ASSERT_NE(host, nullptr) << "run this with ./dev vm-pair";
   if (*host == '1')
     return become_agent();
-  settings options{.listen = "0.0.0.0", .token = "rails"};
+  settings options{.listen = "0.0.0.0", .token = "long enough for two hosts"};
   agent owner{options, reach_agent()};
   auto own = must(engine::start(options));
   auto remote =

@@ -6,7 +6,7 @@
 namespace shardwire {
 namespace {
 
-constexpr uint32_t words_per_page = 8192;
+constexpr uint32_t words_per_page = generation_table::page_bytes / sizeof(uint64_t);
 
 } // namespace
 
@@ -24,7 +24,7 @@ region generation_table::register_page(const page& one) {
 
 expected<uint32_t> generation_table::take() {
   if (free_.empty() && end_ == pages_.size() * words_per_page) {
-    SHARDWIRE_TRY(segment, shareable_segment::create(words_per_page * sizeof(uint64_t)));
+    SHARDWIRE_TRY(segment, shareable_segment::create(page_bytes));
     auto& added = *pages_.emplace_back(std::make_shared<page>(page{segment}));
     added.registered.push_back(std::make_shared<region>(register_page(added)));
   }

@@ -13,6 +13,9 @@ namespace shardwire {
 /// Word 0 always holds the owner's incarnation, for peers to prove a path with.
 class generation_table {
 public:
+  /// The words are registered in ranges of this size.
+  static constexpr int64_t page_bytes = 64 << 10;
+
   expected<void> open(std::shared_ptr<segment_map> segments, uint64_t incarnation);
 
   /// The lowest free word, so that the last page empties first. It may register a page.

@@ -62,6 +62,7 @@ public:
       : buffers_(buffers), control_(std::move(control)) {}
 
   bool receive(const control_message& message);
+  bool holds(uint64_t generation) const { return held_.contains(generation); }
   void revoke(uint64_t generation);
   void release_all() { held_.clear(); }
 

@@ -54,6 +54,9 @@ struct counters {
   std::map<std::string, int64_t> bytes_by_rail; ///< The part that verbs moved, by NIC and port.
   int64_t failed_transfers = 0;                 ///< Total, without those that were cancelled.
   gpu_counters gpu;
+  /// Total of times that a transfer was sent to TCP although this host has an RDMA device.
+  int64_t tcp_fallbacks = 0;
+  std::string tcp_fallback_cause; ///< Of the last of them.
 };
 
 /// One entry of the map from segments to registrations.

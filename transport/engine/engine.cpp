@@ -1,5 +1,7 @@
 #include "shardwire/transport/engine/engine.hpp"
 
+#include <fmt/format.h>
+
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
@@ -9,6 +11,7 @@
 #include "shardwire/transport/engine/atomics.hpp"
 #include "shardwire/transport/engine/locate.hpp"
 #include "shardwire/transport/engine/operation.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
 #include "shardwire/transport/staging/protocol.hpp"
 #include "shardwire/transport/staging/staging_server.hpp"
 
@@ -23,10 +26,18 @@ expected<backend_list> make_backends(engine_core& core) {
   const auto& wanted = context.options.transport;
   auto allowed = split(wanted, ','); // Only tests name several, to keep shm out on one host.
   backend_list backends;
+  std::vector<std::string> why_no_rdma;
+  bool has_rdma = false;
   for (const auto& [name, make] : known_backends()) {
     if (wanted != "auto" && std::count(allowed.begin(), allowed.end(), name) == 0)
       continue;
+    // Elsewhere its providers are no faster than the other back ends.
+    if (wanted == "auto" && name == libfabric_name && !has_libfabric_only_device())
+      continue;
     auto made = make(context);
+    has_rdma = has_rdma || (made && is_rdma(name));
+    if (!made && is_rdma(name))
+      why_no_rdma.push_back(fmt::format("{}: {}", name, made.error().cause));
     if (made && (!*made || (*made)->name() != name))
       return fail(errc::invalid_argument,
                   "the maker of back end {} gave none of that name; register it under its own",
@@ -41,11 +52,13 @@ expected<backend_list> make_backends(engine_core& core) {
       return fail(errc::unavailable, "transport {} is unavailable: {}; use transport auto or tcp",
                   name, made.error().cause);
   }
+  if (!has_rdma && !why_no_rdma.empty() && has_rdma_device())
+    core.fallback.note_unusable_device(fmt::to_string(fmt::join(why_no_rdma, "; ")));
   if (wanted != "auto")
     core.missing_backends = fmt::format("the transport is set to {}; ", wanted);
   if (backends.empty())
-    return fail(errc::invalid_argument, "there is no transport '{}'; use auto, shm, verbs or tcp",
-                wanted);
+    return fail(errc::invalid_argument,
+                "there is no transport '{}'; use auto, shm, verbs, libfabric or tcp", wanted);
   return backends;
 }
 
@@ -58,6 +71,8 @@ expected<void> open(engine_core& core) {
   core.bytes_by_backend.resize(backends.size());
   core.routes.emplace(core.context(), *core.links, backends);
   core.sessions.open(core.context(), *core.links, backends);
+  for (const auto& one : backends)
+    core.door.protect(std::string{one->name()}, one->carries());
   staging::serve_loans(core);
   core.registrar = [&core](std::vector<view> tensors) {
     promise<pin_list> pins;
@@ -148,6 +163,7 @@ counters engine::statistics() const {
   core_->buffers->add_counters(figures);
   figures.connections = core_->routes->connections_made();
   figures.gpu = core_->gpu->figures();
+  core_->fallback.add_counters(figures);
   figures.retries = core_->retries;
   figures.failed_transfers = core_->failed_transfers;
   figures.transport_failovers = core_->routes->failovers();

@@ -5,6 +5,7 @@
 #include "shardwire/transport/buffer_table.hpp"
 #include "shardwire/transport/engine/router.hpp"
 #include "shardwire/transport/engine/session_table.hpp"
+#include "shardwire/transport/engine/tcp_fallback.hpp"
 #include "shardwire/transport/executor/staging_pool.hpp"
 
 namespace shardwire {
@@ -63,6 +64,7 @@ struct engine_core {
   const std::shared_ptr<staging_pool> lent_slots;
   std::optional<router> routes;
   session_table sessions;
+  tcp_fallback fallback{context()};
 
   /// Pins local memory that is not registered yet, somewhere off the loop. A runtime sends this
   /// work to its registration actor.

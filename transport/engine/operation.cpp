@@ -3,6 +3,8 @@
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/cuda/work.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
+#include "shardwire/transport/tcp/frame.hpp"
 
 namespace shardwire {
 namespace {
@@ -145,6 +147,9 @@ void operation::route(leg next) {
   };
   if (is_on_gpu && std::none_of(next.pieces.begin(), next.pieces.end(), has_route))
     return pass_over(std::move(next), {errc::unavailable, "its owner has not registered it"});
+  if (core_.backends[backend]->name() == tcp_name)
+    if (auto allowed = core_.fallback.check(peer, next.why_no_rdma); !allowed)
+      return fail_leg(next, allowed.error());
   core_.routes->with_channel(
       peer, backend,
       resume<std::shared_ptr<channel>>(std::move(next), [this](leg&& same, const auto& path) {
@@ -163,11 +168,14 @@ void operation::pass_over(leg next, error reason) {
       !way.empty() && next.pieces.front()->buffer().is_on_gpu() &&
       (name != "local" || next.peer().incarnation == core_.door.self().incarnation))
     core_.gpu->note_refusal(std::string{way}, reason.cause);
+  if (is_rdma(name) && next.why_no_rdma.empty())
+    next.why_no_rdma = fmt::format("{}: {}", name, reason.cause);
   reason.cause = fmt::format("cannot use {}: {}{}", name, reason.cause,
                              reason.code == errc::unavailable
                                  ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
                                  : "");
-  route({std::move(next.pieces), next.backend + 1, 0, std::move(reason)});
+  route({std::move(next.pieces), next.backend + 1, 0, std::move(reason),
+         std::move(next.why_no_rdma)});
 }
 
 void operation::fence_then_route(leg next) {
@@ -214,6 +222,8 @@ expected<bool> operation::can_move(const transfer_piece& piece, size_t backend,
   const auto& chosen = *core_.backends[backend];
   if (piece.is_cast() && chosen.name() != "shm")
     return fail(errc::unavailable, "it was planned as a cast from mapped memory");
+  if (batch_->way == direction::write)
+    SHARDWIRE_CHECK(path.can_write());
   const auto* way = piece.buffer().route(chosen.name());
   if (way == nullptr)
     return fail(errc::unavailable, "its owner could not register it (see `ulimit -l`)");
@@ -242,6 +252,8 @@ void operation::launch(leg next, const std::shared_ptr<channel>& path) {
   if (batch_->way == direction::read && core_.backends[origin.backend]->needs_local_registration())
     entry->probe = {origin.pieces, last_old_region_};
   auto where = path->where();
+  if (where.transport == tcp_name)
+    core_.fallback.note_transfer(origin.peer(), origin.why_no_rdma);
   work->backend = origin.backend;
   work->chunk_bytes = where.chunk_bytes;
   work->parallelism = where.parallelism;

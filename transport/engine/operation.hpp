@@ -36,6 +36,7 @@ private:
     size_t backend = 0;
     int failures = 0;
     error passed_over; ///< Why the last back end was not used.
+    std::string why_no_rdma;
     bool has_checked_pins = false;
 
     const peer_id& peer() const { return pieces.front()->remote.owner(); }

@@ -4,6 +4,7 @@
 
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
 
 namespace shardwire {
 namespace {
@@ -95,9 +96,11 @@ void router::note_failover(const peer_id& peer, size_t backend, const error& cau
   if (backend + 1 == backends_.size())
     return;
   ++failovers_;
-  context_.log.warn(fmt::format("{} to {} failed ({}); going on over {}",
-                                backends_[backend]->name(), to_string(peer), cause.cause,
-                                backends_[backend + 1]->name()));
+  auto name = backends_[backend]->name();
+  auto line = fmt::format("{} to {} failed ({}); going on over {}", name, to_string(peer),
+                          cause.cause, backends_[backend + 1]->name());
+  // The first transfer that takes TCP in place of RDMA warns of that.
+  is_rdma(name) ? context_.log.info(line) : context_.log.warn(line);
 }
 
 bool router::needs_fence(const peer_id& peer) const {

@@ -22,7 +22,7 @@ enum class control_type : uint32_t {
   export_request = 19,
   export_reply = 20,  ///< May carry an allocation's descriptor.
   liveness_page = 25, ///< Carries its page's descriptor.
-  spare_pair = 26,    ///< Asks for a queue pair for small reads, or gives it.
+  endpoint = 26,      ///< Asks for a queue pair or a libfabric endpoint, or gives it.
 };
 
 struct control_message {

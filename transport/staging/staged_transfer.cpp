@@ -1,6 +1,7 @@
 #include "shardwire/transport/staging/staged_transfer.hpp"
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/engine/operation.hpp"
 #include "shardwire/transport/staging/chunks.hpp"

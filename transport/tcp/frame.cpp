@@ -63,11 +63,11 @@ void frame_stream::detach() {
   next_part_ = 0;
 }
 
-io_result frame_stream::send(int socket) {
+io_result frame_stream::send(const byte_stream& socket) {
   return move(socket, true);
 }
 
-io_result frame_stream::receive(int socket) {
+io_result frame_stream::receive(const byte_stream& socket) {
   return move(socket, false);
 }
 
@@ -80,10 +80,11 @@ void frame_stream::list_memory(iovec_list& list) const {
     }
 }
 
-io_result frame_stream::move(int socket, bool sending) {
+io_result frame_stream::move(const byte_stream& socket, bool sending) {
+  is_by_reference_ = is_by_reference_ && !socket.tls;
   while (head_done_ < head_.size() || remaining_ > 0 || !pages_.is_empty()) {
     if (!pages_.is_empty()) {
-      if (auto count = pages_.pass_to(socket); count <= 0)
+      if (auto count = pages_.pass_to(socket.socket); count <= 0)
         return failure_of(count);
       continue;
     }
@@ -101,12 +102,9 @@ io_result frame_stream::move(int socket, bool sending) {
       consume(taken);
       continue;
     }
-    msghdr message{};
-    message.msg_iov = list.data();
-    message.msg_iovlen = list.size();
+    std::span parts{list.data(), list.size()};
     int more = is_by_reference_ && remaining_ > 0 ? MSG_MORE : 0;
-    auto count =
-        sending ? ::sendmsg(socket, &message, MSG_NOSIGNAL | more) : ::recvmsg(socket, &message, 0);
+    auto count = sending ? socket.send(parts, more) : socket.receive(parts);
     if (count <= 0)
       return failure_of(count);
     consume(count);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardwire/base/encoding/wire.hpp"
+#include "shardwire/net/sockets/byte_stream.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/transport/tcp/page_pipe.hpp"
 
@@ -93,14 +94,15 @@ public:
   /// Bytes that belong nowhere.
   void add_filler(int64_t bytes) { remaining_ += bytes; }
 
-  /// Has `send` pass on the pages of what has been added, where the system allows that.
+  /// Has `send` pass on the pages of what has been added, where the system allows that and
+  /// there is no TLS.
   void send_by_reference() { is_by_reference_ = true; }
 
   /// Never touches the memory again: what is left is discarded, or sent as zeros.
   void detach();
 
-  io_result send(int socket);
-  io_result receive(int socket);
+  io_result send(const byte_stream& socket);
+  io_result receive(const byte_stream& socket);
 
   int64_t remaining() const { return remaining_; }
   const std::string& head() const { return head_; }
@@ -112,7 +114,7 @@ private:
     byte_range range;
   };
 
-  io_result move(int socket, bool sending);
+  io_result move(const byte_stream& socket, bool sending);
   void list_memory(iovec_list& list) const;
   void consume(int64_t bytes);
 

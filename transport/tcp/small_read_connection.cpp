@@ -56,6 +56,7 @@ void small_read_connection::dial() {
     if (!dialled || self->is_closed_)
       return;
     self->socket_ = std::move(dialled->socket);
+    self->bytes_ = {self->socket_.get(), std::move(dialled->tls)};
     self->patience_ = patience_for(self->socket_.get());
   };
   context_.loop.post([self = shared_from_this(), connected] {
@@ -70,8 +71,8 @@ bool small_read_connection::exchange(const batch::content& work) {
   for (const auto& piece : work.pieces)
     parts.push_back(frame_part::of(piece, {0, piece.pattern.bytes()}));
   auto request = encode_request(frame_kind::small_read, parts);
-  if (::send(socket_.get(), request.data(), request.size(), MSG_DONTWAIT | MSG_NOSIGNAL) !=
-      std::ssize(request)) {
+  if (iovec whole{request.data(), request.size()};
+      bytes_.send({&whole, 1}) != std::ssize(request)) {
     socket_.reset();
     return false;
   }
@@ -92,7 +93,8 @@ bool small_read_connection::exchange(const batch::content& work) {
 bool small_read_connection::receive() {
   if (received_ == answer_.size())
     return true;
-  auto count = ::recv(socket_.get(), &answer_[received_], answer_.size() - received_, MSG_DONTWAIT);
+  iovec rest{&answer_[received_], answer_.size() - received_};
+  auto count = bytes_.receive({&rest, 1});
   if (count > 0)
     received_ += count;
   else if (count == 0 || (errno != EAGAIN && errno != EINTR))

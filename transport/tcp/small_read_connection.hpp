@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "shardwire/net/sockets/byte_stream.hpp"
 #include "shardwire/transport/backend.hpp"
 #include "shardwire/transport/engine/shortcut.hpp"
 
@@ -30,6 +31,7 @@ private:
   peer_id peer_;
   std::mutex mutex_;
   unique_fd socket_;
+  byte_stream bytes_;
   bool is_dialling_ = false;
   bool is_closed_ = false;
   bool is_core_busy_ = false;

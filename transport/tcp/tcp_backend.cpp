@@ -14,8 +14,10 @@ using clock = std::chrono::steady_clock;
 /// The owner's side of one peer's channel. It lives on the loop.
 class tcp_session final : public session, public std::enable_shared_from_this<tcp_session> {
 public:
-  tcp_session(const backend_context& context, unique_fd socket)
-      : loop_(context.loop), buffers_(context.buffers), socket_(context.loop, std::move(socket)) {}
+  tcp_session(const backend_context& context, connection accepted)
+      : loop_(context.loop),
+        buffers_(context.buffers),
+        socket_(context.loop, std::move(accepted.socket), std::move(accepted.tls)) {}
 
   /// Back to the loop between requests, so that one peer cannot hold up the others.
   void await_request() {
@@ -68,7 +70,7 @@ private:
     while (socket_) {
       notice_drops();
       bool sending = stage_ == stage::outgoing_bytes || stage_ == stage::last_status;
-      auto result = sending ? stream_.send(socket_.get()) : stream_.receive(socket_.get());
+      auto result = sending ? stream_.send(socket_.bytes()) : stream_.receive(socket_.bytes());
       if (result == io_result::lost)
         return close();
       if (result == io_result::blocked)
@@ -146,7 +148,7 @@ private:
 
   event_loop& loop_;
   buffer_table& buffers_;
-  watched_fd socket_;
+  watched_stream socket_;
   stage stage_ = stage::header;
   frame_stream stream_;
   frame_header header_;
@@ -163,6 +165,7 @@ public:
 
   std::string_view name() const override { return tcp_name; }
   bool needs_local_registration() const override { return false; }
+  traffic carries() const override { return traffic::bulk; }
 
   expected<std::unique_ptr<registration>> register_memory(const memory_range& range) override {
     return plain_registration(range);
@@ -179,7 +182,7 @@ public:
   }
 
   std::shared_ptr<session> serve(connection accepted) override {
-    auto result = std::make_shared<tcp_session>(context_, std::move(accepted.socket));
+    auto result = std::make_shared<tcp_session>(context_, std::move(accepted));
     result->await_request();
     return result;
   }

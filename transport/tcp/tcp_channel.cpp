@@ -44,7 +44,7 @@ public:
   void add_stream(connection dialled) {
     if (streams_.empty())
       id_ = dialled.id;
-    streams_.push_back(tcp_stream::open(context_, std::move(dialled.socket), shared_from_this()));
+    streams_.push_back(tcp_stream::open(context_, std::move(dialled), shared_from_this()));
   }
 
   locality where() const override {

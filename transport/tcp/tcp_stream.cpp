@@ -6,19 +6,19 @@
 
 namespace shardwire {
 
-std::shared_ptr<tcp_stream> tcp_stream::open(const backend_context& context, unique_fd socket,
+std::shared_ptr<tcp_stream> tcp_stream::open(const backend_context& context, connection dialled,
                                              std::shared_ptr<listener> channel) {
-  auto result = std::make_shared<tcp_stream>(context, std::move(socket), std::move(channel));
+  auto result = std::make_shared<tcp_stream>(context, std::move(dialled), std::move(channel));
   result->await_status(stage::first_status);
   result->wait_to_receive();
   return result;
 }
 
-tcp_stream::tcp_stream(const backend_context& context, unique_fd socket,
+tcp_stream::tcp_stream(const backend_context& context, connection dialled,
                        std::shared_ptr<listener> channel)
     : loop_(context.loop),
       workers_(context.workers),
-      socket_(context.loop, std::move(socket)),
+      socket_(context.loop, std::move(dialled.socket), std::move(dialled.tls)),
       channel_(std::move(channel)) {}
 
 bool tcp_stream::is_writing() const {
@@ -49,7 +49,7 @@ void tcp_stream::send_next_frame(tcp_job& from) {
 }
 
 void tcp_stream::finish_sending() {
-  auto result = request_.send(socket_.get());
+  auto result = request_.send(socket_.bytes());
   is_sending_ = result != io_result::done;
   if (result == io_result::lost)
     return lose_connection();
@@ -95,8 +95,9 @@ void tcp_stream::wait_to_receive() {
     return;
   // Waking for every packet would cost both ends more than the copy.
   constexpr int bytes_worth_waking = 512 << 10;
-  bool is_bulk =
-      stage_ == stage::bytes && frames_.front().landing.remaining() >= bytes_worth_waking;
+  // TLS may hold a part of a record, which the socket then lacks.
+  auto fewest = socket_.bytes().tls ? 2 * bytes_worth_waking : bytes_worth_waking;
+  bool is_bulk = stage_ == stage::bytes && frames_.front().landing.remaining() >= fewest;
   if (int wanted = is_bulk ? bytes_worth_waking : 1; wanted != std::exchange(low_water_, wanted))
     ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &wanted, sizeof wanted);
   socket_.when_readable([self = shared_from_this()] { self->receive(); });
@@ -108,7 +109,7 @@ void tcp_stream::receive() {
     auto* oldest = stage_ == stage::bytes ? &frames_.front() : nullptr;
     if (oldest != nullptr && oldest->bytes > 0 && has_only_parallel_jobs())
       return receive_on_worker();
-    if (!note_received((oldest != nullptr ? oldest->landing : status_).receive(socket_.get())))
+    if (!note_received((oldest != nullptr ? oldest->landing : status_).receive(socket_.bytes())))
       break;
   }
   wait_to_receive();
@@ -121,7 +122,7 @@ bool tcp_stream::has_only_parallel_jobs() const {
 
 void tcp_stream::receive_on_worker() {
   workers_.post([self = shared_from_this(), &landing = frames_.front().landing,
-                 socket = socket_.get()]() mutable {
+                 socket = socket_.bytes()]() mutable {
     std::unique_lock lock{self->landing_mutex_};
     auto result = self->is_closed_ ? io_result::lost : landing.receive(socket);
     lock.unlock();

@@ -42,10 +42,10 @@ public:
   };
 
   /// It holds `channel` until it is closed.
-  static std::shared_ptr<tcp_stream> open(const backend_context& context, unique_fd socket,
+  static std::shared_ptr<tcp_stream> open(const backend_context& context, connection dialled,
                                           std::shared_ptr<listener> channel);
 
-  tcp_stream(const backend_context& context, unique_fd socket, std::shared_ptr<listener> channel);
+  tcp_stream(const backend_context& context, connection dialled, std::shared_ptr<listener> channel);
 
   int64_t frames_in_flight() const { return std::ssize(frames_); }
   bool can_send() const { return socket_ && !is_sending_; }
@@ -75,7 +75,7 @@ private:
 
   event_loop& loop_;
   worker_pool& workers_;
-  watched_fd socket_;
+  watched_stream socket_;
   std::shared_ptr<listener> channel_;
   std::deque<frame> frames_;
   frame_stream request_;

@@ -27,7 +27,7 @@ private:
 
   rail_list rails_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<queue_pair>> pairs_; ///< Empty once one has failed.
+  std::vector<std::shared_ptr<queue_pair>> pairs_; ///< Empty once one has failed.
   std::map<layout, std::weak_ptr<const key_set>> made_;
 };
 

@@ -11,29 +11,24 @@ namespace {
 
 constexpr int max_read_depth = 16;
 constexpr int max_parts_per_request = 16;
-/// Each wait is 4.096 us * 2^18, about a second. Soft-RoCE takes 7 retries to mean for ever.
-constexpr uint8_t ack_timeout = 18;
-constexpr uint8_t retries = 6;
 
 } // namespace
 
-expected<std::unique_ptr<queue_pair>> queue_pair::create(const rail_list& rails, uint32_t index,
-                                                         int depth, maker make) {
+expected<std::shared_ptr<queue_pair>> queue_pair::create(
+    const rail_list& rails, uint32_t index, int depth, maker make,
+    std::shared_ptr<completion_channel> events) {
   const auto& port = *rails[index];
   const auto& api = port.api;
   SHARDWIRE_CHECK(port.usable);
-  auto result = std::make_unique<queue_pair>(rails[index]);
+  auto result = std::make_shared<queue_pair>(rails[index]);
   auto refused = [&] {
     return fail(errc::unavailable, "{} cannot make a queue pair: {}", port.name, errno_text(errno));
   };
-  if (depth > 0) {
-    result->events_ = {api.create_comp_channel(port.context.get()), api.destroy_comp_channel};
-    if (!result->events_)
-      return refused();
-  }
+  auto* channel = events ? events->get() : nullptr;
+  result->events_ = std::move(events);
   // A flush completes every request, signalled or not, and an overrun would be fatal.
-  result->completions_ = {
-      api.create_cq(port.context.get(), depth + 1, nullptr, result->events(), 0), api.destroy_cq};
+  result->completions_ = {api.create_cq(port.context.get(), depth + 1, nullptr, channel, 0),
+                          api.destroy_cq};
   if (!result->completions_)
     return refused();
   result->max_local_parts_ =
@@ -52,9 +47,13 @@ expected<std::unique_ptr<queue_pair>> queue_pair::create(const rail_list& rails,
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = port.port;
+  attributes.pkey_index = port.pkey_index;
   attributes.qp_access_flags = depth > 0 ? 0 : IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   SHARDWIRE_CHECK(result->modify(
       attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up"));
+  result->gid_index_ = port.gid.gid_index;
+  result->needs_routing_header_ = port.is_ethernet() || port.options.traffic_class != 0 ||
+                                  (port.link.flags & IBV_QPF_GRH_REQUIRED) != 0;
   result->address_ = {
       index,
       result->pair_->qp_num,
@@ -93,13 +92,13 @@ expected<void> queue_pair::connect(const queue_pair_address& other) {
   path.port_num = rail_->port;
   path.dlid = other.lid;
   bool other_subnet = other.gid.compare(0, 8, address_.gid, 0, 8) != 0;
-  if (address_.ethernet || other_subnet || rail_->traffic_class != 0 ||
-      (rail_->link.flags & IBV_QPF_GRH_REQUIRED) != 0) {
+  path.sl = rail_->options.service_level;
+  if (needs_routing_header_ || other_subnet) {
     path.is_global = 1;
     std::memcpy(path.grh.dgid.raw, other.gid.data(), sizeof(ibv_gid));
-    path.grh.sgid_index = rail_->gid.gid_index;
+    path.grh.sgid_index = gid_index_;
     path.grh.hop_limit = 255;
-    path.grh.traffic_class = rail_->traffic_class;
+    path.grh.traffic_class = rail_->options.traffic_class;
   }
   SHARDWIRE_CHECK(modify(attributes,
                          IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
@@ -107,8 +106,8 @@ expected<void> queue_pair::connect(const queue_pair_address& other) {
                          "connect"));
   attributes = {};
   attributes.qp_state = IBV_QPS_RTS;
-  attributes.timeout = ack_timeout;
-  attributes.retry_cnt = attributes.rnr_retry = retries;
+  attributes.timeout = rail_->options.ack_timeout;
+  attributes.retry_cnt = attributes.rnr_retry = rail_->options.retry_count;
   attributes.sq_psn = address_.first_packet;
   attributes.max_rd_atomic = read_depth;
   return modify(attributes,
@@ -119,8 +118,8 @@ expected<void> queue_pair::connect(const queue_pair_address& other) {
 
 expected<void> queue_pair::modify(ibv_qp_attr& attributes, int mask, const char* step) {
   if (int problem = rail_->api.modify_qp(pair_.get(), &attributes, mask); problem != 0)
-    return fail(errc::unavailable, "{} cannot {} a queue pair: {}", rail_->name, step,
-                errno_text(problem));
+    return fail(problem == ETIMEDOUT ? errc::deadline : errc::unavailable,
+                "{} cannot {} a queue pair: {}", rail_->name, step, errno_text(problem));
   return {};
 }
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "shardwire/transport/verbs/rail.hpp"
+#include "shardwire/transport/verbs/completion_channel.hpp"
 
 namespace shardwire {
 
@@ -31,13 +31,16 @@ class queue_pair {
 public:
   using maker = ibv_qp* (*)(const rail&, const ibv_qp_init_attr&);
 
-  /// A `depth` of 0 makes the owner's end, which posts nothing.
-  static expected<std::unique_ptr<queue_pair>> create(const rail_list& rails, uint32_t index,
-                                                      int depth, maker make = nullptr);
+  /// A `depth` of 0 makes the owner's end, which posts nothing. One with no `events` is polled.
+  static expected<std::shared_ptr<queue_pair>> create(
+      const rail_list& rails, uint32_t index, int depth, maker make = nullptr,
+      std::shared_ptr<completion_channel> events = {});
 
   explicit queue_pair(std::shared_ptr<rail> port) : rail_(std::move(port)) {}
   ~queue_pair();
 
+  /// From any thread. On RoCE the kernel waits up to a second in here for the neighbour's hardware
+  /// address. It then fails as `errc::deadline`, and may be tried again.
   expected<void> connect(const queue_pair_address& other);
 
   const queue_pair_address& address() const { return address_; }
@@ -45,16 +48,18 @@ public:
   int max_local_parts() const { return max_local_parts_; }
   ibv_qp* get() const { return pair_.get(); }
   ibv_cq* completions() const { return completions_.get(); }
-  ibv_comp_channel* events() const { return events_.get(); }
+  completion_channel& events() const { return *events_; }
 
 private:
   expected<void> modify(ibv_qp_attr& attributes, int mask, const char* step);
 
   std::shared_ptr<rail> rail_;
-  verbs_ptr<ibv_comp_channel> events_{nullptr, nullptr};
+  std::shared_ptr<completion_channel> events_;
   verbs_ptr<ibv_cq> completions_{nullptr, nullptr};
   verbs_ptr<ibv_qp> pair_{nullptr, nullptr};
   queue_pair_address address_;
+  uint8_t gid_index_ = 0;
+  bool needs_routing_header_ = false;
   int max_local_parts_ = 1;
 };
 

@@ -7,13 +7,10 @@
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/verbs/pci_distance.hpp"
+#include "shardwire/transport/rdma/pci_distance.hpp"
 
 namespace shardwire {
 namespace {
-
-/// Each rail pins memory again and takes a queue pair per peer.
-constexpr size_t default_max_rails = 4;
 
 rail_choice open_all(const verbs_api& api, const settings& options) {
   int count = 0;
@@ -72,17 +69,10 @@ expected<rail_list> nearest(const rail_list& candidates, const settings& options
   std::vector<std::string> devices;
   for (const auto& one : candidates)
     devices.push_back(one->device);
-  SHARDWIRE_TRY(distances, measure_distances(devices, options.nics_near));
-  std::multimap<int, std::shared_ptr<rail>> by_distance;
-  for (size_t i = 0; i < candidates.size(); ++i)
-    by_distance.emplace(distances[i], candidates[i]);
-  size_t count = options.rails > 0
-                     ? options.rails
-                     : std::min(by_distance.count(by_distance.begin()->first), default_max_rails);
+  SHARDWIRE_TRY(indices, nearest_devices(devices, options));
   rail_list chosen;
-  for (const auto& [distance, one] : by_distance)
-    if (chosen.size() < count)
-      chosen.push_back(one);
+  for (auto index : indices)
+    chosen.push_back(candidates[index]);
   return chosen;
 }
 
@@ -93,6 +83,9 @@ error rail_choice::explain_none() const {
 }
 
 expected<rail_choice> choose_rails(const verbs_api& api, const settings& options) {
+  if (!options.gid_subnet.empty() && !subnet::parse(options.gid_subnet))
+    return fail(errc::invalid_argument, "gid_subnet is '{}'; write a subnet, such as 10.2.0.0/16",
+                options.gid_subnet);
   auto result = open_all(api, options);
   if (result.all.empty())
     return result;
@@ -111,6 +104,9 @@ expected<rail_choice> choose_rails(const verbs_api& api, const settings& options
   } else if (options.rails > 0 && std::ssize(result.chosen) > options.rails) {
     result.chosen.resize(options.rails);
   }
+  for (const auto& one : allowed)
+    if (one->usable && std::ranges::count(result.chosen, one) == 0)
+      result.spare.push_back(one);
   return result;
 }
 

@@ -7,6 +7,7 @@ namespace shardwire {
 struct rail_choice {
   rail_list all;
   rail_list chosen;
+  rail_list spare; ///< The others that the settings allow, for owners that no chosen one reaches.
   std::vector<std::string> problems; ///< With devices that would not open, or unusable ports.
 
   /// Why none was chosen.

@@ -33,6 +33,7 @@ void rail_events::handle(const ibv_async_event& event) {
     case IBV_EVENT_PORT_ACTIVE:
     case IBV_EVENT_PORT_ERR:
     case IBV_EVENT_LID_CHANGE:
+    case IBV_EVENT_PKEY_CHANGE:
     case IBV_EVENT_GID_CHANGE:
       if (event.element.port_num == rail_->port)
         link_changed(false);
@@ -51,8 +52,12 @@ void rail_events::handle(const ibv_async_event& event) {
 
 void rail_events::link_changed(bool fatal) {
   auto address = [this] {
-    return std::tuple{rail_->usable.has_value(), rail_->link.lid, rail_->gid.gid_index,
-                      rail_->gid.gid.global.subnet_prefix, rail_->gid.gid.global.interface_id};
+    return std::tuple{rail_->usable.has_value(),
+                      rail_->link.lid,
+                      rail_->gid.gid_index,
+                      rail_->gid.gid.global.subnet_prefix,
+                      rail_->gid.gid.global.interface_id,
+                      rail_->pkey_index};
   };
   auto before = address();
   if (fatal)

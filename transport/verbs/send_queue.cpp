@@ -1,50 +1,67 @@
 #include "shardwire/transport/verbs/send_queue.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <array>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/verbs/verbs_registrar.hpp"
 
 namespace shardwire {
 namespace {
 
 constexpr size_t max_chain_length = 32;
-/// Several times what a 400 Gb/s link holds, and little enough that transfers and rails share.
-constexpr int64_t max_bytes_in_flight = 8 << 20;
 
 } // namespace
 
 expected<std::unique_ptr<send_queue>> send_queue::create(event_loop& loop, const rail_list& rails,
-                                                         uint32_t index) {
-  auto result = std::make_unique<send_queue>();
-  result->rail_ = rails[index];
+                                                         uint32_t local, uint32_t remote) {
+  auto result = std::make_unique<send_queue>(local, remote);
+  result->rail_ = rails[local];
   auto& words = result->words_;
   SHARDWIRE_TRY(registered,
-                rails[index]->register_memory(words.data(), words.size() * sizeof words[0],
+                rails[local]->register_memory(words.data(), words.size() * sizeof words[0],
                                               IBV_ACCESS_LOCAL_WRITE));
-  SHARDWIRE_TRY(pair, queue_pair::create(rails, index, depth));
-  unique_fd events{::fcntl(pair->events()->fd, F_DUPFD_CLOEXEC, 0)};
-  if (!events || ibv_req_notify_cq(pair->completions(), 0) != 0)
+  SHARDWIRE_TRY(events, completion_channel::of(loop, rails[local]));
+  SHARDWIRE_TRY(pair, queue_pair::create(rails, local, depth, nullptr, events));
+  if (ibv_req_notify_cq(pair->completions(), 0) != 0)
     return fail(errc::unavailable, "cannot wait for completions: {}", errno_text(errno));
-  result->events_ = watched_fd{loop, std::move(events)};
   result->words_region_ = std::move(registered);
   result->pair_ = std::move(pair);
   return result;
 }
 
-expected<void> send_queue::connect(const queue_pair_address& other) {
-  remote_rail_ = other.rail;
+send_queue::~send_queue() {
+  if (!pair_)
+    return;
+  add_in_flight(-bytes_in_flight_);
+  pair_->events().listeners.erase(pair_->completions());
+}
+
+void send_queue::connect(pair_connector& connector, const queue_pair_address& other,
+                         const callback<void>& done) {
   max_request_bytes_ =
       std::min<int64_t>({max_chunk_bytes, other.max_message, pair_->address().max_message});
-  return pair_->connect(other);
+  connector.connect(pair_, other, done);
+}
+
+int64_t send_queue::share() const {
+  if (rail_->bytes_in_flight >= rail_budget)
+    return least_share;
+  return std::clamp(rail_budget / std::max(rail_->busy_queues, 1), least_share,
+                    max_bytes_in_flight);
+}
+
+void send_queue::add_in_flight(int64_t bytes) {
+  rail_->busy_queues -= bytes_in_flight_ > 0 ? 1 : 0;
+  bytes_in_flight_ += bytes;
+  rail_->bytes_in_flight += bytes;
+  rail_->busy_queues += bytes_in_flight_ > 0 ? 1 : 0;
 }
 
 bool send_queue::has_room() const {
   // A chain ends after a chunk's worth, so that the next can go to another rail.
   return in_flight_.size() < depth && chain_.size() < max_chain_length &&
-         chain_bytes_ < max_chunk_bytes && bytes_in_flight_ < max_bytes_in_flight;
+         chain_bytes_ < max_chunk_bytes && bytes_in_flight_ < share();
 }
 
 void send_queue::begin_request(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key,
@@ -57,8 +74,10 @@ void send_queue::begin_request(ibv_wr_opcode opcode, uint64_t remote, uint32_t r
   in_flight_.push_back(request);
 }
 
-bool send_queue::add(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key, ibv_sge local,
-                     void* owner) {
+bool send_queue::add(direction way, uint64_t remote, uint64_t remote_key,
+                     std::span<std::byte> memory, const registration* home, rdma_job* owner) {
+  ibv_sge local{reinterpret_cast<uintptr_t>(memory.data()), static_cast<uint32_t>(memory.size()),
+                static_cast<const verbs_registration*>(home)->local_key(local_rail)};
   bool continues = false;
   if (!chain_.empty()) {
     const auto& last = chain_.back();
@@ -69,16 +88,17 @@ bool send_queue::add(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key,
                 request.bytes + local.length <= max_request_bytes_;
   }
   if (!continues)
-    begin_request(opcode, remote, remote_key, {owner});
+    begin_request(way == direction::read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, remote, remote_key,
+                  {owner});
   chain_parts_.push_back(local);
   ++chain_.back().num_sge;
   in_flight_.back().bytes += local.length;
   chain_bytes_ += local.length;
-  bytes_in_flight_ += local.length;
+  add_in_flight(local.length);
   return !continues;
 }
 
-void send_queue::add_word_read(uint64_t remote, uint32_t remote_key, const tag& request) {
+void send_queue::add_word_read(uint64_t remote, uint64_t remote_key, const tag& request) {
   begin_request(IBV_WR_RDMA_READ, remote, remote_key, request);
   chain_parts_.push_back({reinterpret_cast<uintptr_t>(words_of(chain_.back().wr_id)),
                           static_cast<uint32_t>(request.words * sizeof(uint64_t)),
@@ -107,10 +127,6 @@ expected<void> send_queue::post() {
 }
 
 std::optional<send_queue::fault> send_queue::poll(const completion_handler& completed) {
-  ibv_cq* signalled = nullptr;
-  void* unused = nullptr;
-  if (rail_->api.get_cq_event(pair_->events(), &signalled, &unused) == 0)
-    rail_->api.ack_cq_events(signalled, 1);
   // Armed before polling, or a completion in between would wake nobody.
   if (ibv_req_notify_cq(pair_->completions(), 0) != 0)
     return fault{{}, IBV_WC_FATAL_ERR};
@@ -126,7 +142,7 @@ std::optional<send_queue::fault> send_queue::poll(const completion_handler& comp
         if (first_in_flight_ == done.wr_id && done.status != IBV_WC_SUCCESS)
           return fault{request, done.status};
         in_flight_.pop_front();
-        bytes_in_flight_ -= request.bytes;
+        add_in_flight(-request.bytes);
         rail_->bytes_moved += request.bytes;
         completed(request, {words_of(first_in_flight_), request.words});
       }

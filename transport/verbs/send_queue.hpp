@@ -4,25 +4,21 @@
 #include <span>
 #include <vector>
 
-#include "shardwire/net/sockets/event_loop.hpp"
-#include "shardwire/transport/verbs/queue_pair.hpp"
+#include "shardwire/transport/rdma/request_queue.hpp"
+#include "shardwire/transport/verbs/pair_connector.hpp"
 
 namespace shardwire {
 
 /// The posting end of one rail to one peer: send credits, chained posts and completions.
-class send_queue {
+///
+/// The queues of a rail share one budget of bytes in flight, so that reading from hundreds of
+/// owners does not flood the port. Each may always have a little, so silent peers cannot stop the
+/// others.
+class send_queue final : public request_queue {
 public:
   static constexpr int depth = 128;
-  static constexpr int64_t max_chunk_bytes = 1 << 20;
-  static constexpr size_t max_words_per_read = 16;
-
-  /// What a request was for. The queue only hands it back.
-  struct tag {
-    void* owner = nullptr;
-    int64_t bytes = 0;
-    size_t first_word = 0;
-    size_t words = 0;
-  };
+  static constexpr int64_t rail_budget = 32 << 20;
+  static constexpr int64_t least_share = 32 << 10;
 
   struct fault {
     tag request;
@@ -32,36 +28,39 @@ public:
   using completion_handler = std::function<void(const tag&, std::span<const uint64_t> words)>;
 
   static expected<std::unique_ptr<send_queue>> create(event_loop& loop, const rail_list& rails,
-                                                      uint32_t index);
+                                                      uint32_t local, uint32_t remote);
 
-  expected<void> connect(const queue_pair_address& other);
+  using request_queue::request_queue;
+  ~send_queue() override;
+
+  /// `done` does not run once this queue has been destroyed.
+  void connect(pair_connector& connector, const queue_pair_address& other,
+               const callback<void>& done);
 
   const queue_pair& pair() const { return *pair_; }
-  uint32_t local_rail() const { return pair_->address().rail; }
-  uint32_t remote_rail() const { return remote_rail_; }
   int64_t max_request_bytes() const { return max_request_bytes_; }
   int64_t bytes_in_flight() const { return bytes_in_flight_; }
 
-  /// Whether the chain that is being built can take another request.
-  bool has_room() const;
-
-  /// Adds bytes to the chain. Returns true if they took a new request, and false if they continue
-  /// the remote range of the last one.
-  bool add(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key, ibv_sge local, void* owner);
-
-  /// Adds a read of `request.words` 64-bit words, which the completion handler will be given.
-  void add_word_read(uint64_t remote, uint32_t remote_key, const tag& request);
+  // These build a chain.
+  bool has_room() const override;
+  int64_t next_request_bytes() const override { return std::min(max_request_bytes_, share()); }
+  bool add(direction way, uint64_t remote, uint64_t remote_key, std::span<std::byte> memory,
+           const registration* home, rdma_job* owner) override;
+  void add_word_read(uint64_t remote, uint64_t remote_key, const tag& request) override;
 
   /// Posts the chain in one call, with only its last request signalled.
   expected<void> post();
 
-  /// Runs `work` once, when there may be completions.
-  void when_completed(task work) { events_.when_readable(std::move(work)); }
+  /// Runs `work` whenever there may be completions, which it must poll.
+  void listen(task work) { pair_->events().listeners[pair_->completions()] = std::move(work); }
 
   /// Hands over what has completed, in order, up to the first request that failed.
   std::optional<fault> poll(const completion_handler& completed);
 
 private:
+  /// How many bytes this queue may have in flight now.
+  int64_t share() const;
+  void add_in_flight(int64_t bytes);
   void begin_request(ibv_wr_opcode opcode, uint64_t remote, uint32_t remote_key,
                      const tag& request);
   uint64_t* words_of(uint64_t sequence) { return &words_[sequence % depth * max_words_per_read]; }
@@ -69,9 +68,7 @@ private:
   std::shared_ptr<rail> rail_; // First, so that it outlives what was made on it.
   std::vector<uint64_t> words_ = std::vector<uint64_t>(depth * max_words_per_read);
   verbs_ptr<ibv_mr> words_region_{nullptr, nullptr};
-  std::unique_ptr<queue_pair> pair_;
-  watched_fd events_;
-  uint32_t remote_rail_ = 0;
+  std::shared_ptr<queue_pair> pair_;
   int64_t max_request_bytes_ = 0;
   std::vector<ibv_send_wr> chain_;
   std::vector<ibv_sge> chain_parts_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardwire/tensor/kernels/copy.hpp"
-#include "shardwire/transport/verbs/verbs_job.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
 
 namespace shardwire {
 namespace {
@@ -55,15 +55,24 @@ std::optional<queue_pair_address> small_read_queue::prepare(const rail_list& rai
   return pair_->address();
 }
 
-void small_read_queue::connect(std::span<const queue_pair_address> offered) {
-  std::lock_guard lock{mutex_};
-  if (!std::exchange(is_connecting_, false))
-    return;
-  if (offered.empty() || !pair_ || !pair_->connect(offered.front())) {
-    pair_.reset();
-    return pacing_.rest();
+void small_read_queue::connect(pair_connector& connector, const pair_reply& reply) {
+  std::unique_lock lock{mutex_};
+  if (is_connecting_ && pair_ && reply.problem.empty()) {
+    remote_rail_ = reply.address.rail;
+    return connector.connect(pair_, reply.address, [this](const auto& outcome) {
+      finish_connecting(outcome.has_value());
+    });
   }
-  remote_rail_ = offered.front().rail;
+  lock.unlock();
+  give_up();
+}
+
+void small_read_queue::finish_connecting(bool has_worked) {
+  std::lock_guard lock{mutex_};
+  if (!std::exchange(is_connecting_, false) || has_worked)
+    return;
+  pair_.reset();
+  pacing_.rest();
 }
 
 void small_read_queue::close() {

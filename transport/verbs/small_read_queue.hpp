@@ -4,7 +4,8 @@
 #include <mutex>
 
 #include "shardwire/transport/engine/shortcut.hpp"
-#include "shardwire/transport/verbs/queue_pair.hpp"
+#include "shardwire/transport/verbs/pair_connector.hpp"
+#include "shardwire/transport/verbs/protocol.hpp"
 
 namespace shardwire {
 
@@ -21,10 +22,11 @@ public:
 
   // For the loop.
 
-  /// Makes the queue pair. Either way, `connect` must follow.
+  /// Makes the queue pair. `connect` or `give_up` must follow.
   std::optional<queue_pair_address> prepare(const rail_list& rails, uint32_t index);
-  /// With the owner's queue pair, or with none.
-  void connect(std::span<const queue_pair_address> offered);
+  void connect(pair_connector& connector, const pair_reply& reply);
+  /// In place of `connect`, where there is nothing to connect.
+  void give_up() { finish_connecting(false); }
   void close();
 
 private:
@@ -36,6 +38,7 @@ private:
     std::array<std::byte, 4096> bytes;
   };
 
+  void finish_connecting(bool has_worked);
   bool add_bytes(const batch::content& work);
   bool add_checks(const batch::content& work);
   bool buffers_live(const batch::content& work) const;
@@ -57,7 +60,7 @@ private:
   std::shared_ptr<rail> rail_;
   std::unique_ptr<landing> landing_;
   verbs_ptr<ibv_mr> region_{nullptr, nullptr};
-  std::unique_ptr<queue_pair> pair_; // Last, so that it ends before what it writes to.
+  std::shared_ptr<queue_pair> pair_; // Last, so that it ends before what it writes to.
 };
 
 } // namespace shardwire

@@ -5,28 +5,16 @@
 #include <atomic>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/rdma/symbol_binder.hpp"
 
 namespace shardwire {
 namespace {
 
 std::atomic<const verbs_api*> substituted = nullptr;
 
-/// Fills in a table from a library, and remembers a function that it lacks.
-struct binder {
-  template <class F>
-  void operator()(F*& function, const char* name) {
-    function = reinterpret_cast<F*>(::dlsym(library, name));
-    if (function == nullptr)
-      missing = name;
-  }
-
-  void* library;
-  const char* missing = nullptr;
-};
-
 const mlx5_api* open_mlx5() {
   static mlx5_api api{};
-  binder bind{::dlopen("libmlx5.so.1", RTLD_NOW)};
+  symbol_binder bind{::dlopen("libmlx5.so.1", RTLD_NOW)};
   if (bind.library == nullptr)
     return nullptr;
   bind(api.is_supported, "mlx5dv_is_supported");
@@ -49,7 +37,7 @@ expected<verbs_api> open_library() {
     static const auto* loaded = open_mlx5();
     return loaded;
   };
-  binder bind{library};
+  symbol_binder bind{library};
   bind(api.is_fork_initialized, "ibv_is_fork_initialized");
   bind(api.fork_init, "ibv_fork_init");
   bind(api.get_device_list, "ibv_get_device_list");
@@ -61,7 +49,13 @@ expected<verbs_api> open_library() {
   bind(api.query_gid_ex, "_ibv_query_gid_ex");
   bind(api.alloc_pd, "ibv_alloc_pd");
   bind(api.dealloc_pd, "ibv_dealloc_pd");
-  bind(api.reg_mr, "ibv_reg_mr");
+  // Only this form drops optional flags, such as relaxed ordering, on a kernel that lacks them.
+  static decltype(&::ibv_reg_mr_iova2) reg_mr_iova2 = nullptr;
+  bind(reg_mr_iova2, "ibv_reg_mr_iova2");
+  api.reg_mr = [](ibv_pd* domain, void* base, size_t size, int rights) {
+    return reg_mr_iova2(domain, base, size, reinterpret_cast<uintptr_t>(base), rights);
+  };
+  bind(api.query_pkey, "ibv_query_pkey");
   bind(api.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   bind(api.dereg_mr, "ibv_dereg_mr");
   bind(api.create_comp_channel, "ibv_create_comp_channel");

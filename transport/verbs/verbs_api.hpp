@@ -50,6 +50,7 @@ struct verbs_api {
   decltype(&::ibv_ack_async_event) ack_async_event;
   const mlx5_api* (*load_mlx5)(); ///< Null where libmlx5 is missing.
   decltype(&::ibv_reg_dmabuf_mr) reg_dmabuf_mr;
+  decltype(&::ibv_query_pkey) query_pkey;
 
   static expected<const verbs_api*> load();
 

@@ -6,17 +6,36 @@
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/buffers/write_grants.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
+#include "shardwire/transport/rdma/rdma_job.hpp"
+#include "shardwire/transport/verbs/lane_set.hpp"
 #include "shardwire/transport/verbs/small_read_queue.hpp"
-#include "shardwire/transport/verbs/verbs_job.hpp"
 
 namespace shardwire {
 namespace {
 
-/// A rail carries transfers once a real read over it has succeeded.
-struct lane {
-  std::unique_ptr<send_queue> queue;
-  bool proved = false;
+struct verbs_job : rdma_job {
+  verbs_job(std::shared_ptr<transfer> work, std::vector<uint32_t> spares)
+      : rdma_job(std::move(work), verbs_name), spare_rails(std::move(spares)) {}
+
+  std::vector<uint32_t> spare_rails; ///< Those on which its memory is registered too.
 };
+
+/// Each with a pin that keeps it.
+using registration_set = std::map<const verbs_registration*, std::shared_ptr<const pin>>;
+
+/// The registrations of a transfer's local memory that one of those rails lacks.
+registration_set lacking_on(const std::vector<uint32_t>& spares, const transfer& work) {
+  registration_set found;
+  for (auto spare : spares)
+    for (const auto* piece : work.pieces)
+      for (const auto& part : piece->pinned->parts)
+        if (const auto* made = static_cast<const verbs_registration*>(
+                part.home->registrations[work.backend]->get());
+            !made->is_on_spare(spare))
+          found.emplace(made, piece->pinned);
+  return found;
+}
 
 bool is_refusal(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
@@ -27,36 +46,28 @@ class verbs_channel final : public channel,
                             public rail_observer,
                             public std::enable_shared_from_this<verbs_channel> {
 public:
-  verbs_channel(const backend_context& context, connection dialled)
-      : context_(context),
+  using lane = lane_set::lane;
+
+  verbs_channel(const std::shared_ptr<verbs_host>& host, connection dialled)
+      : host_(host),
+        context_(host->context),
         id_(dialled.id),
         owner_(dialled.peer),
-        control_(std::make_shared<control_connection>(context.loop, std::move(dialled.socket))),
-        grants_(control_) {}
+        control_(std::make_shared<control_connection>(context_.loop, std::move(dialled))),
+        grants_(control_),
+        lanes_(host, control_) {}
 
-  void open(const rail_list& rails, callback<std::shared_ptr<channel>> done) {
+  void open(callback<std::shared_ptr<channel>> done) {
     opened_ = std::move(done);
-    rails_ = rails;
-    std::vector<queue_pair_address> addresses;
-    for (uint32_t index = 0; index < rails.size(); ++index) {
-      std::erase_if(rails[index]->observers, [](const auto& one) { return one.expired(); });
-      rails[index]->observers.push_back(weak_from_this());
-      auto queue = send_queue::create(context_.loop, rails, index);
-      while (!queue && queue.error().code == errc::limit && context_.segments.release_idle(1))
-        queue = send_queue::create(context_.loop, rails, index);
-      if (!queue) {
-        problem_ = queue.error().cause;
-        continue;
-      }
-      addresses.push_back((*queue)->pair().address());
-      lanes_.push_back({std::move(*queue)});
+    for (const auto& port : host_->rails) {
+      std::erase_if(port->observers, [](const auto& one) { return one.expired(); });
+      port->observers.push_back(weak_from_this());
     }
-    if (lanes_.empty())
-      return close({errc::unavailable, problem_});
+    lanes_.on_completions = [this](lane& one) { shared_from_this()->collect(one); };
+    lanes_.on_exhausted = [this](const std::string& cause) { close({errc::unavailable, cause}); };
     auto self = shared_from_this();
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) { self->close(reason); });
-    control_->send(control_type::hello, encode(addresses));
     opening_ = timer{context_.loop, context_.options.connect_timeout, [self] {
                        self->close({errc::unavailable, "a first RDMA read got no answer"});
                      }};
@@ -65,7 +76,9 @@ public:
   locality where() const override {
     locality result{reach::network, std::string{verbs_name}, "RDMA works over",
                     send_queue::max_chunk_bytes};
-    for (const auto& one : lanes_) {
+    for (const auto& one : lanes_.all) {
+      if (!one.proved)
+        continue;
       result.reason += " " + one.queue->pair().port().name;
       result.chunk_bytes = std::min(result.chunk_bytes, one.queue->max_request_bytes());
       ++result.parallelism;
@@ -76,7 +89,7 @@ public:
   void rail_changed(const rail& port) override {
     if (auto* one = lane_on(port))
       lose_rail(*one, port.usable ? port.name + " has a new address" : port.usable.error().cause);
-    else if (port.usable && !opened_) {
+    else if (port.usable && !opened_ && is_chosen(port)) {
       lacks_a_rail_ = true;
       post_requests();
     }
@@ -89,10 +102,7 @@ public:
   }
 
   expected<void> reaches(const buffer_route& route) const override {
-    auto has_keys = [&](const extent& part) { return part.keys.size() == remote_rails_; };
-    if (has_keys(route.guard) && std::all_of(route.extents.begin(), route.extents.end(), has_keys))
-      return {};
-    return fail(errc::unavailable, "the handle has no key for each of the owner's rails");
+    return check_keys_of(route, lanes_.remote_rails());
   }
 
   expected<void> reaches_gpu(const transfer_piece&, const buffer_route& route) const override {
@@ -117,6 +127,8 @@ public:
 
   void abort(transfer& work) override {
     grants_.abort(work);
+    if (std::erase_if(registering_, [&](const auto& one) { return one.get() == &work; }) > 0)
+      return work.end(aborted());
     auto job = std::find_if(jobs_.begin(), jobs_.end(),
                             [&](const verbs_job& one) { return one.work().get() == &work; });
     if (job == jobs_.end())
@@ -137,10 +149,10 @@ public:
   void close(const error& reason) override { shut(reason, next_step::retry); }
 
 private:
-  void shut(const error& reason, next_step others, const void* culprit = nullptr,
+  void shut(const error& reason, next_step others, const rdma_job* culprit = nullptr,
             next_step its_next = next_step::give_up) {
     auto self = shared_from_this();
-    lanes_.clear(); // From here on the NIC leaves local memory alone.
+    lanes_.close(); // From here on the NIC leaves local memory alone.
     if (small_reads_)
       small_reads_->close();
     control_->close();
@@ -154,6 +166,8 @@ private:
     if (on_closed)
       std::exchange(on_closed, {})(writing ? id_ : 0);
     grants_.close(reason);
+    for (const auto& work : std::exchange(registering_, {}))
+      work->end(unexpected{reason}, next_step::retry_innocent);
     for (const auto& job : std::exchange(jobs_, {}))
       job.work()->end(unexpected{reason}, &job == culprit ? its_next : others);
   }
@@ -172,70 +186,46 @@ private:
   }
 
   void ask_for_spare() {
-    auto one = std::ranges::find_if(lanes_, &lane::proved);
-    auto own = one != lanes_.end() ? small_reads_->prepare(rails_, one->queue->local_rail())
-                                   : std::nullopt;
-    if (own)
-      control_->send(control_type::spare_pair, encode(*own, one->queue->remote_rail()));
-    else
-      small_reads_->connect({});
+    auto one = std::ranges::find_if(lanes_.all, &lane::proved);
+    auto own = one != lanes_.all.end() ? small_reads_->prepare(host_->rails, one->queue->local_rail)
+                                       : std::nullopt;
+    if (!own)
+      return small_reads_->give_up();
+    control_->send(control_type::endpoint, encode(pair_request{pair_request::for_small_reads,
+                                                               one->queue->remote_rail, *own}));
   }
 
   bool receive(const control_message& message) {
-    if (message.type == control_type::spare_pair) {
-      std::vector<queue_pair_address> spare;
-      if (!small_reads_ || !decode(message.payload, spare))
-        return false;
-      small_reads_->connect(spare);
-      return true;
-    }
-    if (message.type != control_type::hello)
+    if (verbs_offer offer; message.type == control_type::hello)
+      return decode(message.payload, offer) && lanes_.hear(offer);
+    if (message.type != control_type::endpoint)
       return grants_.receive(message);
-    verbs_answer answer;
-    if (remote_rails_ > 0 || !decode(message.payload, answer))
+    pair_reply reply;
+    if (!decode(message.payload, reply))
       return false;
-    remote_rails_ = answer.probe.keys.size();
-    problem_ = answer.problem;
-    lanes_.remove_if([&](lane& one) { return !send_probe(one, answer); });
-    if (lanes_.empty())
-      close({errc::unavailable, problem_});
+    if (reply.slot == pair_request::for_small_reads && small_reads_)
+      small_reads_->connect(host_->connector, reply);
+    else
+      lanes_.hear(reply);
     return true;
   }
 
-  bool send_probe(lane& one, const verbs_answer& answer) {
-    auto paired = std::find_if(answer.pairs.begin(), answer.pairs.end(), [&](const auto& pair) {
-      return pair.dialler_rail == one.queue->local_rail() && pair.address.rail < remote_rails_;
-    });
-    if (paired == answer.pairs.end())
-      return false;
-    auto sent = one.queue->connect(paired->address).and_then([&] {
-      one.queue->add_word_read(answer.probe.base, answer.probe.keys[paired->address.rail],
-                               {nullptr, 0, 0, 1});
-      return one.queue->post();
-    });
-    if (sent)
-      await_completions(one);
-    else
-      problem_ = sent.error().cause;
-    return sent.has_value();
-  }
-
-  void await_completions(lane& one) {
-    one.queue->when_completed([self = shared_from_this(), &one] { self->collect(one); });
-  }
-
   void collect(lane& one) {
+    std::optional<uint64_t> probed;
     auto fault =
         one.queue->poll([&](const send_queue::tag& request, std::span<const uint64_t> words) {
           ++completions_;
           if (request.owner == nullptr)
-            one.proved = words.front() == owner_;
+            probed = words.front();
           else
-            static_cast<verbs_job*>(request.owner)->complete(request, words);
+            request.owner->complete(request, words);
         });
     if (fault)
       return handle_fault(one, *fault);
-    await_completions(one);
+    if (probed && *probed != owner_)
+      return lanes_.drop(one, one.queue->pair().port().name + " reached another process");
+    if (probed)
+      lanes_.note_proved(one);
     if (one.proved && opened_) {
       opening_ = {};
       std::exchange(opened_, {})(shared_from_this());
@@ -243,8 +233,13 @@ private:
     post_requests();
   }
 
+  bool is_chosen(const rail& port) const {
+    return std::ranges::any_of(std::span{host_->rails}.first(host_->chosen_rails),
+                               [&](const auto& one) { return one.get() == &port; });
+  }
+
   lane* lane_on(const rail& port) {
-    for (auto& one : lanes_)
+    for (auto& one : lanes_.all)
       if (&one.queue->pair().port() == &port)
         return &one;
     return nullptr;
@@ -264,14 +259,9 @@ private:
   /// Once a rail has carried requests, the whole channel is rebuilt: that fences its writes, and
   /// proves anew which rails work.
   void lose_rail(lane& one, const std::string& cause) {
-    if (!one.proved || opened_) {
-      context_.log.info(cause);
-      lanes_.remove_if([&](const lane& other) { return &other == &one; });
-      if (lanes_.empty())
-        close({errc::unavailable, cause});
-      return;
-    }
-    if (lanes_.size() > 1) {
+    if (!one.proved)
+      return lanes_.drop(one, cause);
+    if (lanes_.all.size() > 1) {
       ++one.queue->pair().port().failovers;
       context_.log.warn(cause + "; going on over the other rails");
     }
@@ -279,19 +269,44 @@ private:
   }
 
   void begin(const std::shared_ptr<transfer>& work) {
-    jobs_.emplace_front(work);
+    std::vector<uint32_t> spares;
+    for (const auto& one : lanes_.all)
+      if (one.proved && !lanes_.has_proved_chosen_rail())
+        spares.push_back(one.queue->local_rail);
+    if (auto lacking = lacking_on(spares, *work); !lacking.empty())
+      return register_then_begin(work, spares, lacking);
+    jobs_.emplace_front(work, std::move(spares));
     post_requests();
   }
 
+  void register_then_begin(const std::shared_ptr<transfer>& work,
+                           const std::vector<uint32_t>& spares, const registration_set& lacking) {
+    registering_.push_back(work);
+    context_.workers.post([self = shared_from_this(), work = work, spares, lacking]() mutable {
+      expected<void> outcome;
+      for (auto spare : spares)
+        for (const auto& [made, memory] : lacking)
+          outcome = outcome ? self->host_->registrar.extend(*made, spare) : outcome;
+      auto& loop = self->context_.loop;
+      loop.post([self = std::move(self), work = std::move(work), outcome] {
+        if (std::erase(self->registering_, work) > 0)
+          outcome ? self->begin(work) : work->end(outcome, next_step::retry);
+      });
+    });
+  }
+
   std::list<verbs_job>::iterator next_job_for(const send_queue& queue) {
-    return std::ranges::find_if(jobs_,
-                                [&](const auto& job) { return job.has_requests_for(queue); });
+    return std::ranges::find_if(jobs_, [&](const verbs_job& job) {
+      return job.has_requests_for(queue) &&
+             (!host_->is_spare(queue.local_rail) ||
+              std::ranges::count(job.spare_rails, queue.local_rail) > 0);
+    });
   }
 
   /// Of those that some job has requests for.
   send_queue* least_busy_queue() {
     send_queue* best = nullptr;
-    for (const auto& one : lanes_)
+    for (const auto& one : lanes_.all)
       if (one.proved && one.queue->has_room() &&
           (best == nullptr || one.queue->bytes_in_flight() < best->bytes_in_flight()) &&
           next_job_for(*one.queue) != jobs_.end())
@@ -318,6 +333,7 @@ private:
     }
   }
 
+  std::shared_ptr<verbs_host> host_;
   backend_context context_;
   uint64_t id_;
   uint64_t owner_;
@@ -328,20 +344,18 @@ private:
   timer draining_;
   bool is_draining_ = false;
   int64_t completions_ = 0;
-  std::string problem_;
-  size_t remote_rails_ = 0;
   bool lacks_a_rail_ = false;
-  rail_list rails_;
+  std::vector<std::shared_ptr<transfer>> registering_; ///< With spare rails.
   std::shared_ptr<small_read_queue> small_reads_;
   std::list<verbs_job> jobs_;
-  std::list<lane> lanes_;
+  lane_set lanes_;
 };
 
 } // namespace
 
-void open_verbs_channel(const backend_context& context, const rail_list& rails, connection dialled,
+void open_verbs_channel(const std::shared_ptr<verbs_host>& host, connection dialled,
                         callback<std::shared_ptr<channel>> done) {
-  std::make_shared<verbs_channel>(context, std::move(dialled))->open(rails, std::move(done));
+  std::make_shared<verbs_channel>(host, std::move(dialled))->open(std::move(done));
 }
 
 } // namespace shardwire

@@ -188,8 +188,54 @@ int64_t fake_verbs::indirect_keys() {
 }
 
 ibv_ah_attr fake_verbs::last_path() {
+  return last_connection().ah_attr;
+}
+
+ibv_qp_attr fake_verbs::last_connection() {
   std::lock_guard lock{world->mutex};
-  return world->last_path;
+  return world->last_connection;
+}
+
+void fake_verbs::hold_connections(bool is_held) {
+  std::lock_guard lock{world->mutex};
+  world->holds_connections = is_held;
+  world->work.notify_all();
+}
+
+int fake_verbs::held_connections() {
+  std::lock_guard lock{world->mutex};
+  return world->held_connections;
+}
+
+void fake_verbs::time_out_connections(int count) {
+  std::lock_guard lock{world->mutex};
+  world->connections_to_time_out = count;
+}
+
+void fake_verbs::pause(bool is_paused) {
+  std::lock_guard lock{world->mutex};
+  world->is_paused = is_paused;
+  world->work.notify_all();
+}
+
+int64_t fake_verbs::posted_bytes() {
+  std::lock_guard lock{world->mutex};
+  int64_t bytes = 0;
+  for (const auto& [number, pair] : world->pairs)
+    for (const auto& one : pair.pending)
+      for (const auto& part : one.parts)
+        bytes += part.length;
+  return bytes;
+}
+
+int64_t fake_verbs::completion_channels() {
+  std::lock_guard lock{world->mutex};
+  return std::ssize(world->channels);
+}
+
+int fake_verbs::rights_of(uint64_t key) {
+  std::lock_guard lock{world->mutex};
+  return world->keys.at(key).access;
 }
 
 std::vector<std::string> fake_verbs::take_violations() {

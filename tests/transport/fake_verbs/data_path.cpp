@@ -32,6 +32,12 @@ std::optional<std::vector<iovec>> open_key(uint32_t number, ibv_pd* domain, uint
 bool leads_to(const queue_pair& from, const queue_pair& to) {
   const auto& path = from.set.ah_attr;
   const auto& nic = to.home().nic();
+  const auto& own = from.home().nic().traits;
+  auto own_pkey = own.pkeys.at(from.set.pkey_index);
+  auto other_pkey = nic.traits.pkeys.at(to.set.pkey_index);
+  if (own.rail != nic.traits.rail || ((own_pkey ^ other_pkey) & 0x7FFF) != 0 ||
+      ((own_pkey | other_pkey) & 0x8000) == 0)
+    return false;
   if (!nic.carries || from.set.dest_qp_num != to.qp_base.qp_num)
     return false;
   if (!nic.traits.ethernet)
@@ -180,7 +186,8 @@ void fabric::run_nic() {
   while (!stopping) {
     bool busy = false;
     for (auto& [number, pair] : pairs)
-      for (int turn = 0; turn < 4 && !pair.pending.empty() && pair.qp_base.state != IBV_QPS_UNKNOWN;
+      for (int turn = 0;
+           turn < 4 && !is_paused && !pair.pending.empty() && pair.qp_base.state != IBV_QPS_UNKNOWN;
            ++turn) {
         complete(pair, pair.pending.front(), execute(pair, pair.pending.front()));
         pair.pending.pop_front();

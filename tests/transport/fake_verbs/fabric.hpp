@@ -111,7 +111,11 @@ struct fabric {
   int64_t calls_until_failure = 0;
   int registration_errno = ENOMEM;
   int64_t lockable_bytes = INT64_MAX;
-  ibv_ah_attr last_path{};
+  ibv_qp_attr last_connection{};
+  bool holds_connections = false;
+  int held_connections = 0;
+  int connections_to_time_out = 0;
+  bool is_paused = false;
   std::vector<std::weak_ptr<void>> former_pages;
   std::vector<std::string> violations;
 };

@@ -25,6 +25,10 @@ struct fake_nic {
   bool holds_writes = false;
   /// Its last GID is then 127.0.0.1, which is an address of every process.
   bool has_own_address = false;
+  int rail = 0; ///< It reaches only the NICs that have the same.
+  /// With partitions, a port reaches others only under a P_Key that has the bit 0x8000.
+  std::vector<uint16_t> pkeys{0xFFFF};
+  int max_read_depth = 8; ///< AWS EFA reports 0.
 };
 
 /// Stands in for libibverbs while it lives. Its end fails the test on any misuse or leak.
@@ -58,7 +62,21 @@ public:
   /// Whether a key still keeps pages that `remap` has replaced.
   bool holds_former_pages();
 
+  /// As on RoCE with a neighbour that does not answer: moves to RTR wait for as long as this is on.
+  void hold_connections(bool is_held);
+  int held_connections();
+  /// The next so many fail with `ETIMEDOUT`, as they do after a second of that.
+  void time_out_connections(int count);
+
+  /// The NICs take no request until this is off again.
+  void pause(bool is_paused);
+  int64_t posted_bytes();
+
   int64_t calls();
+  int64_t completion_channels();
+  /// Of the registration that has that key.
+  int rights_of(uint64_t key);
+  ibv_qp_attr last_connection();
   int64_t indirect_keys();
   ibv_ah_attr last_path();
   /// What the double has objected to. Taking it clears it.

@@ -73,7 +73,8 @@ int query_device(ibv_context* at, ibv_device_attr* limits) {
   limits->phys_port_cnt = static_cast<context*>(at)->nic().traits.ports;
   limits->max_sge = 2 * max_parts;
   limits->max_sge_rd = max_parts;
-  limits->max_qp_rd_atom = limits->max_qp_init_rd_atom = max_read_depth;
+  limits->max_qp_rd_atom = limits->max_qp_init_rd_atom =
+      static_cast<context*>(at)->nic().traits.max_read_depth;
   return world->refuses() ? EIO : 0;
 }
 
@@ -85,6 +86,7 @@ int query_port(ibv_context* at, uint8_t port, ibv_port_attr* link) {
   link->active_speed = nic.traits.speed;
   link->active_width = nic.traits.width;
   link->gid_tbl_len = 8;
+  link->pkey_tbl_len = nic.traits.pkeys.size();
   link->max_msg_sz = fake_verbs::max_message;
   link->lid = nic.lid(port);
   link->link_layer = nic.traits.ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
@@ -97,6 +99,15 @@ int query_gid(ibv_context* at, uint32_t port, uint32_t index, ibv_gid_entry* ent
   auto found = static_cast<context*>(at)->nic().gid(static_cast<int>(port), index);
   *entry = found.value_or(ibv_gid_entry{});
   return found ? 0 : ENODATA;
+}
+
+int query_pkey(ibv_context* at, uint8_t, int index, __be16* key) {
+  entered call;
+  const auto& table = static_cast<context*>(at)->nic().traits.pkeys;
+  if (index >= std::ssize(table))
+    return -1;
+  *key = htobe16(table[index]);
+  return 0;
 }
 
 ibv_pd* alloc_pd(ibv_context* at) {
@@ -197,6 +208,10 @@ ibv_cq* create_cq(ibv_context* at, int size, void*, ibv_comp_channel* events, in
 
 int destroy_cq(ibv_cq* queue) {
   entered call;
+  // The kernel takes back its events that nobody has read.
+  if (auto* events = static_cast<channel*>(queue->channel))
+    for (auto unread = std::erase(events->fired, queue); unread > 0; --unread)
+      take_signal(events->signal);
   return destroy(
       world->queues, queue,
       static_cast<completion_queue*>(queue)->unacknowledged > 0 ||
@@ -251,13 +266,22 @@ int modify_qp(ibv_qp* changed, ibv_qp_attr* to, int mask) {
     return EINVAL;
   if (world->refuses())
     return EIO;
+  if (to->qp_state == IBV_QPS_RTR) {
+    ++world->held_connections;
+    world->work.wait(call, [] { return !world->holds_connections; });
+    --world->held_connections;
+    if (world->connections_to_time_out > 0) {
+      --world->connections_to_time_out;
+      return ETIMEDOUT;
+    }
+  }
   auto& set = world->pairs.at(changed->qp_num).set;
   if (to->qp_state == IBV_QPS_INIT) {
     set = *to;
   } else if (to->qp_state == IBV_QPS_RTR) {
     world->require(to->path_mtu <= IBV_MTU_1024, "the path's MTU exceeds the link's");
     world->require(to->max_dest_rd_atomic <= max_read_depth, "too many reads were allowed");
-    world->last_path = set.ah_attr = to->ah_attr;
+    set.ah_attr = to->ah_attr;
     set.dest_qp_num = to->dest_qp_num;
     set.rq_psn = to->rq_psn;
   } else if (to->qp_state == IBV_QPS_RTS) {
@@ -265,6 +289,9 @@ int modify_qp(ibv_qp* changed, ibv_qp_attr* to, int mask) {
                    "the read depth is wrong");
     world->require(to->timeout > 0 && to->retry_cnt < 7, "a dead peer would never be noticed");
     set.sq_psn = to->sq_psn;
+    set.timeout = to->timeout;
+    set.retry_cnt = to->retry_cnt;
+    world->last_connection = set;
   }
   changed->state = to->qp_state;
   world->work.notify_all();
@@ -360,7 +387,8 @@ const verbs_api& table() {
                              get_async_event,
                              ack_async_event,
                              [] { return &mlx5; },
-                             reg_dmabuf_mr};
+                             reg_dmabuf_mr,
+                             query_pkey};
   return api;
 }
 

@@ -1,4 +1,4 @@
-#include "shardwire/transport/verbs/pci_distance.hpp"
+#include "shardwire/transport/rdma/pci_distance.hpp"
 
 #include <sched.h>
 #include <unistd.h>
@@ -53,7 +53,7 @@ hwloc_obj_t find_nic(hwloc_topology_t topology, const std::string& name) {
     if (one->attr->osdev.type == HWLOC_OBJ_OSDEV_OPENFABRICS && one->name != nullptr &&
         name == one->name && one->parent->type == HWLOC_OBJ_PCI_DEVICE)
       return one;
-  return nullptr;
+  return hwloc_get_pcidev_by_busidstring(topology, name.c_str());
 }
 
 } // namespace
@@ -80,6 +80,24 @@ expected<std::vector<int>> measure_distances(const std::vector<std::string>& dev
       distances[i] =
           target != nullptr ? between(topology, nic, target) : from_own_cores(topology, nic);
   return distances;
+}
+
+expected<std::vector<size_t>> nearest_devices(const std::vector<std::string>& devices,
+                                              const settings& options) {
+  // Each rail pins memory again and takes a queue pair per peer.
+  constexpr size_t default_max_rails = 4;
+  SHARDWIRE_TRY(distances, measure_distances(devices, options.nics_near));
+  std::multimap<int, size_t> by_distance;
+  for (size_t i = 0; i < devices.size(); ++i)
+    by_distance.emplace(distances[i], i);
+  size_t count = options.rails > 0
+                     ? options.rails
+                     : std::min(by_distance.count(by_distance.begin()->first), default_max_rails);
+  std::vector<size_t> chosen;
+  for (auto [distance, index] : by_distance)
+    if (chosen.size() < count)
+      chosen.push_back(index);
+  return chosen;
 }
 
 } // namespace shardwire

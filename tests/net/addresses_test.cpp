@@ -1,0 +1,30 @@
+#include "shardwire/net/sockets/interfaces.hpp"
+#include "support/expect.hpp"
+#include "transport/agent.hpp"
+
+namespace shardwire::test {
+namespace {
+
+TEST(subnet, holds_the_addresses_that_share_its_prefix) {
+  auto holds = [](const char* range, const char* address) {
+    return subnet::parse(range).value().contains(parse_ip_address(address).value());
+  };
+  EXPECT_TRUE(holds("10.2.0.0/15", "10.3.255.1"));
+  EXPECT_FALSE(holds("10.2.0.0/15", "10.4.0.1"));
+  EXPECT_TRUE(holds("0.0.0.0/0", "192.0.2.1"));
+  EXPECT_FALSE(holds("0.0.0.0/0", "fd00::1"));
+  EXPECT_TRUE(holds("fd00::/64", "fd00::1"));
+  EXPECT_FALSE(holds("fd00::1/128", "fd00::"));
+  for (const auto* bad : {"", "eth0", "10.0.0.0", "10.0.0.0/33", "10.0.0/8", "::/129", "::/1/2"})
+    EXPECT_FALSE(subnet::parse(bad)) << bad;
+}
+
+TEST(token, a_short_one_is_refused_before_it_leaves_loopback) {
+  auto own = must(engine::start({.token = "short"}));
+  // An address for documentation, to which nothing is sent since the refusal comes first.
+  EXPECT_TRUE(fails_with(own->locate(must(peer_id::parse("192.0.2.77:9/1"))).get(), errc::auth,
+                         "fewer than 16 characters"));
+}
+
+} // namespace
+} // namespace shardwire::test
