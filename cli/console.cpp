@@ -17,28 +17,22 @@ namespace {
 
 std::atomic<int> caught_signal = 0;
 std::atomic<bool> ends_soon = false;
+std::atomic<unsigned> sigterm_seconds = 0;
+std::atomic<unsigned> user_signals = 0; ///< One bit for each number.
+
+/// A later call can only bring the end forward.
+void end_within(unsigned grace) {
+  auto seconds = std::max(grace + 2, 4U);
+  if (auto left = ::alarm(seconds); left != 0 && left < seconds)
+    ::alarm(left);
+}
 
 void note_interrupt(int number) {
-  if (caught_signal.exchange(number) == 0 && ends_soon)
-    ::alarm(4);
+  if (caught_signal.exchange(number) != number && ends_soon)
+    end_within(number == SIGTERM ? sigterm_seconds.load() : 0);
 }
 
 } // namespace
-
-std::string printable(std::string_view text) {
-  std::string result;
-  for (size_t i = 0; i < text.size(); ++i) {
-    auto letter = static_cast<uint8_t>(text[i]);
-    // Terminals also obey U+0080 to U+009F.
-    if (letter == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80)
-      result += fmt::format("\\u{:04x}", static_cast<uint8_t>(text[++i]));
-    else if (letter < ' ' || letter == 0x7F)
-      result += fmt::format("\\x{:02x}", letter);
-    else
-      result += text[i];
-  }
-  return result;
-}
 
 int report_failure(const error& failure, bool as_json) {
   auto line = to_string(failure);
@@ -89,9 +83,28 @@ expected<void> check_interrupt() {
   return {};
 }
 
-void end_soon_after_interrupt() {
+int caught_interrupt() {
+  return caught_signal;
+}
+
+void end_soon_after_interrupt(std::chrono::seconds grace) {
   std::signal(SIGALRM, [](int) { rethrow_interrupt(); });
+  sigterm_seconds = static_cast<unsigned>(grace.count());
   ends_soon = true;
+  if (caught_signal != 0)
+    end_within(sigterm_seconds);
+}
+
+void catch_user_signals() {
+  for (int number : {SIGUSR1, SIGUSR2})
+    std::signal(number, [](int caught) { user_signals |= 1U << caught; });
+}
+
+std::vector<int> take_user_signals() {
+  std::vector<int> numbers{SIGUSR1, SIGUSR2};
+  std::erase_if(numbers,
+                [bits = user_signals.exchange(0)](int one) { return (bits >> one & 1) == 0; });
+  return numbers;
 }
 
 bool resume_after_interrupt() {

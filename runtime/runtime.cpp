@@ -9,6 +9,7 @@
 #include "shardwire/actors/buffers/registration_actor.hpp"
 #include "shardwire/actors/remote/links.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/member/job_settings.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
 #include "shardwire/runtime/messages.hpp"
 #include "shardwire/services/host/service_host.hpp"
@@ -269,15 +270,14 @@ future<caf::actor> runtime_ref::find_actor(const peer_id& peer, const std::strin
 }
 
 runtime::runtime(caf::actor_system& system) {
-  state_->status = settings::from_environment().and_then(
-      [&](const auto& found) { return start(system, found); });
+  state_->status = job_settings().and_then([&](const auto& found) { return start(system, found); });
 }
 
 runtime::runtime(caf::actor_system& system, const settings& options) {
   state_->status = start(system, options);
 }
 
-expected<void> runtime::start(caf::actor_system& system, const settings& options) {
+expected<void> runtime::start(caf::actor_system& system, const settings& given) {
   if (auto clash = compat::clash_of_type_ids<caf::id_block::shardwire>() +
                    compat::clash_of_type_ids<caf::id_block::shardwire_services>() +
                    compat::clash_of_type_ids<caf::id_block::shardwire_runtime>();
@@ -290,6 +290,9 @@ expected<void> runtime::start(caf::actor_system& system, const settings& options
     return fail(
         errc::invalid_argument,
         "the actor system lacks Shardwire's types; call shardwire::configure(config) first");
+  auto options = given;
+  if (options.nics_near.empty())
+    options.nics_near = own_gpu_address();
   SHARDWIRE_TRY(transfers, engine::start(options));
   auto& core = transfers->core();
   state_->system = &system;

@@ -136,7 +136,8 @@ protected:
 /// is pending and drops every buffer.
 class runtime : public runtime_ref {
 public:
-  /// With the settings of `settings::from_environment`.
+  /// With the settings of `settings::from_environment`. In a job on several hosts it listens where
+  /// the others can reach it, unless those settings say where to listen.
   explicit runtime(caf::actor_system& system);
   runtime(caf::actor_system& system, const settings& options);
   runtime(const runtime&) = delete;
@@ -146,7 +147,7 @@ public:
   runtime_ref ref() const { return static_cast<const runtime_ref&>(*this); }
 
 private:
-  expected<void> start(caf::actor_system& system, const settings& options);
+  expected<void> start(caf::actor_system& system, const settings& given);
 };
 
 } // namespace shardwire

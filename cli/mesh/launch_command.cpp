@@ -1,3 +1,4 @@
+#include <csignal>
 #include <iostream>
 
 #include "shardwire/base/fail.hpp"
@@ -34,6 +35,23 @@ private:
   std::string text_;
 };
 
+void pass_on_signal(const proc_mesh& procs, int number) {
+  const auto& mesh = *mesh_access::directory(procs);
+  // A keeper that cannot be reached shows in the state of its ranks.
+  for (const auto& keeper : mesh.record.keepers)
+    static_cast<void>(mesh.calls->ask(keeper, keeper_service, "signal", number));
+}
+
+/// Passes SIGTERM on, and waits for the ranks to use their grace. Another signal cuts that short.
+void terminate_ranks(const proc_mesh& procs, duration grace) {
+  pass_on_signal(procs, SIGTERM);
+  auto deadline = std::chrono::steady_clock::now() + grace + std::chrono::seconds{1};
+  while (caught_interrupt() == SIGTERM && std::chrono::steady_clock::now() < deadline &&
+         !std::ranges::all_of(procs.states(), &rank_state::has_ended))
+    std::this_thread::sleep_for(std::chrono::milliseconds{20});
+  end_soon_after_interrupt();
+}
+
 /// Waits until every rank has ended, or with `stops_on_failure` one has failed.
 expected<void> supervise(const proc_mesh& procs, bool stops_on_failure) {
   promise<void> over;
@@ -58,15 +76,18 @@ expected<void> supervise(const proc_mesh& procs, bool stops_on_failure) {
         over.set(failure(one));
     over.set({});
   });
-  while (!over.get_future().wait_for(std::chrono::milliseconds{50}) && check_interrupt())
+  while (!over.get_future().wait_for(std::chrono::milliseconds{50}) && check_interrupt()) {
+    for (int number : take_user_signals())
+      pass_on_signal(procs, number);
     heard->print();
+  }
   heard->print();
   return finish(over.get_future());
 }
 
 /// Then waits for the output's reader, who may take as long as with `less`.
-void stop_and_flush(const proc_mesh& procs) {
-  auto stopped = finish(procs.stop());
+void stop_and_flush(const proc_mesh& procs, duration grace) {
+  auto stopped = finish(procs.stop(grace));
   auto states = procs.states();
   if (stopped || std::all_of(states.begin(), states.end(), [](const rank_state& one) {
         return one.has_ended() && one.phase != rank_phase::lost;
@@ -89,8 +110,10 @@ std::string rank_news(const mesh_shape& shape, const rank_state& state) {
 }
 
 expected<void> run_launch(launch_arguments arguments, const settings& options, bool as_json) {
-  end_soon_after_interrupt();
   auto chosen = with_default_program(std::move(arguments.options));
+  auto grace = sigterm_grace(chosen);
+  end_soon_after_interrupt(std::chrono::ceil<std::chrono::seconds>(grace));
+  catch_user_signals();
   if (as_json)
     chosen.on_output = [](output_line line) {
       line.is_error = true;
@@ -99,10 +122,14 @@ expected<void> run_launch(launch_arguments arguments, const settings& options, b
   SHARDWIRE_TRY(wire, start_own_runtime(options));
   SHARDWIRE_TRY(procs, finish(spawn_procs(*wire, arguments.mesh, chosen)));
   if (!chosen.detach) {
+    take_user_signals(); // One from before the ranks ran would kill them before they could handle
+                         // it.
     auto outcome = supervise(procs, arguments.stops_on_failure);
     // On an interrupt, the runtime's end does it, and waits for nobody to read the output.
     if (check_interrupt())
-      stop_and_flush(procs);
+      stop_and_flush(procs, chosen.grace.value_or(proc_mesh::default_grace));
+    if (caught_interrupt() == SIGTERM)
+      terminate_ranks(procs, grace);
     SHARDWIRE_CHECK(outcome);
   }
   if (as_json)

@@ -18,6 +18,14 @@ struct top_arguments {
   bool prometheus = false;
 };
 
+struct logs_arguments {
+  std::string name;
+  std::string ranks; ///< Such as "0,4-7". Empty: all.
+  int64_t tail = -1; ///< -1: every line.
+  bool follows = false;
+};
+
+expected<void> run_logs(const logs_arguments& arguments, const settings& options, bool as_json);
 expected<void> run_launch(launch_arguments arguments, const settings& options, bool as_json);
 expected<void> run_ps(const std::string& name, const settings& options, bool as_json);
 expected<void> run_stop(const std::string& name, duration grace, const settings& options,

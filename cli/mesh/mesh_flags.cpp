@@ -6,7 +6,8 @@
 namespace shardwire {
 namespace {
 
-void add_seconds(CLI::App& command, const std::string& flag, duration& target,
+/// `target` is a duration, or an optional one.
+void add_seconds(CLI::App& command, const std::string& flag, auto& target,
                  const std::string& help) {
   auto store = [&target](double seconds) {
     target = std::chrono::duration_cast<duration>(std::chrono::duration<double>{seconds});
@@ -57,13 +58,15 @@ void add_launch_flags(CLI::App& command, launch_options& options) {
       },
       "Set a variable for the ranks, or pass one on")
       ->type_name("NAME[=VALUE]");
-  command.add_option("--name", options.name, "For ps, top, repl and stop")->check(not_empty);
+  command.add_option("--name", options.name, "For ps, top, logs, repl and stop")->check(not_empty);
   command.add_flag("--detach", options.detach, "Return once it runs, and leave it running");
   command.add_option("--restarts", options.restarts,
                      "How often a rank that fails is started again");
   add_seconds(command, "--backoff", options.backoff, "Before the first restart; it then doubles");
   add_seconds(command, "--start-timeout", options.start_timeout,
               "For hosts to answer; a queue's time is free");
+  add_seconds(command, "--grace", options.grace,
+              "From SIGTERM until SIGKILL, for ranks to save their work");
   command.add_option("--log-dir", options.log_folder, "Also write rank-N.log there, on each host")
       ->type_name("DIR");
   command.add_option("--bind", options.bind, "auto (cores near each GPU), cores or none");
@@ -127,6 +130,22 @@ void add_top(CLI::App& app, action& chosen) {
   });
 }
 
+void add_logs(CLI::App& app, action& chosen) {
+  auto arguments = std::make_shared<logs_arguments>();
+  auto& command = *app.add_subcommand("logs", "Show a named mesh's output, also after its end");
+  command.add_option("NAME", arguments->name, "The mesh")->check(not_empty)->required();
+  command.add_option("-r,--rank", arguments->ranks, "Only these ranks, such as 0,4-7")
+      ->type_name("RANKS")
+      ->check(not_empty);
+  command.add_option("-n,--tail", arguments->tail, "Only so many of each rank's last lines")
+      ->type_name("LINES")
+      ->check(number_in(0, 1e15));
+  command.add_flag("-f,--follow", arguments->follows, "Go on showing lines until the ranks end");
+  finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
+    return run_logs(*arguments, options, as_json);
+  });
+}
+
 void add_stop(CLI::App& app, action& chosen) {
   auto name = std::make_shared<std::string>();
   auto grace = std::make_shared<duration>(proc_mesh::default_grace);
@@ -163,6 +182,7 @@ void add_mesh_commands(CLI::App& app, action& chosen, std::vector<std::string>& 
   add_by_name(*app.add_subcommand("ps", "List the named meshes, or the ranks of one"), chosen,
               run_ps);
   add_top(app, chosen);
+  add_logs(app, chosen);
   add_stop(app, chosen);
   add_helper(app, chosen, "keeper", run_keeper);
   add_helper(app, chosen, "serve", [] { return serve_mesh(); });

@@ -3,8 +3,11 @@
 #
 #   sbatch --nodes=2 --gpus-per-node=8 slurm.sbatch PROGRAM ARGUMENTS...
 #
+# The job has its nodes to itself, and runs one rank for each of their GPUs. To have the ranks warned
+# 90 s before the time limit, add --signal=USR1@90; their program must then handle SIGUSR1.
+#
 # `shardwire` must be in PATH. From a host that shares your home folder, and so the token,
-# `shardwire top job-ID` and `shardwire repl job-ID` reach the mesh.
+# `shardwire top job-ID`, `shardwire logs job-ID` and `shardwire repl job-ID` reach the mesh.
 #
 #SBATCH --job-name=shardwire
 #SBATCH --ntasks-per-node=1

@@ -11,6 +11,9 @@ namespace shardwire {
 struct gpu {
   std::string pci; ///< Empty if unknown.
   std::vector<int> near_cpus;
+
+  /// A sandbox may hide the PCI tree, and NICs cannot be chosen near a device that is not in it.
+  bool is_in_topology() const { return !near_cpus.empty(); }
 };
 
 struct rank_binding {

@@ -1,6 +1,5 @@
 #include "shardwire/runtime/keeper/keeper.hpp"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 
 #include "shardwire/base/fail.hpp"
@@ -13,37 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// For when nobody has asked for a stop, since the launcher has gone or the keeper was signalled.
-constexpr duration hurried_grace = 2s;
 constexpr duration time_to_be_heard = 1500ms;
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-expected<unique_fd> open_log(const std::filesystem::path& folder, int64_t rank) {
-  if (folder.empty())
-    return unique_fd{};
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
-  auto path = folder / fmt::format("rank-{}.log", rank);
-  unique_fd file{::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)};
-  if (!file)
-    return fail(errc::invalid_argument, "cannot write {} on {}: {}; choose another log folder",
-                path.string(), host_name(), errno_text(errno));
-  return file;
-}
-
-/// It is private, since nobody chose to have this output where others can read it.
-expected<unique_fd> open_default_log(const std::string& mesh, int64_t rank) {
-  auto folder = state_folder() / "logs" / mesh;
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
-  std::filesystem::permissions(folder, std::filesystem::perms::owner_all, ignored);
-  return open_log(folder, rank);
-}
 
 json news_since(int64_t asked, int64_t now, const std::map<int64_t, kept_rank>& ranks) {
   keeper_news news{now};
@@ -55,12 +24,17 @@ json news_since(int64_t asked, int64_t now, const std::map<int64_t, kept_rank>& 
 
 } // namespace
 
-keeper::keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, task released)
+keeper::keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, unique_fd probe,
+               task released)
     : orders_(std::move(orders)),
       log_(calls->loop()),
       around_{std::move(calls), log_, job_, orders_.token,
               [this](kept_rank& rank) { note_change(rank); }},
-      released_(std::move(released)) {
+      released_(std::move(released)),
+      signals_(around_.calls->loop(), std::move(probe), [this](int number) {
+        for (const auto& entry : ranks_)
+          entry.second.pass_on(number);
+      }) {
   around_.calls->serve(keeper_service, [this](const rpc_endpoint::call& asked) { answer(asked); });
   around_.calls->serve(process_service, [](const rpc_endpoint::call& asked) {
     if (asked.endpoint == "ping")
@@ -79,6 +53,12 @@ void keeper::answer(const rpc_endpoint::call& asked) {
     owners_grace_.reset();
   if (endpoint == "output")
     return log_.follow(asked);
+  if (endpoint == "log")
+    return read_log(asked);
+  if (endpoint == "signal") {
+    asked.reply(json{});
+    return take_signal(arguments, signal_source::launcher);
+  }
   if (endpoint == "start")
     return asked.reply(start(asked));
   if (endpoint == "states") {
@@ -146,24 +126,67 @@ expected<json> keeper::start(const rpc_endpoint::call& asked) {
   else
     log_.add({-1, true,
               fmt::format("{} has no folder {}, so its ranks start in their default one",
-                          host_name(), job_.directory)});
-  for (auto& [number, spec] : rank_specs(job_, orders_)) {
-    SHARDWIRE_TRY(file, open_log(job_.log_folder, number));
-    if (!file && job_.is_detached) {
-      // A host with no home folder to write to can still run the rank.
-      if (auto opened = open_default_log(job_.record.name, number))
-        file = std::move(*opened);
-      else
-        log_.add({number, true, "shardwire: " + opened.error().cause});
-    }
-    rank_state first{.rank = number, .host = host_name()};
-    auto& rank =
-        ranks_.try_emplace(number, around_, first, std::move(spec), std::move(file)).first->second;
+                          own_host_name(), job_.directory)});
+  auto warn = [this](const std::string& text) { log_.add({-1, true, "shardwire: " + text}); };
+  for (auto& [number, spec] : rank_specs(job_, orders_, warn)) {
+    rank_state first{.rank = number, .host = own_host_name()};
+    auto& rank = ranks_.try_emplace(number, around_, first, std::move(spec)).first->second;
+    auto opened = open_log(rank);
+    if (!opened && !job_.log_folder.empty())
+      return unexpected{opened.error()};
+    if (!opened) // A host with no home folder to write to can still run the rank.
+      log_.add({number, true, "shardwire: " + opened.error().cause});
     if (auto started = rank.start(); !started)
-      return unexpected{error{started.error().code, started.error().cause, host_name()}};
+      return unexpected{error{started.error().code, started.error().cause, own_host_name()}};
     note_change(rank);
   }
   return json{};
+}
+
+expected<void> keeper::open_log(kept_rank& rank) {
+  std::filesystem::path folder = job_.log_folder;
+  bool is_default = folder.empty();
+  if (is_default && job_.record.name.empty())
+    return {};
+  if (is_default && !log_folder_claim_) {
+    SHARDWIRE_TRY(claim, stored_logs::claim_default_folder(job_.record.name));
+    log_folder_claim_ = std::move(claim);
+  }
+  if (std::error_code ignored; is_default)
+    folder = stored_logs::default_folder(job_.record.name);
+  else
+    std::filesystem::create_directories(folder, ignored);
+  return rank.log().open(stored_logs::file_in(folder, rank.state().rank), is_default);
+}
+
+void keeper::read_log(const rpc_endpoint::call& asked) {
+  log_request request = asked.arguments();
+  if (ranks_.empty()) // Its name is stored a moment before it is given its job.
+    return asked.reply(json(log_page{}));
+  auto& rank = ranks_.at(request.rank);
+  if (request.follows)
+    followed_until_ = std::chrono::steady_clock::now() + 500ms;
+  rank.log().read(request, [asked, has_ended = rank.state().has_ended()](expected<log_page> page) {
+    if (page)
+      page->has_ended = has_ended;
+    asked.reply(page.map([](const log_page& found) { return json(found); }));
+  });
+}
+
+void keeper::take_signal(int number, signal_source source) {
+  if (number == SIGTERM) {
+    bool was_signalled = is_ending_;
+    auto grace = std::chrono::milliseconds{job_.grace_ms} + signals_.delay();
+    for (auto& entry : ranks_)
+      entry.second.stop_unsignalled(grace);
+    is_hurried_ = true;
+    end(grace);
+    if (owners_grace_)
+      give_up_on_owner();
+    if (was_signalled)
+      return;
+  }
+  signals_.note(number, source);
 }
 
 void keeper::lose(uint64_t caller) {
@@ -237,12 +260,12 @@ void keeper::end(duration grace) {
 void keeper::end_when_heard() {
   bool is_logged =
       std::ranges::all_of(ranks_, [](auto& entry) { return entry.second.is_logged(); });
-  bool is_heard = is_logged && log_.is_delivered() && !news_timer_ &&
+  auto now = std::chrono::steady_clock::now();
+  bool is_heard = is_logged && log_.is_delivered() && !news_timer_ && now >= followed_until_ &&
                   std::all_of(watchers_.begin(), watchers_.end(),
                               [](auto& entry) { return entry.second.has_value(); });
   bool is_empty = std::none_of(ranks_.begin(), ranks_.end(),
                                [](auto& entry) { return entry.second.has_process(); });
-  auto now = std::chrono::steady_clock::now();
   if (is_empty) // The rest of the grace is of no use.
     end_by_ = std::min(end_by_, now + hurried_grace + time_to_be_heard);
   // An owner that lives gets all of the output, however slowly it reads.

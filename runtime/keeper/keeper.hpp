@@ -2,19 +2,23 @@
 
 #include "shardwire/runtime/keeper/kept_arguments.hpp"
 #include "shardwire/runtime/keeper/kept_rank.hpp"
+#include "shardwire/runtime/keeper/signal_relay.hpp"
 
 namespace shardwire {
 
 /// The service of a host's keeper. It lives on the loop.
 class keeper {
 public:
-  /// `released` runs when the mesh is detached from its launcher.
-  keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, task released);
+  /// `released` runs when the mesh is detached from its launcher. `probe` is for `signal_relay`.
+  keeper(std::shared_ptr<rpc_endpoint> calls, keeper_orders orders, unique_fd probe, task released);
 
   future<void> ended() const { return ended_.get_future(); }
 
   /// Stops every rank, and ends within four seconds.
   void hurry();
+
+  /// Passes SIGTERM, SIGUSR1 or SIGUSR2 on to the ranks. SIGTERM also ends the mesh.
+  void take_signal(int number, signal_source source);
 
   void reap_children();
 
@@ -22,6 +26,8 @@ private:
   void answer(const rpc_endpoint::call& asked);
   expected<json> answer_rank(const std::string& endpoint, const json& arguments);
   expected<json> start(const rpc_endpoint::call& asked);
+  expected<void> open_log(kept_rank& rank);
+  void read_log(const rpc_endpoint::call& asked);
   void lose(uint64_t caller);
   void give_up_on_owner();
   void note_change(kept_rank& rank);
@@ -37,6 +43,10 @@ private:
   task released_;
   std::map<int64_t, kept_rank> ranks_;
   kept_arguments arguments_;
+  signal_relay signals_;
+  unique_fd log_folder_claim_;
+  /// Until when somebody who follows the logs may be about to ask for more.
+  std::chrono::steady_clock::time_point followed_until_;
   uint64_t owner_ = 0;
   bool is_detached_ = false;
   bool is_ending_ = false;

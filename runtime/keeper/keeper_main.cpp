@@ -12,6 +12,8 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/sockets/sockets.hpp"
 #include "shardwire/runtime/keeper/keeper.hpp"
+#include "shardwire/runtime/member/listen_choice.hpp"
+#include "shardwire/runtime/member/placement.hpp"
 #include "shardwire/runtime/start_process.hpp"
 
 namespace shardwire {
@@ -26,11 +28,20 @@ expected<keeper_orders> read_orders() {
     return fail(
         errc::invalid_argument,
         "a keeper takes its orders from a launcher of its own release; use `shardwire launch`");
-  if (const char* task = std::getenv("SLURM_PROCID"); orders->index < 0 && task != nullptr)
-    orders->index = parse_integer(task).value_or(-1);
-  if (orders->settings["listen"].empty())
-    orders->settings["listen"] = any_address();
   return orders;
+}
+
+/// A keeper carries no bulk data, so it needs only the way to its launcher and to the other hosts.
+std::string keeper_listen(const keeper_orders& orders) {
+  if (orders.settings.contains("advertise") && !orders.settings.at("advertise").empty())
+    return any_address();
+  if (orders.index < 0)
+    return listen_toward({read_variable("SLURM_LAUNCH_NODE_IPADDR"),
+                          first_slurm_node(read_variable("SLURM_STEP_NODELIST"))});
+  // The client's address and port, and then those of this host that it reached.
+  auto connection = read_variable("SSH_CONNECTION");
+  auto words = split(connection, ' ');
+  return words.size() == 4 ? listen_toward({std::string{words[2]}}) : any_address();
 }
 
 /// The parent ends when the child closes the descriptor that this gives it.
@@ -109,8 +120,8 @@ void kill_orphans() {
 class senses {
 public:
   senses(const std::shared_ptr<rpc_endpoint>& calls, keeper_orders orders, const sigset_t& signals,
-         unique_fd parent)
-      : service(calls, std::move(orders), [this] { release(); }),
+         unique_fd probe, unique_fd parent)
+      : service(calls, std::move(orders), std::move(probe), [this] { release(); }),
         parent_(std::move(parent)),
         signals_(calls->loop(), unique_fd{::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK)}),
         input_(calls->loop(), unique_fd{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)}) {
@@ -126,8 +137,10 @@ private:
       for (signalfd_siginfo one{}; ::read(signals_.get(), &one, sizeof one) > 0;)
         if (one.ssi_signo == SIGCHLD)
           service.reap_children();
-        else if (one.ssi_signo != SIGPIPE)
+        else if (one.ssi_signo == SIGHUP || one.ssi_signo == SIGINT)
           service.hurry();
+        else if (one.ssi_signo != SIGPIPE)
+          service.take_signal(static_cast<int>(one.ssi_signo), signal_source::keeper);
       watch_signals();
     });
   }
@@ -152,22 +165,33 @@ expected<void> run_keeper() {
   settings options{.token = orders.token};
   for (const auto& [key, value] : orders.settings)
     SHARDWIRE_CHECK(options.set(key, value));
+  if (orders.settings["listen"].empty()) {
+    options.listen = keeper_listen(orders);
+    orders.settings["listen"] = with_fastest_interface(options.listen);
+  }
+  if (orders.index < 0)
+    orders.index = parse_integer(read_variable("SLURM_PROCID")).value_or(-1);
   auto parent = orders.forks ? fork_away() : unique_fd{};
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (int number : {SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM}) {
+  for (int number : {SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGUSR1, SIGUSR2}) {
     ::sigaddset(&signals, number);
     std::signal(number, SIG_DFL); // Ranks would inherit one that is ignored.
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  auto probe = read_variable("SLURM_JOB_ID").empty() ? unique_fd{} : start_signal_probe();
   SHARDWIRE_TRY(office, standalone_endpoint::open(options));
   auto& loop = office->calls->loop();
   std::optional<senses> running;
-  loop.run_and_wait([&] { running.emplace(office->calls, orders, signals, std::move(parent)); });
+  loop.run_and_wait([&] {
+    running.emplace(office->calls, orders, signals, std::move(probe), std::move(parent));
+  });
   std::cout << '\n'
             << greeting_mark
-            << dump(keeper_greeting{orders.index, office->calls->self(), free_port()}) << std::endl;
+            << dump(keeper_greeting{orders.index, office->calls->self(), free_port(),
+                                    own_host_name()})
+            << std::endl;
   auto outcome = running->service.ended().get();
   loop.run_and_wait(kill_orphans);
   office->calls->close();

@@ -53,18 +53,28 @@ int64_t kept_rank::respawn() {
   return generation;
 }
 
+void kept_rank::pass_on(int number) const {
+  if (has_process_ && number == SIGTERM) {
+    signal(SIGTERM);
+    signal(SIGCONT);
+  } else if (has_process_) {
+    ::kill(static_cast<pid_t>(state_.pid), number);
+  }
+}
+
 void kept_rank::stop(duration grace) {
+  if (wish_ != wish::stop && grace > 0s)
+    pass_on(SIGTERM);
+  stop_unsignalled(grace);
+}
+
+void kept_rank::stop_unsignalled(duration grace) {
   auto due = std::chrono::steady_clock::now() + grace;
-  bool is_first = std::exchange(wish_, wish::stop) != wish::stop;
-  if (!is_first && due >= kill_at_)
+  if (std::exchange(wish_, wish::stop) == wish::stop && due >= kill_at_)
     return;
   kill_at_ = due;
   next_step_ = {};
   if (has_process_) {
-    if (is_first && grace > 0s) {
-      signal(SIGTERM);
-      signal(SIGCONT);
-    }
     next_step_ = {around_.calls->loop(), grace, [this] { signal(SIGKILL); }};
   } else if (state_.phase == rank_phase::restarting) {
     state_.phase = rank_phase::failed;
@@ -88,6 +98,10 @@ void kept_rank::bury() {
                                      : rank_phase::failed;
   if (state_.phase == rank_phase::failed && state_.signal != SIGKILL)
     state_.exception = output_->exception();
+  if (state_.phase == rank_phase::failed) {
+    log_file_.add_note("it " + state_.describe());
+    output_->flush_file();
+  }
   if (state_.phase == rank_phase::failed && restarts_++ < around_.job.restarts) {
     if (std::chrono::steady_clock::now() - started_ > 1min)
       quick_failures_ = 0;

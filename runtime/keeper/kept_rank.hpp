@@ -16,12 +16,10 @@ public:
     std::function<void(kept_rank&)> changed;
   };
 
-  kept_rank(const surroundings& around, rank_state first, process_spec spec, unique_fd file)
-      : around_(around),
-        state_(std::move(first)),
-        spec_(std::move(spec)),
-        log_file_(std::move(file)) {}
+  kept_rank(const surroundings& around, rank_state first, process_spec spec)
+      : around_(around), state_(std::move(first)), spec_(std::move(spec)) {}
 
+  log_file& log() { return log_file_; }
   const rank_state& state() const { return state_; }
   bool has_process() const { return has_process_; }
   bool is_logged() const { return log_file_.is_written(); }
@@ -34,6 +32,14 @@ public:
 
   /// SIGTERM, and SIGKILL after `grace`. A later call can only bring that forward.
   void stop(duration grace);
+
+  /// The same, but SIGTERM is left to `pass_on`.
+  void stop_unsignalled(duration grace);
+
+  /// Gives the rank a signal that was meant for the mesh. SIGTERM goes to its process group, as
+  /// from `stop`. Others go to its program alone, since they would kill workers that do not expect
+  /// them.
+  void pass_on(int number) const;
 
   /// Reaps the process, which has ended.
   void bury();

@@ -20,6 +20,7 @@ public:
 
   /// Takes what is left, once the rank has ended.
   void drain();
+  void flush_file();
 
   std::vector<std::string> last_lines() const { return {last_.begin(), last_.end()}; }
 
@@ -28,7 +29,6 @@ public:
 
 private:
   void watch(size_t stream);
-  void flush_file();
   void take(size_t stream, std::string text);
   void look_for_exception(const std::string& text);
 

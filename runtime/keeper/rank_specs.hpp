@@ -6,6 +6,7 @@
 namespace shardwire {
 
 /// How to start each rank of this host, by rank.
-std::map<int64_t, process_spec> rank_specs(const keeper_job& job, const keeper_orders& orders);
+std::map<int64_t, process_spec> rank_specs(const keeper_job& job, const keeper_orders& orders,
+                                           const std::function<void(const std::string&)>& warn);
 
 } // namespace shardwire

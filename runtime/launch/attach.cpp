@@ -1,6 +1,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/launch/output_follower.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
+#include "shardwire/runtime/mesh/mesh_names.hpp"
 
 namespace shardwire {
 namespace {
@@ -10,21 +11,19 @@ future<void> await_any(const proc_mesh& procs) {
   const auto& mesh = *mesh_access::directory(procs);
   promise<void> result;
   std::vector<future<json>> pending;
-  for (const auto& peer : mesh.record.keepers.empty() ? mesh.record.processes : mesh.record.keepers)
+  for (const auto& peer : mesh.record.peers())
     pending.emplace_back(mesh.calls->ask(peer, process_service, "ping"))
         .on_done([result](const auto& said) {
           if (said)
             result.set({});
         });
-  gather(pending).on_done([result, name = procs.name()](const expected<call_results>& all) {
-    if (!all)
-      return result.set(unexpected{all.error()});
-    for (const auto& one : all->by_rank)
-      if (!one && !one.error().is_peer_gone)
-        result.set(unexpected{one.error()});
+  gather(pending).on_done([result, record = mesh.record](const expected<call_results>& all) {
+    if (auto ended = all.and_then([&](const auto& pings) { return check_ended(record, pings); });
+        !ended)
+      return result.set(ended);
     result.set(fail(errc::not_found,
                     "mesh '{0}' has ended; launch it again, or forget it with `shardwire stop {0}`",
-                    name));
+                    record.name));
   });
   return result.get_future();
 }

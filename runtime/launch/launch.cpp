@@ -5,8 +5,10 @@
 #include <csignal>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/runtime/keeper/stored_logs.hpp"
 #include "shardwire/runtime/launch/launcher_processes.hpp"
 #include "shardwire/runtime/launch/output_follower.hpp"
+#include "shardwire/runtime/launch/slurm_request.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 #include "shardwire/runtime/mesh/mesh_names.hpp"
 
@@ -85,12 +87,13 @@ private:
       if (!since && (options_.on != launcher::slurm || greeted_ > 0))
         since = clock::now();
       SHARDWIRE_CHECK(read_output());
-      for (const auto& [index, address, port] : launchers_.take_greetings()) {
+      for (const auto& [index, address, port, host] : launchers_.take_greetings()) {
         if (index < 0 || index >= std::ssize(keepers) || keepers[index].incarnation != 0)
           return fail(
               errc::invalid_argument,
               "the launcher started other tasks than one on each host; check its arguments");
         keepers[index] = address;
+        plan_.job.record.hosts[index] = host;
         plan_.job.torch_port = index == 0 && options_.torch_env ? port : plan_.job.torch_port;
         ++greeted_;
       }
@@ -109,15 +112,27 @@ private:
     return options_.hosts.empty() ? fmt::format("host {}", index) : options_.hosts[index];
   }
 
+  expected<void> store_name() const {
+    const auto& job = plan_.job;
+    SHARDWIRE_CHECK(mesh_files::store(job.record));
+    auto folder = std::filesystem::path{job.directory} / job.log_folder;
+    return stored_logs::store_index({job.record, job.log_folder.empty() ? "" : folder.string()});
+  }
+
   expected<proc_mesh> start() {
     const auto& record = plan_.job.record;
     if (!record.name.empty())
       SHARDWIRE_CHECK(wait(free_name(host_.calls, record.name)));
+    if (options_.on == launcher::slurm) {
+      auto& srun = plan_.launchers.front().arguments;
+      auto resources = slurm_resources(record, options_.launcher_arguments);
+      srun.insert(srun.begin() + 1, resources.begin(), resources.end());
+    }
     for (const auto& spec : plan_.launchers)
       SHARDWIRE_CHECK(launchers_.start(spec, options_.detach));
     SHARDWIRE_CHECK(await_greetings());
     if (!record.name.empty())
-      SHARDWIRE_CHECK(mesh_files::store(record));
+      SHARDWIRE_CHECK(store_name());
     output_.follow(record.keepers, 0);
     SHARDWIRE_CHECK(ask_keepers("start", plan_.job));
     auto procs = mesh_access::whole(host_.directory_of(record));

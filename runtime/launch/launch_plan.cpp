@@ -53,6 +53,8 @@ expected<void> check_options(const launch_options& options) {
     return fail(errc::invalid_argument,
                 "restarts and back-off cannot be negative, and the start timeout must be above 0; "
                 "raise them");
+  if (options.grace && (*options.grace < duration{} || *options.grace > std::chrono::hours{24}))
+    return fail(errc::invalid_argument, "the grace is out of range; give 0 to 86,400 seconds");
   if (options.program.empty() && !read_variable("SHARDWIRE_KEEPER").empty())
     return fail(errc::invalid_argument,
                 "a rank would launch its own program without end; test was_spawned() first, or "
@@ -104,6 +106,13 @@ std::vector<std::string> joined(std::vector<std::string> first,
 
 } // namespace
 
+duration sigterm_grace(const launch_options& options) {
+  // These send SIGKILL themselves, by default after 30 s, and a job may use that time to save.
+  bool has_scheduler = options.on == launcher::slurm || !read_variable("SLURM_JOB_ID").empty() ||
+                       !read_variable("KUBERNETES_SERVICE_HOST").empty();
+  return options.grace.value_or(has_scheduler ? proc_mesh::default_grace : hurried_grace);
+}
+
 std::string find_keeper_program(const launch_options& options) {
   auto named =
       options.keeper_program.empty() ? read_variable("SHARDWIRE_PROGRAM") : options.keeper_program;
@@ -137,7 +146,9 @@ expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& o
        options.bind,
        options.restarts,
        std::chrono::duration_cast<std::chrono::milliseconds>(options.backoff).count()}};
-  plan.job.is_detached = options.detach;
+  plan.job.record.hosts.resize(hosts);
+  plan.job.grace_ms = std::chrono::ceil<std::chrono::milliseconds>(sigterm_grace(options)).count();
+  plan.job.is_on_slurm = options.on == launcher::slurm;
   auto keeper = find_keeper_program(options);
   if (options.on == launcher::local)
     plan.launchers.push_back({"the keeper", {keeper, "keeper"}, orders});
@@ -155,7 +166,7 @@ expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& o
     plan.launchers.push_back(
         {"srun",
          joined({"srun", "--job-name=" + (options.name.empty() ? "shardwire" : options.name),
-                 "--whole", "--cpu-bind=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"},
+                 "--cpu-bind=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"},
                 options.launcher_arguments,
                 {fmt::format("--nodes={}", hosts), fmt::format("--ntasks={}", hosts),
                  "--ntasks-per-node=1", "--input=all", keeper, "keeper"}),

@@ -21,6 +21,9 @@ struct launch_plan {
 expected<launch_plan> plan_launch(std::string_view mesh, const launch_options& options,
                                   const settings& own);
 
+/// From a SIGTERM until the ranks get SIGKILL.
+duration sigterm_grace(const launch_options& options);
+
 /// The `shardwire` command, as `launch_options::keeper_program` describes it.
 std::string find_keeper_program(const launch_options& options);
 

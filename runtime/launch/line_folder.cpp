@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "shardwire/runtime/launch/terminal_text.hpp"
+
 namespace shardwire {
 
 std::string to_string(const output_line& line) {
@@ -12,8 +14,8 @@ std::string to_string(const output_line& line) {
 }
 
 void print_output(const output_line& line) {
-  auto text = to_string(line) + '\n';
   auto* stream = line.is_error ? stderr : stdout;
+  auto text = text_for_stream(line, ::fileno(stream)) + '\n';
   std::fwrite(text.data(), 1, text.size(), stream);
   std::fflush(stream);
 }

@@ -41,7 +41,7 @@ expected<future<welcome>> introduce(mesh_host& host, const rank_placement& own,
           });
         });
   const auto& endpoints = host.calls->self().endpoints;
-  if (!own.is_one_host && !own.rendezvous.is_loopback() &&
+  if (!own.is_one_host && !own.rendezvous.front().is_loopback() &&
       std::all_of(endpoints.begin(), endpoints.end(), std::mem_fn(&endpoint::is_loopback)))
     return fail(
         errc::invalid_argument,
@@ -119,15 +119,6 @@ expected<future<membership>> begin_joining(const runtime_ref& runtime, actor_typ
 bool was_spawned() {
   auto own = find_placement();
   return !own || !own->launcher.empty();
-}
-
-expected<settings> mesh_settings() {
-  SHARDWIRE_TRY(options, settings::from_environment());
-  SHARDWIRE_TRY(own, find_placement());
-  if (!own.launcher.empty() && !own.keeper && !own.is_one_host &&
-      options.listen == settings{}.listen && read_variable("SHARDWIRE_LISTEN").empty())
-    options.listen = any_address();
-  return options;
 }
 
 future<membership> join_mesh(const runtime_ref& runtime, actor_types types,

@@ -39,48 +39,56 @@ expected<int64_t> read_count(const variable_reader& read, const std::string& nam
   return *number;
 }
 
-/// The first of a Slurm list, such as "gpu07" of "gpu[07-09,12],cpu1".
-std::string first_slurm_node(std::string_view list) {
-  std::string name;
-  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
-    if (list[i] != '[') {
-      name += list[i];
-      continue;
-    }
-    name += list.substr(i + 1, list.find_first_of(",-]", i) - i - 1);
-    i = std::min(list.find(']', i), list.size());
-  }
-  return name;
+/// Open MPI's own is such as "123.0;tcp://172.17.0.1,10.1.0.1:4242". It lists every interface, and
+/// the first may be a bridge for containers.
+std::vector<std::string> mpirun_hosts(std::string_view uri) {
+  constexpr std::string_view scheme = "tcp://";
+  auto start = uri.find(scheme);
+  if (start == std::string_view::npos)
+    return {};
+  uri.remove_prefix(start + scheme.size());
+  auto hosts = split(uri.substr(0, uri.find(':')), ',');
+  return {hosts.begin(), hosts.end()};
 }
 
-/// Open MPI's own is such as "123.0;tcp://10.0.0.1,10.1.0.1:4242".
-std::string mpirun_host(const std::string& uri) {
-  auto start = uri.find("tcp://");
-  return start == std::string::npos
-             ? ""
-             : uri.substr(start + 6, uri.find_first_of(",:", start + 6) - start - 6);
-}
-
-expected<endpoint> find_rendezvous(const variable_reader& read, const rank_placement& found) {
+expected<std::vector<endpoint>> find_rendezvous(const variable_reader& read,
+                                                const rank_placement& found) {
   auto host = read("SHARDWIRE_RENDEZVOUS");
-  for (const auto& guess : {std::string{found.is_one_host ? "127.0.0.1" : ""}, read("MASTER_ADDR"),
-                            first_slurm_node(read(found.launcher == "srun" ? "SLURM_STEP_NODELIST"
-                                                                           : "SLURM_JOB_NODELIST")),
-                            mpirun_host(read("OMPI_MCA_orte_hnp_uri"))})
+  for (const auto& guess :
+       {std::string{found.is_one_host ? "127.0.0.1" : ""}, read("MASTER_ADDR"),
+        first_slurm_node(
+            read(found.launcher == "srun" ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST"))})
     if (host.empty())
       host = guess;
-  if (host.empty())
+  auto hosts = host.empty() ? mpirun_hosts(read("OMPI_MCA_orte_hnp_uri")) : std::vector{host};
+  if (hosts.empty())
     return fail(
         errc::invalid_argument,
         "{} does not say where rank 0 is; set SHARDWIRE_RENDEZVOUS to its HOST or HOST:PORT",
         found.launcher);
-  SHARDWIRE_TRY(where, endpoint::parse(host));
   uint32_t hash = 0;
   for (unsigned char letter : found.job)
     hash = hash * 131 + letter;
-  if (where.port == 0) // Below the ports that the kernel hands out, and below torch's own.
-    where.port = static_cast<uint16_t>(19000 + hash % 9973);
-  return where;
+  std::vector<endpoint> endpoints;
+  for (const auto& one : hosts) {
+    SHARDWIRE_TRY(where, endpoint::parse(one));
+    if (where.port == 0) // Below the ports that the kernel hands out, and below torch's own.
+      where.port = static_cast<uint16_t>(19000 + hash % 9973);
+    endpoints.push_back(where);
+  }
+  return endpoints;
+}
+
+bool is_in_use(const convention& one, const variable_reader& read) {
+  // The step of `srun --pty` is a user's shell, and no job of ranks.
+  bool is_shell = !read("SLURM_PTY_PORT").empty() && read("SLURM_STEP_NUM_TASKS") == "1";
+  return !read(one.sign).empty() && (*one.size == '\0' || !read(one.size).empty()) &&
+         !(is_shell && one.launcher == std::string_view{"srun"});
+}
+
+/// 0 if it is not set to a count.
+int64_t count_or_zero(const variable_reader& read, const std::string& name) {
+  return read_count(read, name, 0).value_or(0);
 }
 
 expected<rank_placement> under_keeper(const variable_reader& read) {
@@ -127,13 +135,63 @@ std::string read_variable(const std::string& name) {
 expected<rank_placement> find_placement(const variable_reader& read) {
   if (!read("SHARDWIRE_KEEPER").empty())
     return under_keeper(read);
-  // The step of `srun --pty` is a user's shell, and no job of ranks.
-  bool is_shell = !read("SLURM_PTY_PORT").empty() && read("SLURM_STEP_NUM_TASKS") == "1";
   for (const auto& one : conventions)
-    if (!read(one.sign).empty() && (*one.size == '\0' || !read(one.size).empty()) &&
-        !(is_shell && one.launcher == std::string_view{"srun"}))
+    if (is_in_use(one, read))
       return under(one, read);
   return rank_placement{};
+}
+
+std::optional<local_place> find_local_place(const variable_reader& read) {
+  for (const auto& one : conventions) {
+    if (!is_in_use(one, read))
+      continue;
+    auto local_size = count_or_zero(read, one.local_size);
+    auto nodes = count_or_zero(read, "SLURM_STEP_NUM_NODES");
+    bool shares_host = one.launcher == std::string_view{"srun"}
+                           ? count_or_zero(read, one.size) > nodes
+                       // Scripts that stand in for torchrun often set LOCAL_RANK alone.
+                       : local_size == 0 ? !read(one.local_rank).empty()
+                                         : local_size > 1;
+    return local_place{count_or_zero(read, one.local_rank), shares_host};
+  }
+  return std::nullopt;
+}
+
+bool has_several_hosts(const variable_reader& read) {
+  auto spans_hosts = [&](const convention& one) {
+    auto local_size = count_or_zero(read, one.local_size);
+    return is_in_use(one, read) && local_size > 0 && local_size < count_or_zero(read, one.size);
+  };
+  // With no word on how many ranks this host has, only the master's address tells.
+  auto master = endpoint::parse(read("MASTER_ADDR"));
+  bool has_far_master = read("LOCAL_WORLD_SIZE").empty() && count_or_zero(read, "WORLD_SIZE") > 1 &&
+                        master && !master->is_loopback();
+  return std::ranges::any_of(conventions, spans_hosts) || has_far_master ||
+         count_or_zero(read, "SLURM_JOB_NUM_NODES") > 1 || !read("JOB_COMPLETION_INDEX").empty();
+}
+
+std::vector<std::string> known_job_hosts(const variable_reader& read) {
+  std::vector<std::string> hosts;
+  for (const auto& text :
+       {read("SHARDWIRE_RENDEZVOUS"), read("MASTER_ADDR"),
+        first_slurm_node(read("SLURM_STEP_NODELIST")), first_slurm_node(read("SLURM_JOB_NODELIST")),
+        read("SLURM_LAUNCH_NODE_IPADDR")})
+    if (auto where = endpoint::parse(text); where && std::ranges::count(hosts, where->host) == 0)
+      hosts.push_back(where->host);
+  return hosts.empty() ? mpirun_hosts(read("OMPI_MCA_orte_hnp_uri")) : hosts;
+}
+
+std::string first_slurm_node(std::string_view list) {
+  std::string name;
+  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      name += list[i];
+      continue;
+    }
+    name += list.substr(i + 1, list.find_first_of(",-]", i) - i - 1);
+    i = std::min(list.find(']', i), list.size());
+  }
+  return name;
 }
 
 } // namespace shardwire

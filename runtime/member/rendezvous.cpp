@@ -1,8 +1,10 @@
 #include "shardwire/runtime/member/rendezvous.hpp"
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
+#include "shardwire/runtime/member/listen_choice.hpp"
 #include "shardwire/runtime/mesh/mesh_names.hpp"
 
 namespace shardwire {
@@ -20,6 +22,7 @@ public:
       : office_(std::move(office)), record_(std::move(draft)), job_(std::move(job)) {
     record_.id = fmt::format("{:016x}", random_id());
     record_.processes.resize(record_.shape.ranks());
+    record_.hosts.resize(record_.shape.ranks());
     loop().run_and_wait([&] {
       office_->calls->serve(meeting_service,
                             [this](const rpc_endpoint::call& asked) { admit(asked); });
@@ -53,6 +56,7 @@ private:
       return asked.reply(
           fail(errc::invalid_argument, "this job's ranks have met already; restart all of them"));
     record_.processes.at(guest.at("rank")) = guest.at("address");
+    record_.hosts.at(guest.at("rank")) = guest.at("host");
     guests_[guest["rank"]] = asked;
     if (guests_.size() == record_.processes.size())
       conclude(record_.name.empty() ? expected<void>{} : mesh_files::store(record_));
@@ -63,10 +67,10 @@ private:
     for (int64_t rank = 0; rank < std::ssize(record_.processes); ++rank)
       if (!guests_.contains(rank))
         missing.push_back(rank);
-    conclude(
-        fail(errc::deadline,
-             "rank {} never came to the rendezvous; see its output, and check SHARDWIRE_RENDEZVOUS",
-             ranks_text(missing)));
+    conclude(fail(errc::deadline,
+                  "rank {} never came to the rendezvous; see its output, and check "
+                  "SHARDWIRE_RENDEZVOUS and that every rank has the same SHARDWIRE_TOKEN",
+                  ranks_text(missing)));
   }
 
   void conclude(const expected<void>& outcome) {
@@ -95,6 +99,8 @@ struct guest final : mesh_host::component, std::enable_shared_from_this<guest> {
           bool is_early = !said && (said.error().code == errc::peer_lost ||
                                     said.error().code == errc::unavailable ||
                                     said.error().code == errc::not_found);
+          if (!said && said.error().code == errc::auth && self->token_advice)
+            return self->result.set(unexpected{*self->token_advice});
           if (!is_early)
             return self->result.set(said.and_then(value_as<mesh_record>));
           if (std::chrono::steady_clock::now() > self->deadline)
@@ -122,18 +128,48 @@ struct guest final : mesh_host::component, std::enable_shared_from_this<guest> {
   std::shared_ptr<rpc_endpoint> calls;
   peer_id where;
   json card;
+  std::optional<error> token_advice; ///< If the token is this host's own.
   std::chrono::steady_clock::time_point deadline;
   duration pause = 10ms;
   timer retry;
   promise<mesh_record> result;
 };
 
+error advice_on_sharing_a_token(const std::string& launcher) {
+  return make_failure(
+      errc::auth,
+      "rank 0 holds another token, as hosts that share no home folder each make their own; make "
+      "one "
+      "with `openssl rand -hex 32`, and give it to every rank as SHARDWIRE_TOKEN, {}",
+      launcher == "srun"         ? "which srun passes on once it is exported"
+      : launcher == "mpirun"     ? "as with `mpirun -x SHARDWIRE_TOKEN`"
+      : launcher == "Kubernetes" ? "from a Secret"
+                                 : "exported on each host before torchrun starts");
+}
+
+/// If the rank listens on just the addresses that lead to the rendezvous, so does the meeting.
+std::string meeting_listen(const settings& options, const rank_placement& own) {
+  const auto& first = own.rendezvous.front();
+  if (own.is_one_host && first.is_loopback())
+    return to_string(first);
+  std::vector<std::string> hosts(own.rendezvous.size());
+  std::ranges::transform(own.rendezvous, hosts.begin(), &endpoint::host);
+  auto toward = listen_toward(hosts);
+  auto listened = split(options.listen, ',');
+  std::string addresses;
+  for (auto host : split(toward, ',')) {
+    if (std::ranges::count(listened, host) == 0)
+      return to_string(endpoint{any_address(), first.port});
+    addresses +=
+        (addresses.empty() ? "" : ",") + to_string(endpoint{std::string{host}, first.port});
+  }
+  return addresses;
+}
+
 expected<void> open_meeting(mesh_host& host, const rank_placement& own, mesh_record draft,
                             duration timeout) {
   auto options = host.options;
-  options.listen = to_string(endpoint{
-      own.is_one_host && own.rendezvous.is_loopback() ? own.rendezvous.host : any_address(),
-      own.rendezvous.port});
+  options.listen = meeting_listen(options, own);
   options.advertise.clear();
   auto office = standalone_endpoint::open(options);
   if (!office)
@@ -151,9 +187,14 @@ future<mesh_record> meet(mesh_host& host, const rank_placement& own, mesh_record
                          duration timeout) {
   auto self = std::make_shared<guest>();
   self->calls = host.calls;
-  self->where = {0, {own.rendezvous}};
-  self->card = {
-      {"job", own.job}, {"mesh", draft.shape}, {"rank", own.rank}, {"address", host.calls->self()}};
+  self->where = {0, own.rendezvous};
+  self->card = {{"job", own.job},
+                {"mesh", draft.shape},
+                {"rank", own.rank},
+                {"address", host.calls->self()},
+                {"host", own_host_name()}};
+  if (host.options.token.empty())
+    self->token_advice = advice_on_sharing_a_token(own.launcher);
   self->deadline =
       std::chrono::steady_clock::now() + std::min<duration>(timeout, std::chrono::years{100});
   auto cleared = own.rank == 0 && !draft.name.empty() ? free_name(host.calls, draft.name)

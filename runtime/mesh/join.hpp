@@ -10,8 +10,8 @@ namespace shardwire {
 /// rank.
 bool was_spawned();
 
-/// `settings::from_environment`, which for a job on several hosts listens on every address unless
-/// SHARDWIRE_LISTEN names one.
+/// `settings::from_environment`, which for a job on several hosts listens where the others can
+/// reach it, unless the user has said where to listen.
 expected<settings> mesh_settings();
 
 /// The first two are for launchers other than Shardwire's, which know only a number of ranks.

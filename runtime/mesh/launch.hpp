@@ -20,7 +20,8 @@ std::string to_string(const output_line& line);
 /// Runs on a thread of its own. While it blocks, an attached mesh's ranks come to wait for it.
 using output_handler = std::function<void(const output_line&)>;
 
-/// To this process's standard output or standard error.
+/// To this process's standard output or standard error. On a terminal, control characters other
+/// than tabs and colours are escaped.
 void print_output(const output_line& line);
 
 enum class launcher : uint8_t { local, ssh, slurm };
@@ -43,7 +44,7 @@ struct launch_options {
   /// How often each rank is started again after it failed. The pause doubles, up to 30 s.
   int64_t restarts = 0;
   duration backoff = std::chrono::milliseconds{250};
-  /// Gets rank-N.log, on each rank's own host. A detached mesh's default is logs/NAME in that
+  /// Gets rank-N.log, on each rank's own host. A named mesh's default is logs/NAME in that
   /// host's state folder.
   std::string log_folder;
   /// May be empty. Equal lines that come within 0.1 s are one, unless `fold` is false.
@@ -60,6 +61,9 @@ struct launch_options {
   /// The `shardwire` command on each host. Empty: SHARDWIRE_PROGRAM, the one beside this program,
   /// or the one in PATH.
   std::string keeper_program;
+  /// From a SIGTERM to a keeper, as Slurm sends it, until its ranks get SIGKILL. The default is 30
+  /// s under Slurm and Kubernetes, and otherwise 2 s.
+  std::optional<duration> grace;
 };
 
 /// Starts one process for each rank of `mesh`, such as "hosts=2,gpus=8", or none. Unless detached,

@@ -3,6 +3,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 
 #include "shardwire/base/encoding/text.hpp"
@@ -25,6 +26,12 @@ fs::path file_of(const std::string& name) {
 
 } // namespace
 
+std::string own_host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 fs::path state_folder() {
   const char* state = std::getenv("XDG_STATE_HOME");
   const char* home = std::getenv("HOME");
@@ -37,13 +44,17 @@ fs::path state_folder() {
 
 void to_json(json& out, const mesh_record& value) {
   out = {{"version", format_version}, {"id", value.id},           {"name", value.name},
-         {"mesh", value.shape},       {"keepers", value.keepers}, {"processes", value.processes}};
+         {"mesh", value.shape},       {"keepers", value.keepers}, {"processes", value.processes},
+         {"hosts", value.hosts}};
 }
 
 void from_json(const json& in, mesh_record& value) {
   if (in.at("version") != format_version)
     throw std::invalid_argument{"another release wrote it"};
   value = {in.at("id"), in.at("name"), in.at("mesh"), in.at("keepers"), in.at("processes")};
+  value.hosts = in.value("hosts", value.hosts);
+  if (!value.hosts.empty() && value.hosts.size() != value.peers().size())
+    throw std::invalid_argument{"its hosts do not fit its addresses"};
   if (value.keepers.empty() ? std::ssize(value.processes) != value.shape.ranks()
                             : value.shape.ranks() % value.keepers.size() != 0)
     throw std::invalid_argument{"its addresses do not fit its shape"};
@@ -87,6 +98,10 @@ expected<mesh_record> mesh_files::load(const std::string& name) {
                 file_of(name).string(), record.error().cause);
   record->name = name;
   return record;
+}
+
+std::filesystem::path mesh_files::path(const std::string& name) {
+  return file_of(name);
 }
 
 error mesh_files::taken(const std::string& name) {

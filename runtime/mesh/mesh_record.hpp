@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 
 #include "shardwire/runtime/mesh/json_values.hpp"
@@ -15,7 +16,12 @@ struct mesh_record {
   /// launcher started has none, and lists its processes.
   std::vector<peer_id> keepers;
   std::vector<peer_id> processes;
+  /// The host name of each of `peers`. Records of the first release have none.
+  std::vector<std::string> hosts;
 
+  /// Those whose end is the mesh's end.
+  const std::vector<peer_id>& peers() const { return keepers.empty() ? processes : keepers; }
+  bool has_rank_per_gpu() const { return std::ranges::count(shape.names, "gpus") > 0; }
   size_t keeper_of(int64_t rank) const { return rank / (shape.ranks() / keepers.size()); }
 };
 
@@ -23,6 +29,8 @@ SHARDWIRE_DECLARE_JSON(mesh_record);
 
 /// Letters, digits and "_", and also "-." after the first. `what` is such as "a mesh".
 expected<void> check_name(const std::string& name, std::string_view what);
+
+std::string own_host_name();
 
 /// `~/.local/state/shardwire`, or its like under XDG_STATE_HOME.
 std::filesystem::path state_folder();
@@ -33,6 +41,7 @@ namespace mesh_files {
 std::vector<std::string> names();
 expected<mesh_record> load(const std::string& name);
 
+std::filesystem::path path(const std::string& name);
 error taken(const std::string& name);
 
 /// Fails if the name is taken.

@@ -11,6 +11,7 @@ from pathlib import Path
 from harness import BIN, wait_until
 
 ADDRESSES = {"head": "10.77.0.1", "alpha": "10.77.0.2", "beta": "10.77.0.3"}
+GPUS = [f"0000:{bus}:00.0" for bus in ["17", "31", "b1", "ca"]]
 
 
 class Cluster(contextlib.ExitStack):
@@ -26,6 +27,18 @@ class Cluster(contextlib.ExitStack):
     def run(self, host, *command, **options):
         command = self.on(host, *command)
         return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+
+    def succeed(self, *command, host="head", **options):
+        result = self.run(host, *command, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def run_together(self, commands):
+        """Each is from `on`. Gives the output of all."""
+        processes = [subprocess.Popen(one, stdout=subprocess.PIPE, text=True) for one in commands]
+        text = "".join(process.communicate(timeout=180)[0] for process in processes)
+        assert [process.returncode for process in processes] == [0] * len(commands)
+        return text
 
     def shell(self, host, script):
         result = self.run(host, "sh", "-ec", script)
@@ -72,6 +85,22 @@ class Cluster(contextlib.ExitStack):
         self.shell("head", "ip address add fd77::1/64 dev eth0 nodad")
         self.shell("beta", "ip address add fd77::3/64 dev eth0 nodad")
 
+    def add_gpus(self, host):
+        """Makes up what NVIDIA's driver and the kernel show of four GPUs."""
+        dev = self.folder / f"dev-{host}"
+        script = f"""
+            mkdir {dev}; mount -t tmpfs none {dev}; cp -ax /dev/. {dev}
+            mount --bind /dev/pts {dev}/pts; mount --bind /dev/shm {dev}/shm
+            mount --move {dev} /dev
+            mount -t tmpfs none /proc/driver; mount -t tmpfs none /sys/bus/pci/devices"""
+        for minor, pci in enumerate(GPUS):
+            script += f"""
+                mkdir -p /proc/driver/nvidia/gpus/{pci} /sys/bus/pci/devices/{pci}
+                echo 'Device Minor: {minor}' >/proc/driver/nvidia/gpus/{pci}/information
+                echo 0-15 >/sys/bus/pci/devices/{pci}/local_cpulist
+                mknod /dev/nvidia{minor} c 1 3"""
+        self.shell(host, script)
+
     def start_sshd(self):
         """Gives the configuration file for ssh."""
         key = self.folder / "key"
@@ -98,9 +127,20 @@ class Cluster(contextlib.ExitStack):
             wait_until(lambda login=login: self.run("head", *login).returncode == 0)
         return client
 
-    def start_slurm(self):
-        """Gives the file for SLURM_CONF."""
+    def start_slurm(self, tracker="linuxproc", has_gpus=False):
+        """Gives the file for SLURM_CONF. With `has_gpus`, jobs get only what they ask for.
+
+        The tracker linuxproc signals every process of a step. pgid signals only its tasks, as the
+        usual cgroup does by default.
+        """
         folder = self.folder
+        node, selection = "CPUs=2", ""
+        if has_gpus:
+            node = "CPUs=24 Gres=gpu:4"
+            selection = "SelectType=select/cons_tres\nSelectTypeParameters=CR_Core\nGresTypes=gpu"
+            (folder / "gres.conf").write_text("Name=gpu File=/dev/nvidia[0-3]\n")
+            for host in ["alpha", "beta"]:
+                self.add_gpus(host)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ["key", "pid", "seed"]]
@@ -112,7 +152,8 @@ ClusterName=test
 SlurmctldHost=head({ADDRESSES["head"]})
 SlurmUser=root
 AuthInfo=socket={folder}/munge
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{tracker}
+{selection}
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
@@ -122,8 +163,8 @@ StateSaveLocation={folder}/slurm-state
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdSpoolDir={folder}/spool-%n
 SlurmdPidFile={folder}/slurmd-%n.pid
-NodeName=alpha NodeAddr={ADDRESSES["alpha"]} CPUs=2
-NodeName=beta NodeAddr={ADDRESSES["beta"]} CPUs=2
+NodeName=alpha NodeAddr={ADDRESSES["alpha"]} {node}
+NodeName=beta NodeAddr={ADDRESSES["beta"]} {node}
 PartitionName=all Nodes=ALL Default=YES
 PartitionName=gpu Nodes=ALL
 """)

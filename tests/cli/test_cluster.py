@@ -50,13 +50,7 @@ def launch(request, cluster, own_meshes):
     request.getfixturevalue("slurm")
     yield command
     # Before `own_meshes` kills srun, which would then keep its nodes from every later test.
-    wait_until(lambda: not succeed(cluster, "squeue", "-h"))
-
-
-def succeed(cluster, *command, host="head", **options):
-    result = cluster.run(host, *command, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    wait_until(lambda: not cluster.succeed("squeue", "-h"))
 
 
 def assert_reported(text, mesh):
@@ -69,12 +63,12 @@ def has_keepers(cluster):
 
 
 def test_ranks_call_and_transfer_across_hosts(cluster, launch):
-    assert_reported(succeed(cluster, *launch, "--", RANK, "report"), "hosts=2,gpus=2")
+    assert_reported(cluster.succeed(*launch, "--", RANK, "report"), "hosts=2,gpus=2")
 
 
 def test_arguments_reach_remote_ranks_unchanged(cluster, launch):
     program = [sys.executable, "-c", SHOW_WORDS, *AWKWARD_WORDS]
-    lines = succeed(cluster, *launch, "--no-fold", "--", *program).splitlines()
+    lines = cluster.succeed(*launch, "--no-fold", "--", *program).splitlines()
     assert [json.loads(line[4:]) for line in lines] == [AWKWARD_WORDS] * 4
 
 
@@ -89,17 +83,17 @@ def test_the_manuals_three_ways_to_launch(cluster, ssh_config, slurm):
         Path(name).write_text(f"#!/bin/sh\n{script}\n")
         Path(name).chmod(0o755)
     env = os.environ | {"PATH": f"{Path.cwd()}:{BIN}:{os.environ['PATH']}"}
-    succeed(cluster, "sh", "-ec", block("docs/launching.md", "--on ssh"), env=env)
+    cluster.succeed("sh", "-ec", block("docs/launching.md", "--on ssh"), env=env)
     places = ["head --lr 0.1", "alpha", "beta", "alpha gpu", "beta gpu"]
     ran = Path("ranks").read_text().splitlines()
     assert sorted(ran) == sorted(f"ran on {place}" for place in places * 8)
-    wait_until(lambda: not succeed(cluster, "squeue", "-h"))
+    wait_until(lambda: not cluster.succeed("squeue", "-h"))
 
 
 def test_a_detached_mesh(cluster, launch, own_meshes):
-    succeed(cluster, *launch, "--name", "job", "--detach")
+    cluster.succeed(*launch, "--name", "job", "--detach")
     assert not with_text_in("cmdline", own_meshes)
-    listed = json.loads(succeed(cluster, PROGRAM, "ps", "job", "--json"))["ranks"]
+    listed = json.loads(cluster.succeed(PROGRAM, "ps", "job", "--json"))["ranks"]
     assert [rank["host"] for rank in listed] == ["alpha", "alpha", "beta", "beta"]
     assert not any("127." in rank["address"] for rank in listed)
     script = """
@@ -111,10 +105,10 @@ def test_a_detached_mesh(cluster, launch, own_meshes):
         call tensors.sum $w[0]
         call tensors.sum $w[2]"""
     for host in ["head", "alpha"]:
-        text = succeed(cluster, PROGRAM, "repl", "job", input=script, host=host)
+        text = cluster.succeed(PROGRAM, "repl", "job", input=script, host=host)
         assert re.findall("(.*) within direct", text) == ["wholly", "wholly", "not wholly"]
         assert text.count("0-3: 4950.0") == 2
-    succeed(cluster, PROGRAM, "stop", "job")
+    cluster.succeed(PROGRAM, "stop", "job")
     wait_until(lambda: not holders_of(own_meshes) and not has_keepers(cluster), seconds=5)
 
 
@@ -138,24 +132,24 @@ def test_a_host_that_refuses_ends_the_launch(cluster, ssh_config):
 
 
 def test_a_host_that_is_cut_off_fails_only_its_ranks(cluster, launch):
-    succeed(cluster, *launch, "--name", "job", "--detach", "--set", "frozen_after=2")
+    cluster.succeed(*launch, "--name", "job", "--detach", "--set", "frozen_after=2")
     repl = [PROGRAM, "repl", "job", "--set", "connect_timeout=2"]
-    succeed(cluster, *repl, input="new tensors tensors")
+    cluster.succeed(*repl, input="new tensors tensors")
     cluster.shell("head", "ip link set to-beta down")
     try:
         result = cluster.run("head", *repl, input='call tensors.create ["w", [1]]')
     finally:
         cluster.shell("head", "ip link set to-beta up")
     assert "0-1: <tensor w" in result.stdout and "2 of 4 ranks failed" in result.stderr
-    wait_until(lambda: "4 running" in succeed(cluster, PROGRAM, "ps"))
-    succeed(cluster, PROGRAM, "stop", "job")
+    wait_until(lambda: "4 running" in cluster.succeed(PROGRAM, "ps"))
+    cluster.succeed(PROGRAM, "stop", "job")
 
 
 def test_time_in_the_queue_is_no_timeout(cluster, slurm):
     def states():
-        return succeed(cluster, "squeue", "-h", "-o", "%t").split()
+        return cluster.succeed("squeue", "-h", "-o", "%t").split()
 
-    blocker = succeed(cluster, "sbatch", "--parsable", "-N2", "--wrap", "sleep 600").strip()
+    blocker = cluster.succeed("sbatch", "--parsable", "-N2", "--wrap", "sleep 600").strip()
     wait_until(lambda: states() == ["R"])
     flags = ["--mesh", "hosts=2", "--on", "slurm", "--start-timeout", 3]
     command = cluster.on("head", PROGRAM, "launch", *flags, "--", "true")
@@ -166,35 +160,46 @@ def test_time_in_the_queue_is_no_timeout(cluster, slurm):
     with subprocess.Popen(command) as patient:
         wait_until(lambda: "PD" in states())
         time.sleep(5)
-        succeed(cluster, "scancel", blocker)
+        cluster.succeed("scancel", blocker)
         assert patient.wait(120) == 0
 
 
-def test_the_slurm_script(cluster, slurm, monkeypatch):
+def test_the_slurm_script_on_nodes_with_no_gpus(cluster, slurm, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
-    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
     script = ROOT / "config/jobs/slurm.sbatch"
-    succeed(cluster, "sbatch", "--wait", "--nodes=2", "--output=out", script, RANK, "report")
-    assert_reported(Path("out").read_text(), "hosts=2,gpus=2")
+    cluster.succeed("sbatch", "--wait", "--nodes=2", "--output=out", script, "echo", "ran")
+    assert re.search(r"^\[0-1\] ran$|\[[01]\] ran\n\[[01]\] ran", Path("out").read_text(), re.M)
+
+
+def test_logs_come_from_hosts_that_share_no_files(cluster, ssh_config, tmp_path):
+    """On beta, and only there, another folder hides the one for logs."""
+    Path("logs").mkdir()
+    cluster.shell("beta", f"mount -t tmpfs none {tmp_path}/logs")
+    flags = ["--on", "ssh", "--hosts", "alpha,beta", f"--launcher-arg=-F{ssh_config}"]
+    flags += ["--mesh", "n=2", "--name", "job", "--detach", "--log-dir", "logs"]
+    script = "trap 'echo last words; exit' TERM; hostname; sleep 600 & wait"
+    cluster.succeed(PROGRAM, "launch", *flags, "--", "sh", "-c", script)
+    wait_until(lambda: cluster.succeed(PROGRAM, "logs", "job") == "[0] alpha\n[1] beta\n")
+    command = cluster.on("head", PROGRAM, "logs", "job", "--rank", 1, "--follow")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
+        assert follower.stdout.readline() == "[1] beta\n"
+        cluster.succeed(PROGRAM, "stop", "job")
+        assert (follower.stdout.read(), follower.wait()) == ("[1] last words\n", 0)
+    result = cluster.run("head", PROGRAM, "logs", "job")
+    assert (result.returncode, result.stdout) == (1, "[0] alpha\n[0] last words\n")
+    assert "rank 1" in result.stderr and f"{tmp_path}/logs on beta" in result.stderr
 
 
 def test_joining_under_srun(cluster, slurm):
-    assert_reported(succeed(cluster, "srun", "-N2", "-n4", RANK, "report"), "ranks=4")
+    assert_reported(cluster.succeed("srun", "-N2", "-n4", RANK, "report"), "ranks=4")
 
 
 def test_joining_under_mpirun(cluster, ssh_config):
     flags = ["--allow-run-as-root", "--host", "alpha:2,beta:2", "--bind-to", "none"]
     flags += ["--mca", "plm_rsh_args", f"-F{ssh_config}", "-x", "SHARDWIRE_TOKEN"]
     flags += ["-x", "SHARDWIRE_MESH=dp=2,tp=2"]
-    text = succeed(cluster, "mpirun", *flags, RANK, "report", host="alpha")
+    text = cluster.succeed("mpirun", *flags, RANK, "report", host="alpha")
     assert_reported(text, "dp=2,tp=2")
-
-
-def run_together(commands):
-    processes = [subprocess.Popen(one, stdout=subprocess.PIPE, text=True) for one in commands]
-    text = "".join(process.communicate(timeout=180)[0] for process in processes)
-    assert [process.returncode for process in processes] == [0] * len(commands)
-    return text
 
 
 def test_joining_under_torchrun(cluster):
@@ -206,7 +211,7 @@ def test_joining_under_torchrun(cluster):
         cluster.on(host, *torchrun(node), RANK, "report")
         for node, host in enumerate(["beta", "alpha"])
     ]
-    assert_reported(run_together(commands), "ranks=4")
+    assert_reported(cluster.run_together(commands), "ranks=4")
 
 
 def test_a_mesh_with_no_keepers_heals_after_a_cut(cluster):
@@ -215,7 +220,7 @@ def test_a_mesh_with_no_keepers_heals_after_a_cut(cluster):
         subprocess.Popen(cluster.on(host, "env", *job, f"JOB_COMPLETION_INDEX={index}", RANK))
         for index, host in enumerate(["alpha", "beta"])
     ]
-    wait_until(lambda: "2 running" in succeed(cluster, PROGRAM, "ps"))
+    wait_until(lambda: "2 running" in cluster.succeed(PROGRAM, "ps"))
     flags = ["--set", "frozen_after=1", "--set", "connect_timeout=1", "--interval", 0.2]
     terminal = Terminal(*cluster.on("head", PROGRAM, "top", "job", *flags))
     terminal.expect("2 of 2 ranks answer")
@@ -226,7 +231,7 @@ def test_a_mesh_with_no_keepers_heals_after_a_cut(cluster):
     finally:
         cluster.shell("head", "ip link set to-beta up")
     terminal.expect("2 of 2 ranks answer")
-    succeed(cluster, PROGRAM, "stop", "job")
+    cluster.succeed(PROGRAM, "stop", "job")
     assert [rank.wait(20) for rank in ranks] == [0, 0]
 
 
@@ -240,4 +245,4 @@ def test_joining_with_the_variables_of_the_kubernetes_manifest(cluster):
         cluster.on(host, "env", *variables, f"JOB_COMPLETION_INDEX={index}", RANK, "report")
         for index, host in enumerate(["alpha", "beta", "head", "beta"])
     ]
-    assert_reported(run_together(commands[::-1]), "pods=4")
+    assert_reported(cluster.run_together(commands[::-1]), "pods=4")

@@ -90,6 +90,9 @@ def test_restarts_and_json():
         (["launch", "--mesh", "n=2", "--start-timeout", "nan"], "not a number"),
         (["top", "nobody", "--interval", "nan"], "not a number"),
         (["top", "nobody"], "no mesh is named"),
+        (["logs", "nobody"], "no mesh is named"),
+        (["logs", "../meshes"], "cannot name"),
+        (["launch", "--mesh", "n=1", "--grace", "1e6"], "out of range"),
         (["stop", "nobody"], "no mesh is named"),
         (["repl", "nobody"], "no mesh is named"),
     ],
@@ -125,6 +128,59 @@ def test_stop_lets_a_rank_save_its_work_unless_it_is_forced(own_meshes, flags, s
     assert run("stop", "job", *flags).returncode == 0
     assert Path("saved").exists() == saves
     wait_until(lambda: not holders_of(own_meshes))
+
+
+# It notes each signal, and at SIGTERM takes longer to save its work than a hurried end allows.
+SAVER = """
+for name in USR1 USR2; do trap "echo $name >>signals-$RANK" $name; done
+trap 'echo TERM >>signals-$RANK; sleep 5; echo saved >>signals-$RANK; exit' TERM
+touch signals-$RANK; while :; do sleep 600 & wait $!; done"""
+
+
+@pytest.mark.parametrize(
+    "flags, variables, last",
+    [
+        (["--grace", "600"], {}, ["saved"]),
+        ([], {"KUBERNETES_SERVICE_HOST": "here"}, ["saved"]),
+        ([], {}, []),
+    ],
+)
+def test_the_launchers_signals_reach_each_rank_once(flags, variables, last):
+    files = [Path("signals-0"), Path("signals-1")]
+    command = [PROGRAM, "launch", "--mesh", "n=2", *flags, "--", "sh", "-c", SAVER]
+    sent = []
+    with subprocess.Popen(command, env=os.environ | variables) as launcher:
+        wait_until(lambda: all(file.exists() for file in files))
+        time.sleep(1)  # For the launcher to hear that they run.
+        for name in ["USR1", "USR1", "USR2", "TERM"]:
+            launcher.send_signal(signal.Signals[f"SIG{name}"])
+            sent.append(name)
+            wait_until(lambda: all(file.read_text().split() == sent for file in files))
+    assert launcher.returncode == -signal.SIGTERM
+    assert [file.read_text().split() for file in files] == [sent + last] * 2
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_further_signal_cuts_the_launchers_grace_short(own_meshes, ending):
+    script = "trap 'touch asked' TERM; touch ready; while :; do sleep 1; done"
+    command = [PROGRAM, "launch", "--mesh", "n=1", "--grace", "3600", "--", "sh", "-c", script]
+    with subprocess.Popen(command) as launcher:
+        wait_until(Path("ready").exists)
+        launcher.terminate()
+        wait_until(Path("asked").exists)
+        launcher.send_signal(ending)
+        wait_until(lambda: not holders_of(own_meshes))
+
+
+def test_a_record_with_no_host_names_still_opens(own_meshes):
+    assert launch("n=1", "--name", "job", "--detach").returncode == 0
+    file = Path("state/shardwire/meshes/job.json")
+    record = json.loads(file.read_text())
+    first_keys = ["version", "id", "name", "mesh", "keepers", "processes"]
+    file.write_text(json.dumps({key: record[key] for key in first_keys}))
+    assert run_json("ps", "job")["state"] == "1 running"
+    subprocess.run(["kill", "-KILL", *map(str, holders_of(own_meshes))])
+    wait_until(lambda: run_json("ps")["meshes"][0]["state"] == "ended")
 
 
 def test_force_cuts_a_grace_short(own_meshes):
@@ -178,21 +234,12 @@ def test_the_token_stays_out_of_sight(own_meshes):
     wait_until(lambda: "SHARDWIRE_TOKEN=[token]" in Path("logs/rank-1.log").read_text())
     assert not with_text_in("cmdline", own_meshes)
     texts = [file.read_text() for file in Path().rglob("*") if file.is_file()]
-    assert len(texts) == 3
+    assert len(texts) == 4, "two logs, their index and the name"
     texts += [result.stdout, result.stderr, run("ps", "--json").stdout]
     assert not any(own_meshes in text for text in texts)
     stranger = run("stop", "job", env=os.environ | {"SHARDWIRE_TOKEN": "another"})
     assert stranger.returncode == 1 and "token" in stranger.stderr
     assert run_json("ps", "job")["state"] == "2 running"
-
-
-def test_a_detached_mesh_logs_by_default(own_meshes):
-    assert launch("n=1", "--name", "attached", "--", "echo", "seen").returncode == 0
-    assert launch("n=2", "--name", "job", "--detach", "--", "seq", "300000").returncode == 0
-    logs = Path("state/shardwire/logs")
-    everything = "".join(f"{number}\n" for number in range(1, 300001))
-    wait_until(lambda: (logs / "job/rank-1.log").read_text() == everything)
-    assert list(logs.iterdir()) == [logs / "job"] and (logs / "job").stat().st_mode & 0o077 == 0
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import shardwire as sw
 
 HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+SHARED_TOKEN = "SHARDWIRE_TOKEN=one token that is long enough for both hosts"
 
 CELLS = [
     "import shardwire as sw, time",
@@ -118,9 +119,10 @@ def across_hosts(cluster, folder, settings):
 @pytest.mark.parametrize(
     "settings, words",
     [
-        (lambda address: [f"SHARDWIRE_LISTEN={address}", "SHARDWIRE_TOKEN=one for both"], None),
+        (lambda address: [f"SHARDWIRE_LISTEN={address}", SHARED_TOKEN], None),
         (lambda address: [f"SHARDWIRE_LISTEN={address}"], "SHARDWIRE_TOKEN"),
-        (lambda _: ["SHARDWIRE_TOKEN=one for both"], "SHARDWIRE_LISTEN"),
+        (lambda _: [SHARED_TOKEN], None),
+        (lambda _: [SHARED_TOKEN, "SHARDWIRE_LISTEN=127.0.0.1"], "SHARDWIRE_LISTEN"),
     ],
 )
 def test_torchrun_across_hosts_with_separate_homes(cluster, tmp_path, settings, words):

@@ -203,7 +203,7 @@ TEST(Placement, ReadsEachLaunchersVariables) {
   std::map<std::string, std::string> step{{"SLURM_STEP_NUM_TASKS", "4"},
                                           {"SLURM_PROCID", "3"},
                                           {"SLURM_STEP_NODELIST", "gpu[07-08],cpu1"}};
-  EXPECT_EQ(must(placed(step)).rendezvous.host, "gpu07");
+  EXPECT_EQ(must(placed(step)).rendezvous.front().host, "gpu07");
   EXPECT_EQ(must(placed(step)).rank, 3);
   step.insert({{"RANK", "9"}, {"WORLD_SIZE", "32"}, {"MASTER_ADDR", "head"}});
   EXPECT_EQ(must(placed(step)).rank, 9) << "torchrun under srun";
@@ -215,7 +215,39 @@ TEST(Placement, ReadsEachLaunchersVariables) {
   auto pod = must(placed({{"JOB_COMPLETION_INDEX", "1"},
                           {"SHARDWIRE_MESH", "pods=3"},
                           {"SHARDWIRE_RENDEZVOUS", "job-0.job:7000"}}));
-  EXPECT_EQ(std::tuple(pod.rank, pod.size, pod.rendezvous.port), std::tuple(1, 3, 7000));
+  EXPECT_EQ(std::tuple(pod.rank, pod.size, pod.rendezvous.front().port), std::tuple(1, 3, 7000));
+}
+
+TEST(Placement, TriesEveryAddressOfMpirun) {
+  auto found = must(placed({{"OMPI_COMM_WORLD_RANK", "1"},
+                            {"OMPI_COMM_WORLD_SIZE", "2"},
+                            {"OMPI_MCA_orte_hnp_uri", "12.0;tcp://172.17.0.1,10.1.0.1:4242"}}));
+  auto port = found.rendezvous.front().port;
+  EXPECT_EQ(found.rendezvous, (std::vector<endpoint>{{"172.17.0.1", port}, {"10.1.0.1", port}}));
+}
+
+TEST(Placement, TellsAProcessThatJoinsNoMeshItsPlace) {
+  std::map<std::string, std::string> environment;
+  variable_reader read = [&](const std::string& name) { return environment[name]; };
+  auto place = [&] {
+    auto found = find_local_place(read).value_or(local_place{-1});
+    return std::tuple{found.rank, found.shares_host, has_several_hosts(read)};
+  };
+  EXPECT_EQ(place(), std::tuple(-1, false, false));
+  environment = {
+      {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"LOCAL_RANK", "1"}, {"LOCAL_WORLD_SIZE", "2"}};
+  EXPECT_EQ(place(), std::tuple(1, true, false));
+  std::map<std::string, std::string> step{{"SLURM_STEP_NUM_TASKS", "2"},
+                                          {"SLURM_STEP_NUM_NODES", "2"},
+                                          {"SLURM_JOB_NUM_NODES", "2"},
+                                          {"SLURM_LOCALID", "0"}};
+  for (const auto& [name, value] : step)
+    environment[name] = value;
+  EXPECT_EQ(place(), std::tuple(1, true, true)) << "torchrun on each node of a Slurm job";
+  environment = step;
+  EXPECT_EQ(place(), std::tuple(0, false, true));
+  environment = {{"RANK", "x"}, {"WORLD_SIZE", "y"}, {"LOCAL_WORLD_SIZE", "z"}};
+  EXPECT_EQ(place(), std::tuple(0, false, false)) << "only joining fails for these";
 }
 
 TEST(Placement, NamesWhatIsMissing) {

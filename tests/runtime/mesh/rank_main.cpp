@@ -1,5 +1,6 @@
 // The program that the mesh tests launch. With the argument "report", rank 0 moves a tensor between
-// the first and last ranks, prints what it found, and ends the mesh.
+// the first and last ranks, prints what it found, and ends the mesh. With "settings", it joins
+// no mesh, and prints its GPU and its address.
 
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
 #include "shardwire/runtime/keeper/binding.hpp"
+#include "shardwire/runtime/mesh/mesh_host.hpp"
 
 namespace shardwire {
 namespace {
@@ -199,13 +201,25 @@ expected<void> join_and_report() {
              : joined.ended.get();
 }
 
+expected<void> report_settings() {
+  hosted_runtime::quiet_config config;
+  caf::actor_system system{config};
+  runtime wire{system};
+  SHARDWIRE_TRY(host, wire.meshes());
+  json found{{"nics_near", host->options.nics_near}, {"address", wire.address()}};
+  std::cout << "settings " + dump(found) + '\n' << std::flush;
+  return {};
+}
+
 } // namespace
 } // namespace shardwire
 
 // NOLINTNEXTLINE(bugprone-exception-escape): tests read what an uncaught one leaves behind.
-int main(int argc, char**) {
+int main(int argc, char** argv) {
   using namespace shardwire;
-  auto outcome = argc > 1 ? join_and_report() : serve_mesh(all_types());
+  auto outcome = argc == 1                                 ? serve_mesh(all_types())
+                 : argv[1] == std::string_view{"settings"} ? report_settings()
+                                                           : join_and_report();
   if (!outcome)
     std::cerr << to_string(outcome.error()) << '\n';
   return outcome ? 0 : 1;
