@@ -1,6 +1,8 @@
-# Four pods that join one mesh. This manifest has not run on a cluster.
+# Four pods that join one mesh, with one rank in each. Pods never share memory, even on one node, so
+# for several ranks on a node see kubernetes-weight-sync.yaml, which also asks for GPUs and RDMA.
 #
-#   kubectl create secret generic shardwire --from-file=token=$HOME/.config/shardwire/token
+#   python make_image.py image.tar --tag REGISTRY/shardwire:1   # push it, and name it below
+#   openssl rand -hex 32 | kubectl create secret generic shardwire --from-file=token=/dev/stdin
 #   kubectl apply -f kubernetes.yaml
 #
 # To change the size, change completions, parallelism and SHARDWIRE_MESH together.
@@ -30,9 +32,12 @@ spec:
       restartPolicy: Never
       # Or a Service named shardwire would set variables that look like Shardwire's settings.
       enableServiceLinks: false
+      # Or the rank would be process 1, which ignores SIGTERM unless it has a handler.
+      shareProcessNamespace: true
       containers:
         - name: rank
-          image: your-image # Its program calls serve_mesh or join_mesh.
+          # Its program calls serve_mesh or join_mesh, as `python -m shardwire.rank` does.
+          image: shardwire:local
           env:
             - name: SHARDWIRE_MESH
               value: pods=4
@@ -48,6 +53,8 @@ spec:
                 secretKeyRef:
                   name: shardwire
                   key: token
-          securityContext:
-            capabilities:
-              add: [IPC_LOCK] # For verbs, which pins memory.
+          # With limits alone, the requests equal them, and the pod is the last to be evicted.
+          resources:
+            limits:
+              cpu: 2
+              memory: 4Gi
