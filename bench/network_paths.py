@@ -6,7 +6,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
-PROGRAM = Path(__file__).parents[1] / "build/bench/timed_reads"
+PROGRAM = Path(__file__).parents[1] / "build/bin/timed_reads"
 ROUNDS = 9
 
 # Each is a title, the bytes of a read, the reads in a round, and the two sides to compare.

@@ -61,7 +61,7 @@ expected<json> show_log(session& own, std::string_view rest) {
     SHARDWIRE_TRY(said, finish(mesh.calls->ask(mesh.record.keepers[mesh.record.keeper_of(rank)],
                                                keeper_service, "tail", {{"ranks", dims{rank}}})));
     for (const auto& line : said.at(0).at(1))
-      std::cout << to_string(output_line{{rank}, false, line}) << '\n';
+      print_output({{rank}, false, line});
   }
   return json{};
 }

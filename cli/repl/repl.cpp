@@ -209,7 +209,9 @@ expected<void> run_repl(const std::string& name, const settings& options, bool a
   if (::isatty(STDIN_FILENO) == 1 && ::isatty(STDOUT_FILENO) == 1) {
     editor = std::make_shared<repl::line_editor>(
         [&own](const std::string& line) { return repl::complete(own, line); });
-    own.output = [editor](const output_line& line) { editor->say(to_string(line)); };
+    own.output = [editor](const output_line& line) {
+      editor->say(text_for_stream(line, STDOUT_FILENO));
+    };
   }
   if (!name.empty())
     SHARDWIRE_CHECK(repl::execute(own, "attach " + name));

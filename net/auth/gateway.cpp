@@ -9,6 +9,7 @@
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/net/sockets/interfaces.hpp"
 
 namespace shardwire {
 namespace {
@@ -60,18 +61,23 @@ error ended() {
 
 expected<void> gateway::open(const settings& options) {
   SHARDWIRE_TRY(token, options.token.empty() ? user_token() : options.token);
-  SHARDWIRE_TRY(where, endpoint::parse(options.listen));
   allow_every_descriptor();
   auto accepted = [this](unique_fd socket) { greet(std::move(socket)); };
-  SHARDWIRE_TRY(bound, listener::on_tcp(loop_, where, accepted, options.interfaces));
-  SHARDWIRE_CHECK(check_token_for(bound->endpoints, token));
-  self_ = {random_id(), bound->endpoints, loopback_network()};
+  std::vector<std::shared_ptr<listener>> bound;
+  for (auto text : split(options.listen, ',')) {
+    SHARDWIRE_TRY(where, endpoint::parse(text));
+    SHARDWIRE_TRY(one, listener::on_tcp(loop_, where, accepted, options.interfaces));
+    listening_.insert(listening_.end(), one->endpoints.begin(), one->endpoints.end());
+    bound.push_back(one);
+  }
+  SHARDWIRE_CHECK(check_token_for(listening_, token));
+  self_ = {random_id(), listening_, loopback_network()};
   if (!options.advertise.empty()) {
     self_.endpoints.clear();
     for (auto text : split(options.advertise, ',')) {
       SHARDWIRE_TRY(advertised, endpoint::parse(text));
       if (advertised.port == 0)
-        advertised.port = bound->endpoints.front().port;
+        advertised.port = bound.front()->endpoints.front().port;
       self_.endpoints.push_back(advertised);
     }
   }
@@ -92,7 +98,7 @@ expected<void> gateway::open_unix() {
 }
 
 void gateway::close() {
-  tcp_.reset();
+  tcp_.clear();
   unix_.reset();
   services_.clear();
   for (auto* attempts : {&incoming_, &outgoing_})
@@ -157,7 +163,7 @@ void gateway::dial(const peer_id& peer, const std::string& purpose, callback<con
 
 void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback<connection> done,
                        int tries) {
-  if (!tcp_)
+  if (tcp_.empty())
     return done(unexpected{ended()});
   if (auto safe = check_token_for(peer.endpoints, own_.token); !safe)
     return done(unexpected{safe.error()});
@@ -198,7 +204,8 @@ void gateway::dial_unix(const peer_id& peer, const std::string& purpose,
 
 void gateway::dial_locally(const peer_id& peer, const std::string& purpose,
                            const callback<connection>& done, int tries) {
-  auto socket = tcp_ ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
+  auto socket =
+      !tcp_.empty() ? shardwire::dial_unix(unix_name(peer.incarnation)) : unexpected{ended()};
   if (socket)
     prove(std::move(*socket), peer.incarnation, purpose, done, tries,
           [=, this] { dial_locally(peer, purpose, done, tries + 1); });
@@ -208,13 +215,20 @@ void gateway::dial_locally(const peer_id& peer, const std::string& purpose,
 
 error gateway::explain(error failure, const peer_id& peer) const {
   failure.peer = to_string(peer);
-  bool only_loopback = std::all_of(peer.endpoints.begin(), peer.endpoints.end(),
-                                   [](const endpoint& where) { return where.is_loopback(); });
-  if (only_loopback && peer.network != 0 && peer.network != self_.network &&
-      failure.code != errc::cancelled && failure.code != errc::unavailable) {
+  if (peer.network == 0 || peer.network == self_.network || failure.code == errc::cancelled ||
+      failure.code == errc::unavailable)
+    return failure;
+  // What this host says at an address of its own is no news of a peer on another.
+  auto leads_here = [own = own_addresses()](const endpoint& where) {
+    return where.is_loopback() || std::ranges::count(own, where.host, &interface_address::host) > 0;
+  };
+  if (std::ranges::all_of(peer.endpoints, leads_here)) {
     failure.code = errc::peer_lost;
     failure.is_peer_gone = false;
-    failure.cause = "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there";
+    failure.cause = std::ranges::all_of(peer.endpoints, &endpoint::is_loopback)
+                        ? "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there"
+                        : "it is on another host, and its only address is also one of this host's, as "
+                          "a container bridge's is; set SHARDWIRE_LISTEN there";
   }
   return failure;
 }

@@ -28,8 +28,8 @@ public:
 
   const peer_id& self() const { return self_; }
 
-  /// Where it listens, which the setting `advertise` does not change. It must be open.
-  const std::vector<endpoint>& listening() const { return tcp_->endpoints; }
+  /// Where it listens, which the setting `advertise` does not change.
+  const std::vector<endpoint>& listening() const { return listening_; }
 
   /// An empty handler ends the service, which tells later diallers that this runtime has ended.
   void serve(const std::string& purpose, handler accepted);
@@ -53,9 +53,10 @@ private:
 
   event_loop& loop_;
   peer_id self_;
+  std::vector<endpoint> listening_;
   credentials own_;
   duration timeout_{};
-  std::shared_ptr<listener> tcp_;
+  std::vector<std::shared_ptr<listener>> tcp_;
   std::shared_ptr<listener> unix_;
   std::map<std::string, std::pair<handler, traffic>> services_;
   /// Ways to abandon what is under way, oldest first.

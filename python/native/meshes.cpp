@@ -1,10 +1,13 @@
 // A caller's side of meshes.
 
+#include <unistd.h>
+
 #include <set>
 
 #include "objects.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
+#include "shardwire/runtime/launch/terminal_text.hpp"
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 
@@ -192,7 +195,8 @@ void bind_proc_mesh(nb::module_& core) {
 /// It waits for each line to be shown, as one that prints by itself would.
 output_handler showing_through(const mailbox_object& box) {
   return [box = closing_with_last_copy(*box)](const output_line& line) {
-    static_cast<void>(box->ask_and_wait(json::array({to_string(line), line.is_error})));
+    auto text = text_for_stream(line, line.is_error ? STDERR_FILENO : STDOUT_FILENO);
+    static_cast<void>(box->ask_and_wait(json::array({text, line.is_error})));
   };
 }
 
@@ -216,6 +220,8 @@ expected<launch_options> launch_options_of(const json& given) try {
   given.at("torch_env").get_to(options.torch_env);
   given.at("bind").get_to(options.bind);
   given.at("keeper").get_to(options.keeper_program);
+  if (!given.at("grace").is_null())
+    options.grace = to_duration(given["grace"].get<double>());
   options.start_timeout = to_duration(given.at("timeout").get<double>());
   return options;
 } catch (const json::exception& problem) {

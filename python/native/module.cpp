@@ -4,26 +4,18 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/sockets/sockets.hpp"
 #include "shardwire/runtime/hosted_runtime.hpp"
-#include "shardwire/runtime/member/placement.hpp"
+#include "shardwire/runtime/member/job_settings.hpp"
 
 namespace shardwire::python {
 namespace {
 
-/// Whether the user said where to listen, which holds even if that is the default.
-bool has_chosen_address(const std::map<std::string, std::string>& changes) {
-  auto file = read_variable("SHARDWIRE_CONFIG");
-  return changes.contains("listen") || !read_variable("SHARDWIRE_LISTEN").empty() ||
-         (!file.empty() &&
-          read_json_file(file, "settings file").value_or(json{}).contains("listen"));
-}
-
 expected<running> start(const std::map<std::string, std::string>& changes, bool is_rank,
                         bool is_for_other_hosts) {
-  SHARDWIRE_TRY(options, is_rank ? mesh_settings() : settings::from_environment());
+  SHARDWIRE_TRY(options, is_rank ? mesh_settings() : job_settings());
   for (const auto& [key, value] : changes)
     SHARDWIRE_CHECK(options.set(key, value));
   bool may_listen_widely = options.listen == settings{}.listen && options.advertise.empty() &&
-                           !has_chosen_address(changes);
+                           !changes.contains("listen") && !is_listen_chosen();
   if (is_for_other_hosts && may_listen_widely)
     options.listen = any_address();
   SHARDWIRE_TRY(hosted, hosted_runtime::start(options));

@@ -48,6 +48,7 @@ def spawn_procs(
     bind: Literal["auto", "cores", "none"] = "auto",
     program: Sequence[str | os.PathLike[str]] | None = None,
     timeout: float = 120,
+    grace: float | None = None,
 ) -> ProcMesh:
     """Starts one process for each rank of `shape`, such as `{"dp": 2, "tp": 4}`.
 
@@ -70,6 +71,7 @@ def spawn_procs(
         "bind": bind,
         "keeper": os.environ.get("SHARDWIRE_PROGRAM") or COMMAND,
         "timeout": timeout,
+        "grace": grace,
     }
     text = shape_text(shape)
     runtime = _runtime.current(is_for_other_hosts=on in ("ssh", "slurm"))

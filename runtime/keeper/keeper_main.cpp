@@ -32,8 +32,8 @@ expected<keeper_orders> read_orders() {
 }
 
 /// A keeper carries no bulk data, so it needs only the way to its launcher and to the other hosts.
-std::string keeper_listen(const keeper_orders& orders) {
-  if (orders.settings.contains("advertise") && !orders.settings.at("advertise").empty())
+std::string keeper_listen(const keeper_orders& orders, const settings& options) {
+  if (!options.advertise.empty() || !options.interfaces.empty())
     return any_address();
   if (orders.index < 0)
     return listen_toward({read_variable("SLURM_LAUNCH_NODE_IPADDR"),
@@ -166,7 +166,7 @@ expected<void> run_keeper() {
   for (const auto& [key, value] : orders.settings)
     SHARDWIRE_CHECK(options.set(key, value));
   if (orders.settings["listen"].empty()) {
-    options.listen = keeper_listen(orders);
+    options.listen = keeper_listen(orders, options);
     orders.settings["listen"] = with_fastest_interface(options.listen);
   }
   if (orders.index < 0)

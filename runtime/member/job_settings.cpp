@@ -12,8 +12,8 @@ namespace {
 expected<settings> settings_for(bool has_other_hosts) {
   SHARDWIRE_TRY(options, settings::from_environment());
   if (has_other_hosts && options.listen == settings{}.listen && !is_listen_chosen())
-    // An address to advertise may be that of any interface.
-    options.listen = options.advertise.empty()
+    // Either setting may name the address of any interface.
+    options.listen = options.advertise.empty() && options.interfaces.empty()
                          ? with_fastest_interface(listen_toward(known_job_hosts()))
                          : any_address();
   return options;

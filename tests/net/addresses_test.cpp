@@ -19,6 +19,20 @@ TEST(subnet, holds_the_addresses_that_share_its_prefix) {
     EXPECT_FALSE(subnet::parse(bad)) << bad;
 }
 
+TEST(gateway, a_refusal_at_an_address_of_this_host_proves_nothing_of_a_peer_on_another) {
+  auto all = own_addresses();
+  auto shared = std::ranges::find_if(all, [](auto& one) { return one.reaches_others && !one.is_ipv6; });
+  if (shared == all.end())
+    GTEST_SKIP() << "this host has only loopback";
+  settings options{.listen = shared->host, .token = "long enough for two hosts"};
+  auto ended = must(engine::start(options))->self();
+  options.listen = settings{}.listen;
+  auto own = must(engine::start(options));
+  EXPECT_TRUE(fails_with(own->locate(ended).get(), errc::peer_lost, "refused"));
+  ++ended.network;
+  EXPECT_TRUE(fails_with(own->locate(ended).get(), errc::peer_lost, "container bridge"));
+}
+
 TEST(token, a_short_one_is_refused_before_it_leaves_loopback) {
   auto own = must(engine::start({.token = "short"}));
   // An address for documentation, to which nothing is sent since the refusal comes first.
