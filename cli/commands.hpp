@@ -27,6 +27,10 @@ expected<void> run_reshard(const reshard_arguments& arguments, const settings& o
 expected<void> run_plan(const plan_arguments& arguments, const settings& options, bool as_json);
 expected<void> run_doctor(const settings& options, bool as_json);
 
+/// Waits for `doctor --peer` on other hosts, until it is interrupted.
+expected<void> run_doctor_server(settings options);
+expected<void> run_doctor_on_peer(const std::string& address, settings options, bool as_json);
+
 /// Such as "shm", or "tcp+verbs".
 std::string path_taken(const transfer_report& moved);
 

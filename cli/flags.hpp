@@ -57,7 +57,7 @@ inline void finish_command(CLI::App& command, action& chosen,
                            std::function<expected<void>(const settings&, bool as_json)> run) {
   auto flags = std::make_shared<common_flags>();
   command.add_option("--transport", flags->transport,
-                     "auto, shm, verbs or tcp; `plan` takes auto for verbs");
+                     "auto, shm, verbs, libfabric or tcp; `plan` takes auto for verbs");
   command.add_option("--config", flags->config, "A JSON file of settings")
       ->type_name("FILE")
       ->check(not_empty);

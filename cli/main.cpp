@@ -9,6 +9,21 @@
 namespace shardwire {
 namespace {
 
+void add_doctor(CLI::App& app, action& chosen) {
+  auto& command = *app.add_subcommand("doctor", "Say what works here, and what to change");
+  auto* peer =
+      command.add_option("--peer", "Test each step of the path to a runtime on another host")
+          ->type_name("HOST:PORT");
+  auto* serve = command.add_flag("--serve")
+                    ->description("Be that runtime, so that --peer can measure rates too")
+                    ->excludes(peer);
+  finish_command(command, chosen, [peer, serve](const settings& options, bool as_json) {
+    return *serve  ? run_doctor_server(options)
+           : *peer ? run_doctor_on_peer(peer->as<std::string>(), options, as_json)
+                   : run_doctor(options, as_json);
+  });
+}
+
 void add_plan(CLI::App& app, action& chosen) {
   auto arguments = std::make_shared<plan_arguments>();
   auto& command = *app.add_subcommand("plan", "Show what a reshard would move, from headers alone");
@@ -62,8 +77,7 @@ expected<void> run(std::vector<std::string> words) {
   add_plan(app, chosen);
   add_mesh_commands(app, chosen, words);
   app.add_subcommand("bench", "Measure Shardwire beside its peers"); // Only for the help.
-  finish_command(*app.add_subcommand("doctor", "Say what works here, and what to change"), chosen,
-                 run_doctor);
+  add_doctor(app, chosen);
   return parse_and_run(app, std::move(words), chosen);
 }
 

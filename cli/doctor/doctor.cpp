@@ -14,6 +14,7 @@
 #include "shardwire/cli/doctor/doctor_gpus.hpp"
 #include "shardwire/net/auth/token.hpp"
 #include "shardwire/transport/engine/engine.hpp"
+#include "shardwire/transport/rdma/devices.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 #include "shardwire/transport/verbs/rail_choice.hpp"
 
@@ -23,6 +24,7 @@ namespace {
 settings for_trials(settings options) {
   options.listen = settings{}.listen;
   options.advertise.clear();
+  options.interfaces.clear();
   options.token = make_token();
   options.log_level = "off";
   return options;
@@ -45,7 +47,9 @@ expected<void> try_transfer(settings options, const std::string& transport) {
 
 json describe_backends(const settings& options) {
   auto list = json::array();
-  for (const char* name : {"shm", "verbs", "tcp"}) {
+  for (const std::string name : {"shm", "libfabric", "verbs", "tcp"}) {
+    if (name == libfabric_name && options.transport != name && !has_libfabric_only_device())
+      continue;
     auto tried = try_transfer(options, name);
     // The part after the last semicolon is advice for those who forced this back end.
     auto reason = tried ? "a test transfer succeeded" : tried.error().cause;
@@ -54,6 +58,19 @@ json describe_backends(const settings& options) {
     list.push_back({{"name", name}, {"available", tried.has_value()}, {"reason", reason}});
   }
   return list;
+}
+
+/// Empty unless this host has an RDMA device on which no test transfer has succeeded.
+std::string why_no_rdma(const json& backends) {
+  std::string causes;
+  for (const auto& one : backends)
+    if (is_rdma(one.value("name", ""))) {
+      if (one["available"] == true)
+        return {};
+      causes += fmt::format("{}{}: {}", causes.empty() ? "" : "; ", one.value("name", ""),
+                            one.value("reason", ""));
+    }
+  return has_rdma_device() ? causes : "";
 }
 
 json describe_nic(const rail& port, bool chosen) {
@@ -141,10 +158,17 @@ std::vector<std::string> advise(const json& report, const settings& options) {
       advice.push_back(
           fmt::format("The transport is set to {}, which does not work here. Set it to auto.",
                       options.transport));
-  if (report["nics"].empty())
+  if (auto cause = report.value("tcp_fallback_cause", ""); !cause.empty())
+    advice.push_back(
+        fmt::format("This host has an RDMA device that cannot be used, so other hosts will be "
+                    "reached over TCP, "
+                    "which is much slower. The cause: {}.",
+                    cause));
+  if (!has_rdma_device())
     advice.emplace_back(
         "Other hosts will be reached over TCP. For RDMA, this host needs an InfiniBand or RoCE "
-        "NIC, its driver, and the packages libibverbs1 and ibverbs-providers.");
+        "NIC, its driver, and the packages libibverbs1 and ibverbs-providers; or AWS EFA or "
+        "Slingshot, and libfabric.");
   else if (const auto& locked = limits["locked_memory_bytes"]; !locked.is_null())
     advice.push_back(
         fmt::format("Only {} can be registered for RDMA, and the rest will move over TCP. Use "
@@ -180,7 +204,7 @@ std::vector<std::string> advise(const json& report, const settings& options) {
 void print_report(const json& report, const settings& options) {
   std::cout << "Back ends\n";
   for (const auto& one : report["backends"])
-    std::cout << fmt::format("  {:<6} {:<12} {}\n", one.value("name", ""),
+    std::cout << fmt::format("  {:<9} {:<12} {}\n", one.value("name", ""),
                              one["available"] == true ? "works" : "unavailable",
                              printable(one.value("reason", "")));
   std::cout << "NICs\n" << (report["nics"].empty() ? "  none\n" : "");
@@ -227,6 +251,7 @@ expected<void> run_doctor(const settings& options, bool as_json) {
               {"limits", describe_limits(options)},
               {"settings", options.describe()},
               {"ignored_variables", ignored_variables()}};
+  report["tcp_fallback_cause"] = why_no_rdma(report["backends"]);
   report["advice"] = advise(report, options);
   if (as_json)
     std::cout << dump(report) << '\n';

@@ -2,7 +2,10 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
 #include <net/if.h>
+#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <array>
@@ -13,6 +16,7 @@
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
 
@@ -91,6 +95,16 @@ std::vector<interface_address> own_addresses() {
                       mask_bits(entry->ifa_netmask, family == AF_INET6)}});
   }
   return found;
+}
+
+uint32_t megabits_of(const std::string& interface) {
+  ethtool_cmd link{.cmd = ETHTOOL_GSET};
+  ifreq request{};
+  interface.copy(request.ifr_name, IFNAMSIZ - 1);
+  request.ifr_data = reinterpret_cast<char*>(&link);
+  unique_fd socket{::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+  auto megabits = ::ioctl(socket.get(), SIOCETHTOOL, &request) == 0 ? ethtool_cmd_speed(&link) : 0;
+  return megabits == UINT32_MAX ? 0 : megabits;
 }
 
 expected<std::vector<std::string>> hosts_to_advertise(bool with_ipv6, const std::string& wanted) {

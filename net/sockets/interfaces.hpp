@@ -19,6 +19,9 @@ struct interface_address {
 /// Every IP address of this process's network namespace, in the kernel's order.
 std::vector<interface_address> own_addresses();
 
+/// The rate of an interface's link in Mbit/s, or 0 if its driver does not say.
+uint32_t megabits_of(const std::string& interface);
+
 /// Where other hosts may reach a wildcard listener, the likeliest first. It is never empty.
 ///
 /// InfiniBand interfaces come first, since they are the fastest. Bridges for containers and virtual

@@ -258,6 +258,10 @@ bool is_unix_socket(int socket) {
   return family == AF_UNIX;
 }
 
+std::string local_host_of(int socket) {
+  return end_of(socket, ::getsockname).value_or(tcp::endpoint{}).address().to_string();
+}
+
 uint64_t path_within_host(int socket, uint64_t network) {
   if (is_unix_socket(socket))
     return 0;

@@ -36,6 +36,9 @@ std::string any_address();
 
 bool is_unix_socket(int socket);
 
+/// The address of this end of a TCP connection, in numbers.
+std::string local_host_of(int socket);
+
 /// Names a TCP connection whose two ends are in one network namespace, of which `network` is the
 /// name. Both ends get the same number. It is 0 for a connection that leaves the namespace.
 uint64_t path_within_host(int socket, uint64_t network);

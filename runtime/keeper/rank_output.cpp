@@ -11,7 +11,20 @@ constexpr size_t kept_lines = 20;
 constexpr size_t kept_length = 1000;
 
 /// A shorter one would garble ordinary words, and is no secret anyway.
-constexpr size_t shortest_struck_token = 8;
+
+/// A short token is hidden only where it is a whole word, since it may be part of many others.
+void hide_token(std::string& text, const std::string& token) {
+  constexpr std::string_view mark = "[token]";
+  auto is_in_word = [&](size_t at) {
+    return token.size() < 8 && at < text.size() &&
+           std::isalnum(static_cast<unsigned char>(text[at])) != 0;
+  };
+  for (size_t at = 0; !token.empty() && (at = text.find(token, at)) != std::string::npos; ++at)
+    if (!is_in_word(at - 1) && !is_in_word(at + token.size())) {
+      text.replace(at, token.size(), mark);
+      at += mark.size() - 1;
+    }
+}
 
 } // namespace
 
@@ -69,9 +82,7 @@ void rank_output::flush_file() {
 }
 
 void rank_output::take(size_t stream, std::string text) {
-  if (token_.size() >= shortest_struck_token)
-    for (size_t at = 0; (at = text.find(token_, at)) != std::string::npos; ++at)
-      text.replace(at, token_.size(), "[token]");
+  hide_token(text, token_);
   file_.add_line(text);
   last_.push_back(text.substr(0, kept_length));
   if (last_.size() > kept_lines)

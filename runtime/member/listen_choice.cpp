@@ -1,11 +1,6 @@
 #include "shardwire/runtime/member/listen_choice.hpp"
 
-#include <arpa/inet.h>
-#include <linux/ethtool.h>
-#include <linux/sockios.h>
-#include <net/if.h>
 #include <netdb.h>
-#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <array>
@@ -46,7 +41,7 @@ std::vector<std::string> source_addresses(const std::string& host) {
 /// Those that a wildcard listener would advertise, and so none of a bridge for containers.
 std::vector<interface_address> addresses_for_peers() {
   auto all = own_addresses();
-  std::erase_if(all, [advertised = hosts_to_advertise(true)](const auto& one) {
+  std::erase_if(all, [advertised = hosts_to_advertise(true, {}).value()](const auto& one) {
     return !one.reaches_others || std::ranges::count(advertised, one.host) == 0;
   });
   return all;
@@ -59,24 +54,16 @@ bool is_infiniband(const interface_address& one) {
 /// Virtual devices claim 10 Gb/s. One that claims nothing counts the same, so that they do not win.
 std::pair<bool, uint32_t> speed_class(const interface_address& one) {
   constexpr uint32_t assumed_megabits = 10'000;
-  ethtool_cmd link{.cmd = ETHTOOL_GSET};
-  ifreq request{};
-  one.interface.copy(request.ifr_name, IFNAMSIZ - 1);
-  request.ifr_data = reinterpret_cast<char*>(&link);
-  unique_fd socket{::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
-  auto megabits = ::ioctl(socket.get(), SIOCETHTOOL, &request) == 0 ? ethtool_cmd_speed(&link) : 0;
-  return {is_infiniband(one),
-          megabits == 0 || megabits == UINT32_MAX ? assumed_megabits : megabits};
+  auto megabits = megabits_of(one.interface);
+  return {is_infiniband(one), megabits > 0 ? megabits : assumed_megabits};
 }
 
 bool is_on_private_network(const interface_address& one) {
-  if (one.is_ipv6)
-    return one.host.find(':') == 4 && (one.host.starts_with("fc") || one.host.starts_with("fd"));
-  auto address = ntohl(::inet_addr(one.host.c_str()));
-  auto is_in = [address](uint32_t first, uint32_t second, int bits) {
-    return (address ^ (first << 24 | second << 16)) >> (32 - bits) == 0;
-  };
-  return is_in(10, 0, 8) || is_in(100, 64, 10) || is_in(172, 16, 12) || is_in(192, 168, 16);
+  constexpr std::array ranges{"10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16",
+                              "fc00::/7"};
+  return std::ranges::any_of(ranges, [&](const char* range) {
+    return subnet::parse(range).value_or(subnet{}).contains(one.network.address);
+  });
 }
 
 } // namespace

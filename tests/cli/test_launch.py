@@ -228,6 +228,12 @@ def test_the_program_is_found_in_the_ranks_own_path(tmp_path):
     assert launch("n=1", "--env", f"PATH={tmp_path}", "--", "uname").stdout == "[0] mine\n"
 
 
+def test_a_short_token_is_hidden_too_but_not_inside_other_words():
+    variables = os.environ | {"SHARDWIRE_TOKEN": "ken"}
+    said = run("launch", "--mesh", "n=1", "--", "echo", "ken=ken, broken kennel", env=variables)
+    assert said.stdout == "[0] [token]=[token], broken kennel\n"
+
+
 def test_the_token_stays_out_of_sight(own_meshes):
     flags = ["--name", "job", "--detach", "--log-dir", "logs"]
     result = launch("n=2", *flags, "--", "sh", "-c", f"env; exec '{RANK}'")

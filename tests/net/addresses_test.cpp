@@ -21,7 +21,8 @@ TEST(subnet, holds_the_addresses_that_share_its_prefix) {
 
 TEST(gateway, a_refusal_at_an_address_of_this_host_proves_nothing_of_a_peer_on_another) {
   auto all = own_addresses();
-  auto shared = std::ranges::find_if(all, [](auto& one) { return one.reaches_others && !one.is_ipv6; });
+  auto shared =
+      std::ranges::find_if(all, [](auto& one) { return one.reaches_others && !one.is_ipv6; });
   if (shared == all.end())
     GTEST_SKIP() << "this host has only loopback";
   settings options{.listen = shared->host, .token = "long enough for two hosts"};

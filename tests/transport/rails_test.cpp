@@ -39,6 +39,32 @@ unique_fd reach_agent() {
   return socket;
 }
 
+/// The reader's one chosen rail gets no answer to ARP, so the kernel blocks each try to connect it.
+void read_past_a_silent_rail(agent& owner, const handle& remote, settings options) {
+  auto shell = [&](const std::string& line) {
+    return owner.call({{"do", "shell"}, {"line", line}});
+  };
+  ASSERT_EQ(shell("ip link set eth0 arp off"), 0);
+  options.rails = 1;
+  auto own = must(engine::start(options));
+  auto word = owner.expose(memory_kind::ordinary, dtype::u64, {}, 1, access_rights::read_write);
+  must(own->fetch_add(word, 0).get());
+  auto local = must(view::allocate(dtype::u8, {mebibyte}));
+  std::chrono::duration<double> longest{};
+  auto read = own->read(remote, local);
+  while (!read.done()) {
+    auto start = std::chrono::steady_clock::now();
+    must(own->fetch_add(word, 0).get());
+    longest = std::max<decltype(longest)>(longest, std::chrono::steady_clock::now() - start);
+  }
+  must(read.get());
+  std::cout << "a silent rail: the longest round trip meanwhile took " << longest.count() << " s\n";
+  EXPECT_EQ(own->statistics().bytes_by_rail["rxe1:1"], mebibyte);
+  EXPECT_TRUE(bytes_of(local) == owner.content(remote));
+  ASSERT_EQ(shell("ip link set eth0 arp on"), 0);
+  ASSERT_EQ(std::system("ip neighbour flush dev eth0"), 0);
+}
+
 TEST(rails, a_transfer_stripes_and_survives_one_cut_link_and_then_the_other) {
   const char* host = std::getenv("SHARDWIRE_VM_HOST");
   ASSERT_NE(host, nullptr) << "run this with ./dev vm-pair";
@@ -66,6 +92,8 @@ TEST(rails, a_transfer_stripes_and_survives_one_cut_link_and_then_the_other) {
     return moved;
   };
 
+  read_past_a_silent_rail(owner, owner.expose(memory_kind::ordinary, dtype::u8, {mebibyte}, 4),
+                          options);
   run("both rails", direction::read, [] {});
   EXPECT_TRUE(arrives_as(1));
   ASSERT_EQ(own->statistics().bytes_by_rail.size(), 2);

@@ -27,26 +27,40 @@ void* load_and_keep_signals(const char* name) {
   return library;
 }
 
-/// Two defaults of the provider for verbs do not suit, and only variables change them. They are
-/// left alone on hosts whose NICs have a provider of their own, where NCCL uses libfabric too.
-void configure_verbs_provider() {
+/// What the providers for TCP and verbs need to be told, which only variables can do. Nothing is
+/// changed on hosts whose NICs have a provider of their own, where NCCL uses libfabric too.
+std::map<std::string, std::string> provider_variables() {
+  if (has_libfabric_only_device())
+    return {};
+  // Each endpoint would take 70 MB of buffers for messages, of which none is ever sent. The cache
+  // would keep pages pinned after their registration has ended.
+  std::map<std::string, std::string> all{{"FI_OFI_RXM_BUFFER_SIZE", "256"},
+                                         {"FI_OFI_RXM_MSG_RX_SIZE", "32"},
+                                         {"FI_MR_CACHE_MAX_COUNT", "0"}};
+  // A completion queue is sized for that many peers, which is more than Soft-RoCE can give.
   constexpr int default_peers = 1024;
   constexpr int entries_per_peer = 256;
   auto choice = verbs_api::load().and_then([](const auto* api) { return choose_rails(*api, {}); });
-  if (!choice || has_libfabric_only_device())
-    return;
-  for (const auto& port : choice->all) {
-    // Its cache would keep pages pinned after their registration has ended.
-    ::setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);
-    // It sizes each completion queue for that many peers, and fails on a device that has no queue
-    // so large, such as Soft-RoCE.
+  for (const auto& port : choice ? choice->all : rail_list{})
     if (auto peers = port->limits.max_cqe / entries_per_peer; peers < default_peers)
-      ::setenv("FI_UNIVERSE_SIZE", std::to_string(peers).c_str(), 0);
-  }
+      all["FI_UNIVERSE_SIZE"] = std::to_string(peers);
+  return all;
+}
+
+/// libfabric reads its variables at its first call. The user's own win, and children get none.
+void start_providers(const fabric_api& api) {
+  auto added = provider_variables();
+  std::erase_if(added, [](const auto& one) { return std::getenv(one.first.c_str()) != nullptr; });
+  for (const auto& [name, value] : added)
+    ::setenv(name.c_str(), value.c_str(), 0);
+  if (fi_info* found = nullptr;
+      api.getinfo(api.version(), nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &found) == 0)
+    api.freeinfo(found);
+  for (const auto& [name, value] : added)
+    ::unsetenv(name.c_str());
 }
 
 expected<fabric_api> open_libfabric() {
-  configure_verbs_provider();
   symbol_binder bind{load_and_keep_signals("libfabric.so.1")};
   if (bind.library == nullptr)
     return fail(errc::unavailable,
@@ -61,6 +75,7 @@ expected<fabric_api> open_libfabric() {
   bind(api.strerror, "fi_strerror");
   if (bind.missing != nullptr)
     return fail(errc::unavailable, "libfabric has no {}", bind.missing);
+  start_providers(api);
   return api;
 }
 
