@@ -107,7 +107,15 @@ void grant_holder::close(const error& reason) {
     one.work->end(unexpected{reason}, next_step::retry_innocent);
 }
 
+std::string grant_holder::goodbye() {
+  return encode(static_cast<uint32_t>(control_type::released), std::string{});
+}
+
 bool grant_issuer::receive(const control_message& message) {
+  if (message.type == control_type::released && message.payload.empty()) {
+    release_all();
+    return true;
+  }
   if (uint64_t generation = 0; message.type == control_type::released)
     return decode(message.payload, generation) && held_.erase(generation) == 1;
   std::vector<grant_entry> entries;
@@ -120,6 +128,7 @@ bool grant_issuer::receive(const control_message& message) {
     entry.refusal = record ? errc{} : record.error();
     if (record)
       held_[entry.generation] = *record;
+    has_lent_gpu_memory_ |= record && (*record)->home != nullptr;
   }
   control_->send(control_type::grant_reply, encode(entries));
   return true;
@@ -128,6 +137,11 @@ bool grant_issuer::receive(const control_message& message) {
 void grant_issuer::revoke(uint64_t generation) {
   if (held_.contains(generation))
     control_->send(control_type::revoke, encode(generation));
+}
+
+bool grant_issuer::release_host_memory() {
+  std::erase_if(held_, [](const auto& entry) { return entry.second->home == nullptr; });
+  return !held_.empty();
 }
 
 void grant_issuer::keep_forever() {

@@ -30,6 +30,9 @@ public:
   /// False if the message is not one of these, or is unreadable.
   bool receive(const control_message& message);
 
+  /// The bytes of a message that gives every grant back, for the very end of the connection.
+  static std::string goodbye();
+
   /// Hears of each grant that ends. The owner is told once `receipt` is released, on any thread.
   std::function<void(uint64_t generation, const std::shared_ptr<const void>& receipt)> on_release;
 
@@ -66,6 +69,10 @@ public:
   void revoke(uint64_t generation);
   void release_all() { held_.clear(); }
 
+  /// Gives whether any is left, which is then on a GPU.
+  bool release_host_memory();
+  bool has_lent_gpu_memory() const { return has_lent_gpu_memory_; }
+
   /// For a writer that can neither be stopped nor waited for.
   void keep_forever();
 
@@ -73,6 +80,7 @@ private:
   buffer_table& buffers_;
   std::shared_ptr<control_connection> control_;
   std::unordered_map<uint64_t, std::shared_ptr<const buffer_record>> held_;
+  bool has_lent_gpu_memory_ = false;
 };
 
 } // namespace shardwire

@@ -30,6 +30,20 @@ bool is_same_user(int socket) {
   return credentials_of(socket).uid == ::geteuid();
 }
 
+pid_t pid_behind(int socket) {
+  return credentials_of(socket).pid;
+}
+
+unique_fd exit_signal_of(pid_t process) {
+  return unique_fd{static_cast<int>(::syscall(SYS_pidfd_open, process, 0))};
+}
+
+peer_process::~peer_process() {
+  // If it does not fit, the owner keeps the memory until this process ends, which is safe.
+  if (!goodbye_.empty())
+    ::send(socket_.get(), goodbye_.data(), goodbye_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
 expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {
   if (!is_same_user(socket))
     return fail(errc::unavailable, "it belongs to another user");
@@ -37,8 +51,8 @@ expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {
   result->socket_ = closed_in_forks(unique_fd{::fcntl(socket, F_DUPFD_CLOEXEC, 0)});
   if (!result->socket_)
     return fail(errc::limit, "cannot connect: {}; raise `ulimit -n`", errno_text(errno));
-  result->pid_ = credentials_of(socket).pid; // 0 in a pid namespace that this one cannot see.
-  result->pidfd_.reset(static_cast<int>(::syscall(SYS_pidfd_open, result->pid_, 0)));
+  result->pid_ = pid_behind(socket);
+  result->pidfd_ = exit_signal_of(result->pid_);
   return result;
 }
 

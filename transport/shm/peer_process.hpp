@@ -17,6 +17,12 @@ public:
   /// Refuses a process of another user.
   static expected<std::shared_ptr<peer_process>> behind(int socket);
 
+  ~peer_process();
+
+  /// Has these bytes sent just before the hang-up, which tells that from this process's death. For
+  /// one thread.
+  void end_with(std::string goodbye) { goodbye_ = std::move(goodbye); }
+
   /// Before other threads use this.
   void watch_liveness_page(const unique_fd& page);
 
@@ -46,10 +52,17 @@ private:
   unique_fd socket_;
   unique_fd pidfd_;
   pid_t pid_ = 0;
+  std::string goodbye_;
   std::shared_ptr<segment_mapping> liveness_page_;
 };
 
 /// Whether the socket is a Unix socket whose other end belongs to this user.
 bool is_same_user(int socket);
+
+/// Of the process at the other end of a Unix socket; 0 in a pid namespace that this one cannot see.
+pid_t pid_behind(int socket);
+
+/// Readable once the process has ended. Empty where the kernel cannot tell.
+unique_fd exit_signal_of(pid_t process);
 
 } // namespace shardwire

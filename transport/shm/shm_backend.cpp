@@ -83,6 +83,7 @@ public:
               unique_fd socket)
       : context_(context),
         exports_(std::move(exports)),
+        peer_(pid_behind(socket.get())),
         control_(std::make_shared<control_connection>(context.loop, std::move(socket))),
         grants_(context.buffers, control_) {}
 
@@ -93,9 +94,10 @@ public:
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) {
                       // A Unix socket hangs up only when the writer has died or has finished.
-                      if (reason.code == errc::peer_lost)
-                        self->grants_.release_all();
-                      self->close();
+                      if (reason.code == errc::peer_lost && self->grants_.release_host_memory())
+                        self->release_after_exit();
+                      else
+                        self->close();
                     });
     if (life.page())
       control_->send(control_type::liveness_page, {}, duplicate(life.page()));
@@ -110,14 +112,43 @@ public:
     auto self = shared_from_this();
     grants_.keep_forever();
     control_->close();
+    exit_.close();
+    grace_ = {};
   }
 
 private:
+  /// For a peer that hung up with no goodbye, and so is dying. Its queued copies stop only when the
+  /// driver has closed its descriptors, which comes in no order with the socket and may be
+  /// deferred.
+  void release_after_exit() {
+    constexpr std::chrono::milliseconds grace{250};
+    auto release_after = [self = shared_from_this()](duration delay) {
+      self->grace_ = timer{self->context_.loop, delay, [self] {
+                             self->grants_.release_all();
+                             self->close();
+                           }};
+    };
+    if (exit_)
+      exit_.when_readable([release_after, grace] { release_after(grace); });
+    else // Nothing will tell of the exit, as from another pid namespace.
+      release_after(std::max<duration>(context_.options.frozen_after, grace));
+  }
+
+  bool receive_about_grants(const control_message& message) {
+    bool had_lent = grants_.has_lent_gpu_memory();
+    bool is_readable = grants_.receive(message);
+    // Now, while the pid still names the peer.
+    if (!had_lent && grants_.has_lent_gpu_memory())
+      if (auto signal = exit_signal_of(peer_))
+        exit_ = watched_fd{context_.loop, std::move(signal)};
+    return is_readable;
+  }
+
   bool receive(const control_message& message) {
     if (message.type == control_type::export_request)
       return answer_export_request(context_, control_, message);
     if (message.type != control_type::segment_request)
-      return grants_.receive(message);
+      return receive_about_grants(message);
     uint64_t id = 0;
     if (!decode(message.payload, id))
       return false;
@@ -128,8 +159,11 @@ private:
 
   backend_context context_;
   std::shared_ptr<export_table> exports_;
+  pid_t peer_;
   std::shared_ptr<control_connection> control_;
   grant_issuer grants_;
+  watched_fd exit_;
+  timer grace_;
 };
 
 /// Opens channels over shared memory, and accepts those of peers. It lives on the loop.

@@ -93,6 +93,8 @@ public:
   void start(std::shared_ptr<transfer> work) override {
     if (work->way == direction::read && !is_on_gpu(*work))
       return map_then_copy(work);
+    if (is_on_gpu(*work))
+      process_->end_with(grant_holder::goodbye());
     grants_.acquire(work, shared_from_this(), [this, work] { map_then_copy(work); });
   }
 
