@@ -9,6 +9,7 @@
 #include "shardwire/runtime/keeper/protocol.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/transport/device/gpu_block_pool.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {
@@ -37,11 +38,39 @@ struct label {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(piece, block, position, gpu, type, shape)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(label, blocks, pieces, sizes, id, pickup)
 
-expected<view> allocate_landing(const piece& sent, int own_gpu) {
-  SHARDWIRE_TRY(type, parse_dtype(sent.type));
-  auto gpu = own_gpu >= 0 ? own_gpu : sent.gpu;
-  return sent.gpu >= 0 && gpu < gpu_count().value_or(0) ? allocate_on_gpu(gpu, type, sent.shape)
-                                                        : view::allocate(type, sent.shape);
+/// Room for each piece. Small ones on a GPU share one allocation, since each takes long to make and
+/// its free waits for the whole GPU. A large one has its own, so that no other keeps it alive.
+expected<std::vector<view>> allocate_landings(const std::vector<piece>& pieces, int own_gpu) {
+  constexpr int64_t small_bytes = 1 << 20;
+  constexpr int64_t alignment = 3 * 256; // As `cudaMalloc`'s, and for elements of three bytes.
+  std::vector<view> made(pieces.size());
+  std::map<int, int64_t> shared_bytes;
+  std::map<int, std::vector<std::pair<size_t, int64_t>>> sharers; // With their positions.
+  std::optional<int> gpus;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto& sent = pieces[i];
+    SHARDWIRE_TRY(type, parse_dtype(sent.type));
+    SHARDWIRE_TRY(bytes, byte_count(type, sent.shape));
+    auto gpu = own_gpu >= 0 ? own_gpu : sent.gpu;
+    if (sent.gpu >= 0 && !gpus)
+      gpus = gpu_count().value_or(0);
+    bool is_on_gpu = sent.gpu >= 0 && gpu < *gpus;
+    if (is_on_gpu && bytes < small_bytes) {
+      made[i].geometry = geometry::dense(type, sent.shape);
+      sharers[gpu].emplace_back(i, shared_bytes[gpu]);
+      shared_bytes[gpu] += (bytes + alignment - 1) / alignment * alignment;
+      continue;
+    }
+    SHARDWIRE_TRY(
+        own, is_on_gpu ? allocate_on_gpu(gpu, type, sent.shape) : view::allocate(type, sent.shape));
+    made[i] = std::move(own);
+  }
+  for (const auto& [gpu, places] : sharers) {
+    SHARDWIRE_TRY(block, allocate_on_gpu(gpu, dtype::u8, {shared_bytes[gpu]}));
+    for (auto [i, position] : places)
+      made[i] = dense_at(block, position, made[i].geometry.type, pieces[i].shape);
+  }
+  return made;
 }
 
 /// One rank's questions to its keeper about one attachment, whose blocks count as one run of bytes.
@@ -95,12 +124,11 @@ expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const labe
     blocks.push_back(std::move(block));
     start += size;
   }
-  std::vector<view> tensors;
-  for (const auto& one : contents.pieces) {
-    SHARDWIRE_TRY(landing, allocate_landing(one, gpu));
+  SHARDWIRE_TRY(tensors, allocate_landings(contents.pieces, gpu));
+  for (size_t i = 0; const auto& one : contents.pieces) {
+    const auto& landing = tensors[i++];
     auto source = dense_at(blocks.at(one.block), one.position, landing.geometry.type, one.shape);
     SHARDWIRE_CHECK(wire.convert(source, landing, gpu_stream::none()).get());
-    tensors.push_back(std::move(landing));
   }
   return tensors;
 }
@@ -122,6 +150,14 @@ void attachment::attach_to(json& value) const {
   if (!label.is_null())
     value[key] = label;
 }
+
+attachment_service::attachment_service(runtime_ref wire, const mesh_host& host,
+                                       bool may_listen_widely)
+    : wire_(std::move(wire)),
+      calls_(host.calls),
+      options_(host.options),
+      may_listen_widely_(may_listen_widely),
+      gpu_blocks_(std::make_shared<gpu_block_pool>()) {}
 
 expected<std::shared_ptr<attachment_service>> attachment_service::open(const runtime_ref& wire,
                                                                        bool may_listen_widely) {
@@ -179,7 +215,7 @@ expected<attachment> attachment_service::pack(
   std::vector<view> blocks;
   for (size_t i = 0; i < gpus.size(); ++i) {
     SHARDWIRE_TRY(block, gpus[i] < 0 ? allocate_shareable(dtype::u8, {sizes[i]})
-                                     : allocate_on_gpu(gpus[i], dtype::u8, {sizes[i]}));
+                                     : gpu_blocks_->take(gpus[i], sizes[i]));
     blocks.push_back(std::move(block));
   }
   std::vector<future<void>> copies;
@@ -235,16 +271,16 @@ future<message> attachment_service::unpack(expected<json> value, int gpu) {
 expected<future<message>> attachment_service::fetch(json value, int gpu) {
   SHARDWIRE_TRY(contents, value_as<label>(value[key]));
   value.erase(key);
-  auto whole = std::make_shared<message>(message{std::move(value)});
+  SHARDWIRE_TRY(landings, allocate_landings(contents.pieces, gpu));
+  auto whole = std::make_shared<message>(message{std::move(value), std::move(landings)});
   std::vector<transfer_item> items;
   for (const auto& one : contents.pieces) {
     if (one.block >= contents.blocks.size())
       return fail(errc::protocol, "a message names a block that it lacks; run one release");
-    SHARDWIRE_TRY(landing, allocate_landing(one, gpu));
+    const auto& landing = whole->tensors[items.size()];
     auto bytes = landing.geometry.bytes();
     SHARDWIRE_TRY(remote, contents.blocks[one.block].block({one.position}, {bytes}));
     items.push_back({remote, landing.with(geometry::dense(dtype::u8, {bytes}))});
-    whole->tensors.push_back(std::move(landing));
   }
   SHARDWIRE_TRY(reads, batch::prepare(direction::read, items));
   auto moved = wire_.post(reads, {.stream = gpu_stream::none()});
@@ -286,6 +322,7 @@ void attachment_service::finish_closing() {
   auto allocator = std::move(allocator_);
   lock.unlock();
   allocator.reset();
+  gpu_blocks_->close();
   calls_->loop().run_and_wait([this] {
     is_closed_ = true;
     held_.clear();

@@ -8,6 +8,8 @@
 
 namespace shardwire {
 
+class gpu_block_pool;
+
 struct message {
   json value;
   std::vector<view> tensors;
@@ -74,11 +76,7 @@ private:
     timer deadline;
   };
 
-  attachment_service(runtime_ref wire, const mesh_host& host, bool may_listen_widely)
-      : wire_(std::move(wire)),
-        calls_(host.calls),
-        options_(host.options),
-        may_listen_widely_(may_listen_widely) {}
+  attachment_service(runtime_ref wire, const mesh_host& host, bool may_listen_widely);
 
   expected<buffer> expose(const view& block, bool is_for_other_hosts);
 
@@ -88,6 +86,7 @@ private:
   std::shared_ptr<rpc_endpoint> calls_;
   settings options_;
   bool may_listen_widely_;
+  std::shared_ptr<gpu_block_pool> gpu_blocks_;
   /// It listens on every address, and starts with the first attachment that needs it.
   std::shared_ptr<engine> outward_;
   std::mutex outward_mutex_;
