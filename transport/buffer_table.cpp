@@ -26,9 +26,11 @@ expected<std::vector<buffer_route>> buffer_table::routes_to(buffer_record& recor
       continue;
     auto& route = routes.emplace_back(
         buffer_route{std::string{backends_[i]->name()}, record.memory->extents(i)});
-    // A reader must not reach it through its import of memory that was there before.
+    // A reader must not reach it through its import of memory that was there before. One in this
+    // process imports nothing, and must be in the same context.
     if (record.home != nullptr && route.transport == shm_name)
-      route.extents.front().keys = {ordinary_memory_key, gpu_identity(*record.memory)};
+      route.extents.front().keys = {ordinary_memory_key, gpu_identity(*record.memory),
+                                    reinterpret_cast<uintptr_t>(record.home)};
     if (auto joined =
             route.extents.size() > 1 ? backends_[i]->join(*record.memory, i) : std::nullopt) {
       route.extents = {joined->whole};

@@ -2,6 +2,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/net/auth/token.hpp"
+#include "shardwire/transport/device/lookup_scope.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
@@ -33,6 +34,7 @@ bool is_all_on_host(const buffer_set& memory) {
 }
 
 bool check_buffer_set(const buffer_table& table, const buffer_set& kept, host_pages rule) {
+  lookup_scope once_each;
   return std::ranges::all_of(kept.exposed, [&](const buffer& one) {
     const auto& about = one.handle().descriptor();
     auto memory = table.memory_of(about);
@@ -52,6 +54,7 @@ future<buffer_set_ptr> expose_buffer_set(engine& transfers, std::vector<view> vi
     made->names[i] = named->name_of(i);
   auto& core = transfers.core();
   auto finish = [&core, made](const pin_list& pins) -> expected<buffer_set_ptr> {
+    lookup_scope once_each;
     for (size_t i = 0; i < pins.size(); ++i) {
       SHARDWIRE_TRY(
           opened, core.expose(made->views[i], {access_rights::read_only, made->names[i]}, pins[i]));
@@ -73,6 +76,7 @@ expected<buffer_set_ptr> expose_locally(engine& transfers, const weight_catalog&
   auto is_local = [](const auto& one) { return one->name() == "local"; };
   if (std::ranges::none_of(core.backends, is_local))
     return made;
+  lookup_scope once_each;
   for (size_t i = 0; i < made->views.size(); ++i) {
     const auto& tensor = made->views[i];
     auto range = range_of(tensor);

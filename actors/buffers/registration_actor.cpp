@@ -5,6 +5,7 @@
 #include "shardwire/base/async/worker_pool.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/transport/device/lookup_scope.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire {
@@ -111,6 +112,7 @@ expected<std::vector<buffer>> make_buffers(const engine_core& core,
                                            const std::vector<view>& tensors,
                                            const std::vector<buffer_options>& options,
                                            const pin_results& pins) {
+  lookup_scope once_each;
   std::vector<buffer> buffers;
   buffers.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -145,6 +147,7 @@ expected<registration_actor> spawn_registration_actor(caf::actor_system& system,
 
 future<std::vector<buffer>> expose_all(const registration_actor& registration,
                                        std::vector<std::pair<view, buffer_options>> tensors) {
+  lookup_scope once_each;
   auto request = std::make_shared<registration_request>();
   std::vector<buffer_options> options;
   std::map<void*, std::vector<view>> by_stream;

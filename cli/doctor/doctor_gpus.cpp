@@ -18,7 +18,7 @@ json route(const std::string& name, const std::string& reason) {
 json on_this_host(const settings& options, const view& memory) {
   if (!options.gpu_ipc)
     return route("staging", "gpu_ipc is off");
-  auto exported = cuda::export_allocation(memory.base).get();
+  auto exported = cuda::export_allocations(range_of(memory)).get();
   return exported ? route("ipc", "its memory can be exported")
                   : route("staging", exported.error().cause);
 }
@@ -58,6 +58,19 @@ expected<json> describe_gpu(const settings& options, int index) {
               {"across_hosts", far}};
 }
 
+/// Streams that share a hardware queue wait for each other's work.
+std::optional<std::string> warning_about_queues() {
+  constexpr int usual_queues = 8;
+  const char* given = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  auto queues = given != nullptr ? std::strtol(given, nullptr, 10) : 0;
+  if (queues < 1 || queues >= usual_queues)
+    return std::nullopt;
+  return fmt::format(
+      "CUDA_DEVICE_MAX_CONNECTIONS is {}, so a transfer may wait behind unrelated kernels, and end "
+      "only after its deadline; raise it to {} or more, or start transfers while the GPU is idle",
+      queues, usual_queues);
+}
+
 } // namespace
 
 json describe_gpus(const settings& options) {
@@ -65,6 +78,8 @@ json describe_gpus(const settings& options) {
   json result{{"devices", json::array()}};
   if (!count)
     result["problem"] = count.error().cause;
+  else if (auto warning = warning_about_queues())
+    result["warning"] = *warning;
   for (int index = 0; index < count.value_or(0); ++index) {
     auto one = describe_gpu(options, index);
     result["devices"].push_back(one ? *one
@@ -91,6 +106,8 @@ void print_gpus(const json& gpus) {
       std::cout << fmt::format("     {}  {:<8} {}\n", label, one[key].value("route", ""),
                                one[key].value("reason", ""));
   }
+  if (auto warning = gpus.value("warning", ""); !warning.empty())
+    std::cout << "  warning: " << warning << '\n';
 }
 
 } // namespace shardwire

@@ -23,7 +23,8 @@ expected<catalog_ptr> catalog_now(const weight_source& tensors, const offer_opti
     const auto* read = std::get_if<weight_reader>(&tensors);
     SHARDWIRE_TRY(made,
                   read != nullptr ? (*read)().and_then(make) : make(std::get<weights>(tensors)));
-    SHARDWIRE_CHECK(device_context::gpus_of(made.buffers));
+    SHARDWIRE_TRY(homes, device_context::gpus_of(made.buffers));
+    std::ranges::for_each(homes, &device_context::prepare);
     for (auto& one : made.buffers)
       one = with_deferred_release(std::move(one));
     return std::make_shared<weight_catalog>(std::move(made));

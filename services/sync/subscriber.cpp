@@ -53,6 +53,7 @@ expected<subscriber> subscriber::make(service_host& host, std::vector<publisher_
   quantised_targets quantised{destinations, options.quantize, options.fused};
   SHARDWIRE_TRY(wanted, catalog_wanted(destinations));
   SHARDWIRE_TRY(homes, device_context::gpus_of(wanted.buffers));
+  std::ranges::for_each(homes, &device_context::prepare);
   for (auto& one : wanted.buffers)
     one = with_deferred_release(std::move(one));
   auto board = std::make_shared<sync::shared_status>();

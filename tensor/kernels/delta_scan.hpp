@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwire/tensor/core/box.hpp"
+#include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
 
 namespace shardwire {
@@ -25,13 +26,20 @@ struct delta_scan {
   task what = task::fill;
   dims whole;
   box region;
-  view copy; ///< Dense, on the host, and in the dtype that the readers take.
+  view copy; ///< Dense, and in the dtype that the readers take.
   std::string tensor;
   std::vector<reader> readers;
 };
 
-/// Brings the copy up to `now`, which is the slab in host memory, in any strides and dtype. Deltas
-/// and digests describe the copy, so they agree even if `now` changes meanwhile.
+/// Brings a copy on the host up to `now`, which is the slab in host memory, in any strides and
+/// dtype. Deltas and digests describe the copy, so they agree even if `now` changes meanwhile.
 expected<void> scan_slab(delta_scan& scan, const view& now);
+
+/// With more changes than this, a slab is not worth a delta.
+int64_t most_changes_in(const delta_scan& scan);
+
+/// Gives the readers the deltas that `scan_slab` would, for changes that a GPU has found. Their
+/// positions count in the slab, and rise.
+void encode_slab(delta_scan& scan, std::span<const element_change> changes);
 
 } // namespace shardwire

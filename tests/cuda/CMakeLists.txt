@@ -1,5 +1,5 @@
-add_library(fake_cuda SHARED fake_driver/contexts.cpp fake_driver/memory.cpp fake_driver/sharing.cpp
-                             fake_driver/streams.cpp)
+add_library(fake_cuda SHARED fake_driver/contexts.cpp fake_driver/kernels.cpp fake_driver/memory.cpp
+                             fake_driver/sharing.cpp fake_driver/streams.cpp)
 shardwire_test_options(fake_cuda)
 target_compile_options(fake_cuda PRIVATE -O2 -fno-strict-aliasing)
 target_include_directories(fake_cuda PRIVATE ${PROJECT_BINARY_DIR}/include/base
@@ -11,8 +11,8 @@ set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                                            LIBRARY_OUTPUT_DIRECTORY ${double})
 
 shardwire_add_test_program(gpu_test
-  SOURCES copies_test.cpp digests_test.cpp remap_test.cpp routes_test.cpp
-          sleep_test.cpp tables_test.cpp weights_test.cpp
+  SOURCES copies_test.cpp costs_test.cpp deltas_test.cpp digests_test.cpp remap_test.cpp
+          routes_test.cpp sleep_test.cpp stalls_test.cpp tables_test.cpp weights_test.cpp
   LIBRARIES fake_verbs table_crew)
 add_dependencies(gpu_test agent fake_cuda)
 add_dependencies(conformance_test fake_cuda)

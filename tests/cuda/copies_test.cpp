@@ -45,6 +45,24 @@ TEST_F(gpu, strided_copies_and_casts_equal_the_hosts) {
   }
 }
 
+TEST_F(gpu, rows_with_aligned_starts_and_odd_ends_are_copied_and_cast_exactly) {
+  auto own = start("local");
+  std::vector<dtype> types{dtype::f16, dtype::bf16, dtype::f32};
+  for (auto from : types)
+    for (auto to : types)
+      for (dims part : {dims{3, 1}, {3, 7}, {300, 9}, {2, 2055}, {9, 8192}, {2, 70'001}}) {
+        dims shape{part[0], (part[1] + 15) / 8 * 8};
+        auto source = filled_to_fit(make(shape, 1, from), 1, to);
+        auto target = make(shape, 2, to);
+        auto wanted = on_host(target);
+        auto rows = [&](const view& whole) { return must(whole.slice(1, 0, part[1])); };
+        must(own->convert(rows(source), rows(target)).get());
+        must(convert(rows(on_host(source)), rows(wanted)));
+        ASSERT_TRUE(bytes_of(target) == bytes_of(wanted))
+            << to_string(from) << " to " << to_string(to) << ", " << to_string(part);
+      }
+}
+
 TEST_F(gpu, every_16_bit_number_widens_and_narrows_as_on_the_host) {
   auto own = start("local");
   for (auto [from, to] : {std::pair{dtype::f16, dtype::bf16}, {dtype::bf16, dtype::f16}}) {
@@ -247,6 +265,21 @@ TEST_F(gpu_double, a_stream_that_captures_a_graph_is_refused) {
   auto tensor = make({10});
   scoped_variable traits{"FAKE_CUDA", "capturing"};
   EXPECT_TRUE(fails_with(own->expose(tensor), errc::invalid_argument, "capturing a graph"));
+}
+
+TEST(gpu_bar1, is_the_second_region_of_memory_whatever_the_width_of_the_first) {
+  auto size_in = [](const std::string& lines) {
+    std::istringstream resource{lines};
+    return cuda::bar1_bytes_in(resource);
+  };
+  const std::string narrow = "0x00000000fa000000 0x00000000faffffff 0x0000000000040200\n";
+  const std::string wide = "0x0000206002000000 0x0000206002ffffff 0x000000000014220c\n";
+  const std::string window = "0x0000202000000000 0x0000203fffffffff 0x000000000014220c\n";
+  const std::string none = "0x0000000000000000 0x0000000000000000 0x0000000000000000\n";
+  EXPECT_EQ(size_in(narrow + window + none + wide + none + none), int64_t{128} << 30);
+  EXPECT_EQ(size_in(wide + none + window + none + wide + none), int64_t{128} << 30);
+  EXPECT_EQ(size_in(wide + none + none + none + none + none + narrow), 0) << "that is its ROM";
+  EXPECT_EQ(size_in(""), 0);
 }
 
 TEST_F(gpu_double, its_addresses_fault_on_the_cpu) {

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstring>
 #include <set>
 
 #include "shardwire/transport/cuda/driver.hpp"
@@ -31,11 +32,13 @@ F* driver_function(const char* name) {
 
 /// Waits for what is being freed or loaded in the background.
 inline void settle() {
-  for (int hop = 0; hop < 3; ++hop) { // Letting go of an owner may queue a free in turn.
-    promise<void> done;
-    cuda::closing_thread().post([done] { done.set({}); });
-    must(done.get_future().get());
-  }
+  for (int hop = 0; hop < 3; ++hop) // Letting go of an owner may queue a free in turn.
+    for (auto* thread : {&cuda::closing_thread(0), &cuda::closing_thread(1),
+                         &cuda::loading_thread(0), &cuda::loading_thread(1)}) {
+      promise<void> done;
+      thread->post([done] { done.set({}); });
+      must(done.get_future().get());
+    }
 }
 
 /// Reserved addresses on GPU 0, whose chunks are mapped one by one.
@@ -61,10 +64,9 @@ public:
     auto address = base_ + index * chunk;
     if (!mapped_.insert(index).second)
       CU(cuMemUnmap, address, chunk);
-    CUmemAllocationProp wish{
-        CU_MEM_ALLOCATION_TYPE_PINNED,
-        is_exportable_ ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
-        {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    CUmemAllocationProp wish{CU_MEM_ALLOCATION_TYPE_PINNED,
+                             is_exportable_ ? handle_type() : CU_MEM_HANDLE_TYPE_NONE,
+                             {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
     CUmemGenericAllocationHandle pages = 0;
     CUmemAccessDesc access{wish.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CU(cuMemCreate, &pages, chunk, &wish, 0);
@@ -81,6 +83,14 @@ public:
   }
 
 private:
+  /// Where fabric handles work, allocators ask for those alone.
+  static CUmemAllocationHandleType handle_type() {
+    const char* traits = std::getenv("FAKE_CUDA");
+    return traits != nullptr && std::strstr(traits, "fabric") != nullptr
+               ? static_cast<CUmemAllocationHandleType>(8)
+               : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  }
+
   cuda::context home_ = must(cuda::primary_context(0));
   size_t size_;
   bool is_exportable_;
@@ -88,11 +98,12 @@ private:
   std::set<int64_t> mapped_;
 };
 
-/// A stream on GPU 0 whose work waits until `open`. Call `settle` first.
+/// A stream whose work waits until `open`. Call `settle` first.
 class gated_stream {
 public:
   /// The default stream waits for one that is blocking.
-  explicit gated_stream(bool is_blocking = false) {
+  explicit gated_stream(bool is_blocking = false, int gpu = 0)
+      : home_(must(cuda::primary_context(gpu))) {
     cuda::entered in{home_};
     CU(cuStreamCreate, &stream_, is_blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
     CU(cuStreamWaitValue32, stream_, cuda::to_pointer(gate_.on_device), 1, CU_STREAM_WAIT_VALUE_EQ);
@@ -122,7 +133,7 @@ public:
   gpu_stream get() const { return {stream_}; }
 
 private:
-  cuda::context home_ = must(cuda::primary_context(0));
+  cuda::context home_;
   CUstream stream_ = nullptr;
   cuda::pinned_memory gate_ = must(cuda::pin_now(home_, sizeof(uint32_t)));
   CUresult (*destroy_)(CUstream) = driver_function<CUresult(CUstream)>("cuStreamDestroy_v2");

@@ -16,6 +16,22 @@ protected:
   void SetUp() override {
     if (auto reason = why_no_gpu())
       GTEST_SKIP() << *reason;
+    if (!is_gpu_double())
+      return;
+    driver_function<void(bool (*)())>("fake_cuda_know_loops")(
+        [] { return dynamic_cast<event_loop*>(executor::current()) != nullptr; });
+    calls_on_a_loop_ = count("on_a_loop");
+  }
+
+  void TearDown() override {
+    if (is_gpu_double()) {
+      EXPECT_EQ(count("on_a_loop"), calls_on_a_loop_) << "an event loop has called the driver";
+    }
+  }
+
+  /// Only for the double.
+  static int64_t count(const char* what) {
+    return driver_function<int64_t(const char*)>("fake_cuda_count")(what);
   }
 
   static view make(const dims& shape, uint64_t seed = 999, dtype type = dtype::u8,
@@ -33,6 +49,9 @@ protected:
   }
 
   settings options{.token = "gpu"};
+
+private:
+  int64_t calls_on_a_loop_ = 0;
 };
 
 /// For what only the double can do or tell.
@@ -44,8 +63,11 @@ protected:
       GTEST_SKIP() << "it needs the driver's double";
   }
 
-  static int64_t count(const char* what) {
-    return driver_function<int64_t(const char*)>("fake_cuda_count")(what);
+  /// The driver's calls whose names start with `prefix` wait until the result is dropped.
+  static std::shared_ptr<void> hold_calls(const char* prefix) {
+    auto* hold = driver_function<void(const char*)>("fake_cuda_hold_calls");
+    hold(prefix);
+    return {nullptr, [hold](void*) { hold(""); }};
   }
 
   /// Gives whether the failure that was ordered before has come.

@@ -1,5 +1,9 @@
 // Which way GPU memory goes, what is kept between transfers, and what happens when a call fails.
 
+#include <sys/wait.h>
+
+#include <csignal>
+
 #include "cuda/fixture.hpp"
 #include "transport/fake_verbs/fake_verbs.hpp"
 
@@ -128,9 +132,11 @@ TEST_F(gpu, memory_stays_until_a_frozen_reader_has_closed_it) {
 
 TEST_F(gpu, a_killed_writers_copies_end_before_the_memory_is_given_back) {
   constexpr int64_t size = 16 << 20;
+  options.frozen_after = 2s; // The wait where the kernel does not tell of a process's exit.
   auto own = start("shm");
   auto memory = make({size});
-  for (int round = 0; round < (is_gpu_double() ? 3 : 100); ++round) {
+  scoped_variable traits{"FAKE_CUDA", "lingers"};
+  for (int round = 0; round < (is_gpu_double() ? 2 : 40); ++round) {
     promise<void> reused;
     auto lent = memory;
     lent.owner = {memory.base, [memory, reused](void*) {
@@ -142,12 +148,58 @@ TEST_F(gpu, a_killed_writers_copies_end_before_the_memory_is_given_back) {
     agent writer{options};
     writer.start_writing(exposed.handle(), 1, 50'000, memory_kind::gpu);
     ASSERT_TRUE(eventually([&] { return writer.counter("bytes_moved") > 0; }));
-    std::jthread killer{[&] { writer.kill(); }};
+    std::jthread killer{[&] {
+      if (siginfo_t ended{}; is_gpu_double() && ::kill(writer.pid(), SIGTERM) == 0)
+        ::waitid(P_PID, writer.pid(), &ended, WEXITED | WNOWAIT);
+      writer.kill();
+    }};
     exposed.drop();
     must(reused.get_future().get(30s));
     killer.join();
     EXPECT_TRUE(bytes_of(memory) == std::string(size, 7)) << "round " << round;
   }
+}
+
+TEST_F(gpu, memory_is_given_back_when_a_writers_engine_ends_and_its_process_lives) {
+  auto own = start("shm");
+  agent owner{options};
+  auto remote = owner.expose(memory_kind::gpu, dtype::u8, {5000}, 1, access_rights::read_write);
+  must(own->write(remote, make({5000})).get());
+  own.reset();
+  owner.drop(remote);
+  owner.free(remote);
+  EXPECT_TRUE(eventually([&] { return owner.is_released(remote); }));
+}
+
+TEST_F(gpu_double, chunks_with_fabric_handles_are_mapped_or_else_staged) {
+  for (auto [machine, route] : {std::pair{"fabric", "ipc"}, {"fabric,no_imex", "staging"}}) {
+    scoped_variable traits{"FAKE_CUDA", machine};
+    auto own = start("shm");
+    agent owner{options};
+    auto target = make({5000});
+    must(own->read(owner.expose(memory_kind::gpu_mapped, dtype::u8, {5000}, 1), target).get());
+    EXPECT_TRUE(bytes_of(target) == bytes_for({5000}, 1));
+    EXPECT_TRUE(routes_of(own).bytes_by_route.contains(route)) << machine;
+  }
+}
+
+TEST_F(gpu_double, peermem_takes_an_expandable_segment_chunk_by_chunk) {
+  struct one_segment final : segment_scanner {
+    expected<std::vector<segment>> scan() override { return std::vector{whole}; }
+    segment whole;
+  };
+  scoped_variable traits{"FAKE_CUDA", "peermem,no_dma_buf"};
+  fake_verbs nics{{{"fake0"}}};
+  auto own = start("verbs");
+  auto source = make({chunk + 5000}, 1, dtype::u8, memory_kind::gpu_mapped);
+  auto scanner = std::make_shared<one_segment>();
+  scanner->whole = {must(cuda::allocation_at(source.base)).range.begin, 3 * chunk, source.device,
+                    true};
+  own->set_scanner(scanner);
+  auto target = make({chunk + 5000}, 999, dtype::u8, memory_kind::ordinary);
+  must(own->read(must(own->expose(source)).handle(), target).get());
+  EXPECT_TRUE(bytes_of(target) == bytes_of(source));
+  EXPECT_EQ(routes_of(own).bytes_by_route, (route_bytes{{"rdma", chunk + 5000}}));
 }
 
 TEST_F(gpu, an_allocation_is_registered_once_until_it_is_freed) {

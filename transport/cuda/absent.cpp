@@ -26,6 +26,10 @@ expected<context> primary_context(int) {
   return absent();
 }
 
+expected<void> make_current(context) {
+  return absent();
+}
+
 expected<allocation> allocation_at(const std::byte*) {
   return absent();
 }
@@ -58,12 +62,13 @@ expected<unique_fd> export_dma_buf(context, address_range) {
 
 void prepare_for_nic(const allocation&) {}
 
-expected<void> flush_nic_writes(context) {
-  return absent();
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+future<void> flush_nic_writes(std::vector<context>) {
+  return future<void>::of({});
 }
 
-future<exported> export_allocation(const std::byte*) {
-  return future<exported>::of(absent());
+future<std::vector<exported>> export_allocations(address_range) {
+  return future<std::vector<exported>>::of(absent());
 }
 
 std::shared_ptr<imported> imported::begin(context) {
@@ -82,6 +87,18 @@ future<void> run_digests(std::span<const digest_part>, std::span<const size_t>, 
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 future<void> run_quantising(context, std::vector<quantise_arguments>) {
+  return future<void>::of(absent());
+}
+
+future<void> run_comparisons(context, std::span<const compare_task>, std::span<uint32_t>) {
+  return future<void>::of(absent());
+}
+
+future<void> run_patches(context, const std::vector<device_patch>&) {
+  return future<void>::of(absent());
+}
+
+future<void> load_kernels(context) {
   return future<void>::of(absent());
 }
 

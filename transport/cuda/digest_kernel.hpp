@@ -37,11 +37,6 @@ struct digest_table {
   uint64_t sums[most_tasks];
 };
 
-struct digest_arguments {
-  uint64_t table = 0;
-  uint64_t seed = 0;
-};
-
 /// An element after its cast.
 SHARDWIRE_ON_DEVICE inline uint64_t load_bits(const digest_task& task, uint64_t address) {
   if (task.from != task.to)

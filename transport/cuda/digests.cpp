@@ -6,40 +6,14 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/digest_loops.hpp"
 #include "shardwire/transport/cuda/digest_kernel.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/cuda/queueing.hpp"
 
 namespace shardwire::cuda {
 namespace {
 
-constexpr unsigned digest_threads = 256;
-constexpr int64_t units_per_task = 128 * digest_threads;
-constexpr int64_t sampled_units_per_task = 8 * digest_threads; // Each waits for memory.
-
-/// `context_of` for many views, which asks the driver only once about each allocation that small
-/// ones share.
-class context_finder {
-public:
-  expected<context> find(const view& tensor) {
-    constexpr size_t small_bytes = 1 << 20;
-    if (tensor.geometry.elements() == 0)
-      return nullptr;
-    auto range = range_of(tensor);
-    if (auto next = by_end_.lower_bound(range.end); next != by_end_.end()) {
-      const auto& known = next->second;
-      if (known.range.begin <= range.begin && known.device == tensor.device.index &&
-          to_pointer(tensor.base) % size_of(tensor.geometry.type) == 0)
-        return known.home;
-    }
-    SHARDWIRE_TRY(home, context_of(tensor));
-    if (static_cast<size_t>(range.size()) < small_bytes)
-      if (auto found = allocation_at(range.begin))
-        by_end_.emplace(found->range.end, *found);
-    return home;
-  }
-
-private:
-  std::map<const std::byte*, allocation> by_end_;
-};
+constexpr int64_t units_per_task = 128 * block_threads;
+constexpr int64_t sampled_units_per_task = 8 * block_threads; // Each waits for memory.
 
 /// The elements that a thread can take at once.
 int32_t unit_width(const digest_task& task, digest_loops& nest) {
@@ -60,61 +34,29 @@ int32_t unit_width(const digest_task& task, digest_loops& nest) {
 }
 
 /// The parts of one context.
-class digest_launcher {
+class digest_batches final : public batch_source {
 public:
-  digest_launcher(context home, std::span<const digest_part> parts, std::vector<size_t> chosen,
-                  uint64_t seed, std::span<digest> sums)
-      : home_(home), parts_(parts), chosen_(std::move(chosen)), seed_(seed), sums_(sums) {
-    result.on_cancel([stop = stop_](const error& reason) { stop.set(unexpected{reason}); });
-  }
+  digest_batches(std::span<const digest_part> parts, std::vector<size_t> chosen, uint64_t seed,
+                 std::span<digest> sums)
+      : parts_(parts), chosen_(std::move(chosen)), seed_(seed), sums_(sums) {}
 
-  progress step() {
-    auto made = end_ ? collect() : queue_launch();
-    if (made && *made != progress::done)
-      return *made;
-    result.set(made.map([](progress) {}));
-    return progress::done;
-  }
+  bool has_more() const override { return next_ < chosen_.size(); }
 
-  const promise<void> result;
+  expected<collector> queue_batch(CUstream stream, const launch_table* table) override {
+    auto& work = table->as<digest_table>();
+    std::vector<size_t> owners;
+    fill_table(work, owners);
+    SHARDWIRE_CHECK(launch_tasks(table->kernels.digest, stream, *table, owners.size(), seed_));
+    return [this, &work, owners = std::move(owners)] {
+      for (size_t i = 0; i < owners.size(); ++i)
+        sums_[owners[i]] += work.sums[i];
+      return expected<void>{};
+    };
+  }
 
 private:
-  expected<progress> queue_launch() {
-    if (auto stopped = stop_.get_future(); stopped.done())
-      return unexpected{stopped.get().error()};
-    if (!kernels_) {
-      SHARDWIRE_TRY(own, context_state::of(home_));
-      kernels_ = (shop_ = own)->kernels();
-    }
-    if (!kernels_->done() || shop_->is_digest_table_taken)
-      return progress::none;
-    SHARDWIRE_TRY(loaded, kernels_->get());
-    table_ = loaded.digest_table.host.data<digest_table>();
-    fill_table();
-    digest_arguments arguments{to_pointer(loaded.digest_table.on_device), seed_};
-    SHARDWIRE_TRY(end, queue(home_, lane::on_device, [&, kernel = loaded.digest](CUstream stream) {
-                    return launch(kernel, stream, owners_.size(), digest_threads, &arguments);
-                  }));
-    end_ = end;
-    shop_->is_digest_table_taken = true;
-    return progress::some;
-  }
-
-  /// Another job may take the table before this one's next step.
-  expected<progress> collect() {
-    auto passed = end_->has_passed();
-    if (passed && !*passed)
-      return progress::none;
-    end_.reset();
-    shop_->is_digest_table_taken = false;
-    SHARDWIRE_CHECK(passed);
-    for (size_t i = 0; i < owners_.size(); ++i)
-      sums_[owners_[i]] += table_->sums[i];
-    return next_ < chosen_.size() ? progress::some : progress::done;
-  }
-
-  void fill_table() {
-    owners_.clear();
+  /// `owners` gets the part of each task.
+  void fill_table(digest_table& table, std::vector<size_t>& owners) {
     digest_loops nest;
     for (int32_t loops = 0; next_ < chosen_.size(); ++next_, units_done_ = 0) {
       const auto& part = parts_[chosen_[next_]];
@@ -135,56 +77,54 @@ private:
       auto& row = nest.innermost();
       row = {row.count / task.width, row.source_stride * task.width,
              row.target_stride * task.width};
-      std::copy_n(nest.loops.data(), nest.depth, table_->loops + loops);
+      std::copy_n(nest.loops.data(), nest.depth, table.loops + loops);
       loops += task.depth;
       const auto& grid = nest.grid;
       auto units = grid.samples > 0 ? grid.samples * grid.run : grid.elements / task.width;
       auto each = grid.samples > 0 ? sampled_units_per_task : units_per_task;
       for (; units_done_ < units; units_done_ = task.end) {
-        if (owners_.size() == digest_table::most_tasks)
+        if (owners.size() == digest_table::most_tasks)
           return;
         task.begin = units_done_;
         task.end = std::min(task.begin + each, units);
-        table_->tasks[owners_.size()] = task;
-        owners_.push_back(chosen_[next_]);
+        table.tasks[owners.size()] = task;
+        owners.push_back(chosen_[next_]);
       }
     }
   }
 
-  context home_;
   std::span<const digest_part> parts_;
   std::vector<size_t> chosen_; ///< None is empty.
   uint64_t seed_;
   std::span<digest> sums_;
-  promise<void> stop_;
-  context_state* shop_ = nullptr;
-  std::optional<future<kernel_set>> kernels_;
-  digest_table* table_ = nullptr;
   size_t next_ = 0;
   int64_t units_done_ = 0;
-  std::vector<size_t> owners_; ///< The part of each task in the table.
-  std::optional<stream_event> end_;
 };
+
+expected<std::map<context, std::vector<size_t>>> parts_by_home(std::span<const digest_part> parts,
+                                                               std::span<const size_t> chosen) {
+  lookup_scope once_each;
+  std::map<context, std::vector<size_t>> by_home;
+  for (auto index : chosen) {
+    SHARDWIRE_TRY(home, context_of(parts[index].memory));
+    if (home != nullptr)
+      by_home[home].push_back(index);
+  }
+  return by_home;
+}
 
 } // namespace
 
 future<void> run_digests(std::span<const digest_part> parts, std::span<const size_t> chosen,
                          uint64_t seed, std::span<digest> sums) {
-  context_finder contexts;
-  std::map<context, std::vector<size_t>> by_home;
-  for (auto index : chosen) {
-    auto home = contexts.find(parts[index].memory);
-    if (!home)
-      return future<void>::of(unexpected{home.error()});
-    if (*home != nullptr)
-      by_home[*home].push_back(index);
-  }
+  auto by_home = parts_by_home(parts, chosen);
+  if (!by_home)
+    return failed_future<void>(by_home.error());
   std::vector<future<void>> steps;
-  for (auto& [home, own] : by_home) {
-    auto job = std::make_shared<digest_launcher>(home, parts, std::move(own), seed, sums);
-    steps.push_back(job->result.get_future());
-    keep_stepping([job] { return job->step(); });
-  }
+  for (auto& [home, own] : *by_home)
+    steps.push_back(
+        run_batches(home, lane::on_device,
+                    std::make_unique<digest_batches>(parts, std::move(own), seed, sums)));
   return when_all(steps);
 }
 

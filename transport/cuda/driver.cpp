@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <map>
+
 #include "shardwire/base/fail.hpp"
 
 namespace shardwire::cuda {
@@ -29,6 +31,33 @@ expected<void> open_library() {
   return {};
 }
 
+/// One thread for each GPU, which starts with its first task.
+class threads_by_device {
+public:
+  worker_pool& of(int device) {
+    std::lock_guard lock{mutex_};
+    return threads_.try_emplace(device, 1).first->second;
+  }
+
+  std::vector<worker_pool*> all() {
+    std::vector<worker_pool*> found;
+    std::lock_guard lock{mutex_};
+    found.reserve(threads_.size());
+    for (auto& [device, thread] : threads_)
+      found.push_back(&thread);
+    return found;
+  }
+
+private:
+  std::mutex mutex_;
+  std::map<int, worker_pool> threads_;
+};
+
+threads_by_device& closing_threads() {
+  static auto* threads = new threads_by_device;
+  return *threads;
+}
+
 } // namespace
 
 // None of these is ever destroyed, since memory may be freed while the process exits.
@@ -43,9 +72,24 @@ worker_pool& opening_thread() {
   return *thread;
 }
 
-worker_pool& closing_thread() {
-  static auto* thread = new worker_pool{1};
-  return *thread;
+worker_pool& closing_thread(int device) {
+  return closing_threads().of(device);
+}
+
+worker_pool& loading_thread(int device) {
+  static auto* threads = new threads_by_device;
+  return threads->of(device);
+}
+
+void after_pending_frees(const std::function<void()>& next) {
+  std::shared_ptr<void> last_one_goes_on{nullptr, [next](void*) { next(); }};
+  for (auto* thread : closing_threads().all())
+    thread->post([last_one_goes_on] {});
+}
+
+expected<int> current_device() {
+  CUdevice device = 0;
+  return check(table.cuCtxGetDevice(&device), "find a GPU").map([&] { return device; });
 }
 
 const driver& api() {

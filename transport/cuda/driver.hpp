@@ -34,7 +34,7 @@
   each(cuPointerSetAttribute) each(cuStreamCreate) \
   each(cuStreamGetCtx) each(cuStreamIsCapturing) \
   each(cuStreamSynchronize) each(cuThreadExchangeStreamCaptureMode) \
-  each(cuPointerGetAttribute)
+  each(cuPointerGetAttribute) each(cuCtxSetCurrent)
 // clang-format on
 
 namespace shardwire::cuda {
@@ -77,9 +77,14 @@ private:
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// Threads for slow calls. Closing and loading may wait for the whole GPU, and so have their own.
+/// Threads for slow calls. Closing and loading may wait for all work on a GPU, so each GPU has a
+/// thread for either.
 worker_pool& opening_thread();
-worker_pool& closing_thread();
+worker_pool& closing_thread(int device);
+worker_pool& loading_thread(int device);
+
+/// The GPU of the current context.
+expected<int> current_device();
 
 inline CUdeviceptr to_pointer(const void* address) {
   return reinterpret_cast<CUdeviceptr>(address);

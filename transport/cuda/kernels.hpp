@@ -3,6 +3,7 @@
 // What one thread of each kernel does. Host code compiles it too, so that it is tested everywhere.
 
 #include <cstring>
+#include <type_traits>
 
 #include "shardwire/tensor/kernels/copy_loop.hpp"
 #include "shardwire/tensor/kernels/rounding.hpp"
@@ -17,24 +18,46 @@ namespace shardwire::cuda {
 
 enum class number_format : int32_t { bits, f16, bf16, f32, f64 };
 
-/// A range of the units of a strided copy. A unit is one element of a cast, or else as many bytes
-/// as alignment allows.
-struct copy_arguments {
-  static constexpr int most_loops = 32;
+inline constexpr int deepest_nest = 32;
+
+/// Every kernel but the atomic takes its work from a table in pinned host memory, with one task for
+/// each block of threads. So one launch serves thousands of tensors.
+struct table_arguments {
+  uint64_t table = 0;
+  uint64_t seed = 0; ///< For digests.
+};
+
+/// A range of the units of a strided copy or cast. A unit is `width` elements of one row, or fewer
+/// at the row's end. The elements of a plain copy are bytes.
+struct copy_task {
+  static constexpr int32_t wide_cast = 8;
 
   uint64_t source = 0;
   uint64_t target = 0;
-  int64_t first = 0;
-  int64_t count = 0;
-  int64_t run = 0; ///< In units.
-  int32_t source_size = 0;
-  int32_t target_size = 0;
+  int64_t run = 0; ///< The elements of a row.
+  int64_t units_in_row = 0;
+  int64_t first_row = 0;
+  int64_t first_unit = 0; ///< In that row.
+  int32_t units = 0;
+  int32_t width = 1;
+  int32_t first_loop = 0; ///< In the table.
+  int32_t depth = 0;
+  int16_t source_size = 1;
+  int16_t target_size = 1;
   number_format from = number_format::bits;
   number_format to = number_format::bits;
-  int64_t depth = 0;
-  copy_loop loops[most_loops];
-  uint64_t overflow = 0; ///< Where a cast leaves a finite value that it made infinite, as an F64.
   uint32_t overflow_threshold = 0;
+};
+
+static_assert(sizeof(copy_task) == 80, "The host and the GPU must lay it out alike.");
+
+struct copy_table {
+  static constexpr int most_tasks = 8192;
+  static constexpr int most_loops = 3 * most_tasks;
+
+  copy_task tasks[most_tasks];
+  copy_loop loops[most_loops];
+  uint64_t overflows[most_tasks]; ///< A finite value that a cast made infinite, as an F64, or 0.
 };
 
 struct atomic_arguments {
@@ -104,36 +127,121 @@ SHARDWIRE_ON_DEVICE inline void store_f32_as(number_format to, uint64_t address,
 }
 
 /// Sets `overflow` to the element, as an F64, if it is finite and its cast is not.
-SHARDWIRE_ON_DEVICE inline void cast_element(const copy_arguments& job, uint64_t source,
+SHARDWIRE_ON_DEVICE inline void cast_element(const copy_task& task, uint64_t source,
                                              uint64_t target, uint64_t& overflow) {
-  auto bits = load_as_f32(job.from, source);
-  store_f32_as(job.to, target, bits);
-  if ((bits & f32_magnitude) < job.overflow_threshold)
+  auto bits = load_as_f32(task.from, source);
+  store_f32_as(task.to, target, bits);
+  if ((bits & f32_magnitude) < task.overflow_threshold)
     return;
-  auto value = job.from == number_format::f64 ? at<uint64_t>(source) : f32_to_f64(bits);
+  auto value = task.from == number_format::f64 ? at<uint64_t>(source) : f32_to_f64(bits);
   if (value << 1 < uint64_t{0x7FF} << 53)
     overflow = value;
 }
 
-/// The share of one of `threads` threads.
-SHARDWIRE_ON_DEVICE inline void copy_units(const copy_arguments& job, int64_t thread,
-                                           int64_t threads) {
-  uint64_t overflow = 0;
-  for (auto unit = job.first + thread; unit < job.first + job.count; unit += threads) {
-    auto start = locate_run(job.loops, job.depth, unit / job.run);
-    uint64_t source = job.source + start.source + unit % job.run * job.source_size;
-    uint64_t target = job.target + start.target + unit % job.run * job.target_size;
-    switch (job.from == job.to ? job.source_size : 0) {
-      case 1: at<uint8_t>(target) = at<uint8_t>(source); break;
-      case 2: at<uint16_t>(target) = at<uint16_t>(source); break;
-      case 4: at<uint32_t>(target) = at<uint32_t>(source); break;
-      case 8: at<uint64_t>(target) = at<uint64_t>(source); break;
-      case 16: at<widest_unit>(target) = at<widest_unit>(source); break;
-      default: cast_element(job, source, target, overflow);
-    }
+/// A wide unit of a cast, which a GPU loads and stores in steps of 16 bytes.
+template <number_format Format>
+struct alignas(16) wide_unit {
+  std::conditional_t<Format == number_format::f32, uint32_t, uint16_t> bits[copy_task::wide_cast];
+};
+
+template <number_format From, number_format To>
+SHARDWIRE_ON_DEVICE void cast_wide(uint64_t source, uint64_t target, uint32_t threshold,
+                                   uint64_t& overflow) {
+  const auto given = at<wide_unit<From>>(source);
+  wide_unit<To> made{};
+  uint32_t too_large = 0;
+  for (int i = 0; i < copy_task::wide_cast; ++i) {
+    uint32_t bits = From == number_format::f32    ? given.bits[i]
+                    : From == number_format::bf16 ? bf16_to_f32(given.bits[i])
+                                                  : f16_to_f32(given.bits[i]);
+    made.bits[i] = f32_as(To, bits);
+    if (auto magnitude = bits & f32_magnitude; magnitude >= threshold && magnitude < f32_infinity)
+      too_large = bits;
   }
-  if (overflow != 0) // Threads may race here, and any one's value will do.
-    at<uint64_t>(job.overflow) = overflow;
+  at<wide_unit<To>>(target) = made;
+  if (too_large != 0)
+    overflow = f32_to_f64(too_large);
+}
+
+SHARDWIRE_ON_DEVICE inline void cast_unit(const copy_task& task, uint64_t source, uint64_t target,
+                                          int64_t count, uint64_t& overflow) {
+  using enum number_format;
+  auto limit = task.overflow_threshold;
+  if (count < copy_task::wide_cast)
+    for (int64_t i = 0; i < count; ++i)
+      cast_element(task, source + i * task.source_size, target + i * task.target_size, overflow);
+  else if (task.from == f32)
+    task.to == bf16 ? cast_wide<f32, bf16>(source, target, limit, overflow)
+                    : cast_wide<f32, f16>(source, target, limit, overflow);
+  else if (task.from == bf16)
+    task.to == f32 ? cast_wide<bf16, f32>(source, target, limit, overflow)
+                   : cast_wide<bf16, f16>(source, target, limit, overflow);
+  else
+    task.to == f32 ? cast_wide<f16, f32>(source, target, limit, overflow)
+                   : cast_wide<f16, bf16>(source, target, limit, overflow);
+}
+
+/// A unit starts at a multiple of its width, which is a power of two, and so does a short one.
+SHARDWIRE_ON_DEVICE inline void copy_unit(uint64_t source, uint64_t target, int64_t bytes) {
+  switch (bytes) {
+    case 16: at<widest_unit>(target) = at<widest_unit>(source); break;
+    case 8: at<uint64_t>(target) = at<uint64_t>(source); break;
+    case 4: at<uint32_t>(target) = at<uint32_t>(source); break;
+    case 2: at<uint16_t>(target) = at<uint16_t>(source); break;
+    default:
+      for (int64_t i = 0; i < bytes; ++i)
+        at<uint8_t>(target + i) = at<uint8_t>(source + i);
+  }
+}
+
+/// For a task that is whole units of 16 bytes in one row, as most of a large copy is. Each thread
+/// loads several before it stores one, since a GPU reaches its bandwidth only with many in flight.
+SHARDWIRE_ON_DEVICE inline void copy_within_row(const copy_task& task, run_start row,
+                                                int32_t thread, int32_t threads) {
+  constexpr int in_flight = 4;
+  const auto* source = &at<widest_unit>(task.source + row.source) + task.first_unit;
+  auto* target = &at<widest_unit>(task.target + row.target) + task.first_unit;
+  auto unit = thread;
+  for (; unit + (in_flight - 1) * threads < task.units; unit += in_flight * threads) {
+    widest_unit loaded[in_flight];
+    for (int i = 0; i < in_flight; ++i)
+      loaded[i] = source[unit + i * threads];
+    for (int i = 0; i < in_flight; ++i)
+      target[unit + i * threads] = loaded[i];
+  }
+  for (; unit < task.units; unit += threads)
+    target[unit] = source[unit];
+}
+
+/// The share of one of a block's `threads` threads. `loops` are the task's own. It gives an
+/// overflow as the table has it. Division is slow on a GPU, so it divides only to enter a row.
+SHARDWIRE_ON_DEVICE inline uint64_t copy_units(const copy_task& task, const copy_loop* loops,
+                                               int32_t thread, int32_t threads) {
+  if (constexpr int64_t widest = sizeof(widest_unit);
+      task.width == widest && (task.first_unit + task.units) * widest <= task.run) {
+    copy_within_row(task, locate_run(loops, task.depth, task.first_row), thread, threads);
+    return 0;
+  }
+  uint64_t overflow = 0;
+  auto row = task.first_row;
+  auto in_row = task.first_unit + thread;
+  run_start start;
+  for (auto unit = thread; unit < task.units; unit += threads, in_row += threads) {
+    if (unit == thread || in_row >= task.units_in_row) {
+      row += in_row / task.units_in_row;
+      in_row %= task.units_in_row;
+      start = locate_run(loops, task.depth, row);
+    }
+    auto first = in_row * task.width;
+    auto count = task.run - first < task.width ? task.run - first : task.width;
+    uint64_t source = task.source + start.source + first * task.source_size;
+    uint64_t target = task.target + start.target + first * task.target_size;
+    if (task.from == task.to)
+      copy_unit(source, target, count);
+    else
+      cast_unit(task, source, target, count, overflow);
+  }
+  return overflow;
 }
 
 } // namespace shardwire::cuda

@@ -1,11 +1,12 @@
 #include <array>
-#include <filesystem>
+#include <fstream>
 #include <map>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/cast.hpp"
 #include "shardwire/transport/cuda/driver.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
 namespace shardwire::cuda {
@@ -46,6 +47,32 @@ expected<allocation> identify(const std::byte* address) {
   return found;
 }
 
+/// Within a scope, the whole allocation is worth its further calls, since it answers for others.
+expected<allocation> identify_once(const std::byte* address) {
+  if (lookup_scope::current() != nullptr)
+    if (auto found = allocation_at(address))
+      return found;
+  return identify(address);
+}
+
+bool needs_flush(CUdevice device) {
+  return attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+             CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
+         (attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+          CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
+}
+
+expected<void> flush_now(context home) {
+  entered in{home};
+  SHARDWIRE_CHECK(in.status);
+  SHARDWIRE_TRY(device, current_device());
+  if (!needs_flush(device))
+    return {};
+  return check(api().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
+               "flush what the NIC wrote");
+}
+
 } // namespace
 
 expected<int> device_count() {
@@ -70,11 +97,28 @@ expected<device_facts> describe(int index) {
   constexpr size_t length_in_sysfs = 12; // The driver may give a domain of eight digits.
   auto pci = to_lower(bus.data());
   pci.erase(0, pci.size() - std::min(pci.size(), length_in_sysfs));
-  std::error_code unknown;
-  auto window = std::filesystem::file_size("/sys/bus/pci/devices/" + pci + "/resource1", unknown);
-  return device_facts{name.data(), pci, static_cast<int64_t>(bytes),
-                      unknown ? 0 : static_cast<int64_t>(window),
+  std::ifstream resource{"/sys/bus/pci/devices/" + pci + "/resource"};
+  return device_facts{name.data(), pci, static_cast<int64_t>(bytes), bar1_bytes_in(resource),
                       attribute_of(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0};
+}
+
+int64_t bar1_bytes_in(std::istream& resource) {
+  // A 64-bit region takes two lines, of which the second is empty. So BAR1 is the second region of
+  // memory, and on the second line only where BAR0 has 32 bits.
+  constexpr int bars = 6;
+  constexpr uint64_t is_memory = 0x200;
+  uint64_t first = 0;
+  uint64_t last = 0;
+  uint64_t flags = 0;
+  for (int line = 0, regions = 0; line < bars && resource >> std::hex >> first >> last >> flags;
+       ++line)
+    if ((flags & is_memory) != 0 && ++regions == 2)
+      return last > first ? static_cast<int64_t>(last - first + 1) : 0;
+  return 0;
+}
+
+expected<void> make_current(context home) {
+  return check(api().cuCtxSetCurrent(home), "make a GPU current");
 }
 
 expected<context> primary_context(int index) {
@@ -94,6 +138,9 @@ expected<context> primary_context(int index) {
 }
 
 expected<allocation> allocation_at(const std::byte* address) {
+  auto* scope = lookup_scope::current();
+  if (const auto* known = scope != nullptr ? scope->find(address) : nullptr)
+    return *known;
   SHARDWIRE_TRY(found, identify(address));
   entered in{found.home};
   SHARDWIRE_CHECK(in.status);
@@ -111,6 +158,8 @@ expected<allocation> allocation_at(const std::byte* address) {
           found.is_managed ? CU_POINTER_ATTRIBUTE_BUFFER_ID : CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,
           to_pointer(address)) != CUDA_SUCCESS)
     found.pages_id = 0;
+  if (scope != nullptr)
+    scope->add(found);
   return found;
 }
 
@@ -118,8 +167,8 @@ expected<context> context_of(const view& tensor) {
   if (tensor.device.kind != device_kind::cuda || tensor.geometry.elements() == 0)
     return nullptr;
   auto range = range_of(tensor);
-  SHARDWIRE_TRY(first, identify(range.begin));
-  SHARDWIRE_TRY(last, identify(range.end - 1));
+  SHARDWIRE_TRY(first, identify_once(range.begin));
+  SHARDWIRE_TRY(last, identify_once(range.end - 1));
   if (first.id != last.id || first.home != last.home)
     return fail(errc::invalid_argument, "the view spans several allocations; check its shape");
   if (first.device != tensor.device.index && !first.is_managed)
@@ -136,13 +185,12 @@ expected<context> context_of(const view& tensor) {
 expected<view> allocate(context home, int64_t bytes) {
   entered in{home};
   SHARDWIRE_CHECK(in.status);
-  CUdevice index = 0;
+  SHARDWIRE_TRY(index, current_device());
   CUdeviceptr base = 0;
-  SHARDWIRE_CHECK(check(api().cuCtxGetDevice(&index), "find a GPU"));
   SHARDWIRE_CHECK(check(api().cuMemAlloc(&base, std::max<int64_t>(bytes, 1)),
                         "allocate " + format_bytes(bytes)));
-  auto free = [home, base](void*) {
-    closing_thread().post([home, base] {
+  auto free = [home, base, device = index](void*) {
+    closing_thread(device).post([home, base] {
       if (entered again{home}; again.status)
         api().cuMemFree(base);
     });
@@ -153,15 +201,12 @@ expected<view> allocate(context home, int64_t bytes) {
               {device_kind::cuda, index}};
 }
 
-void after_pending_frees(const std::function<void()>& next) {
-  closing_thread().post(next);
-}
-
 view with_deferred_release(view tensor) {
   if (tensor.device.kind == device_kind::cuda && tensor.owner.use_count() > 0)
-    tensor.owner = {tensor.base, [kept = tensor.owner](void*) mutable {
+    tensor.owner = {tensor.base,
+                    [kept = tensor.owner, device = tensor.device.index](void*) mutable {
                       if (auto own = std::move(kept); own.use_count() == 1)
-                        closing_thread().post([last = std::move(own)] {});
+                        closing_thread(device).post([last = std::move(own)] {});
                     }};
   return tensor;
 }
@@ -170,12 +215,14 @@ expected<pinned_memory> pin_now(context home, int64_t bytes) {
   SHARDWIRE_TRY(segment, shareable_segment::create(bytes));
   entered in{home};
   SHARDWIRE_CHECK(in.status);
+  SHARDWIRE_TRY(index, current_device());
   SHARDWIRE_CHECK(
       check(api().cuMemHostRegister(segment->base(), segment->size(),
                                     CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
             "pin " + format_bytes(bytes) + " of host memory"));
-  std::shared_ptr<void> owner{segment->base(), [home, kept = segment](void*) mutable {
-                                closing_thread().post([home, kept = std::move(kept)] {
+  std::shared_ptr<void> owner{segment->base(),
+                              [home, device = index, kept = segment](void*) mutable {
+                                closing_thread(device).post([home, kept = std::move(kept)] {
                                   if (entered again{home}; again.status)
                                     api().cuMemHostUnregister(kept->base());
                                 });
@@ -210,19 +257,21 @@ void prepare_for_nic(const allocation& memory) {
                                 to_pointer(memory.range.begin));
 }
 
-expected<void> flush_nic_writes(context home) {
-  entered in{home};
-  SHARDWIRE_CHECK(in.status);
-  CUdevice device = 0;
-  SHARDWIRE_CHECK(check(api().cuCtxGetDevice(&device), "find a GPU"));
-  if (attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
-          CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER ||
-      (attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
-       CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0)
+future<void> flush_nic_writes(std::vector<context> homes) {
+  // No recent GPU needs it, and a process that has only those is spared the way to another thread.
+  static std::atomic<bool> is_never_needed = false;
+  if (homes.empty() || is_never_needed)
+    return future<void>::of({});
+  return on_lookup_thread([homes = std::move(homes)]() -> expected<void> {
+    SHARDWIRE_TRY(count, device_count());
+    bool is_needed = false;
+    for (int device = 0; device < count; ++device)
+      is_needed = is_needed || needs_flush(device);
+    is_never_needed = !is_needed;
+    for (auto* home : homes)
+      SHARDWIRE_CHECK(flush_now(home));
     return {};
-  return check(api().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                                                CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
-               "flush what the NIC wrote");
+  });
 }
 
 } // namespace shardwire::cuda

@@ -1,8 +1,10 @@
 #pragma once
 
 // Device memory, without cuda.h. All of it is thread-safe, leaves the caller's current context as
-// it was, and never waits for work on a GPU.
+// it was, and waits for no work on a GPU. But any call of the driver may wait for the driver's own
+// locks, so an event loop makes none: see lookups.hpp.
 
+#include <iosfwd>
 #include <string>
 
 #include "shardwire/base/async/future.hpp"
@@ -27,6 +29,12 @@ struct device_facts {
 expected<int> device_count();
 expected<device_facts> describe(int index);
 expected<context> primary_context(int index);
+
+/// The size of BAR1, from a GPU's sysfs file `resource`. It is 0 if the file has none.
+int64_t bar1_bytes_in(std::istream& resource);
+
+/// The one call that changes the thread's current context, for a thread that runs a user's code.
+expected<void> make_current(context home);
 
 /// What one `cuMemAlloc` or one `cuMemMap` gave.
 struct allocation {
@@ -68,6 +76,6 @@ expected<unique_fd> export_dma_buf(context home, address_range range);
 void prepare_for_nic(const allocation& memory);
 
 /// Makes what a NIC has written visible to kernels that are running, on GPUs that need that.
-expected<void> flush_nic_writes(context home);
+future<void> flush_nic_writes(std::vector<context> homes);
 
 } // namespace shardwire::cuda

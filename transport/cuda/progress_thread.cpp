@@ -4,7 +4,6 @@
 #include <map>
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/transport/cuda/digest_kernel.hpp"
 
 namespace shardwire::cuda {
 namespace {
@@ -72,21 +71,19 @@ private:
   bool is_started_ = false;
 };
 
-expected<kernel_set> load_kernels(context home) {
+expected<kernel_set> load_now(context home) {
   entered in{home};
   SHARDWIRE_CHECK(in.status);
-  SHARDWIRE_TRY(mailbox, pin_now(home, sizeof(uint64_t)));
-  SHARDWIRE_TRY(table, pin_now(home, sizeof(digest_table)));
-  SHARDWIRE_TRY(words, pin_now(home, overflow_words::bytes));
-  kernel_set made{.mailbox = mailbox,
-                  .digest_table = table,
-                  .overflows = std::make_shared<overflow_words>(words)};
+  SHARDWIRE_TRY(tables, pin_now(home, kernel_set::table_count * kernel_set::table_bytes));
+  kernel_set made{.tables = tables};
   CUmodule module = nullptr;
   SHARDWIRE_CHECK(check(api().cuModuleLoadData(&module, kernel_text), "load its kernels"));
   for (auto [kernel, name] : {std::pair{&made.copy, "shardwire_copy"},
                               {&made.atomic, "shardwire_atomic"},
                               {&made.digest, "shardwire_digest"},
-                              {&made.quantise, "shardwire_quantise"}})
+                              {&made.quantise, "shardwire_quantise"},
+                              {&made.compare, "shardwire_compare"},
+                              {&made.patch, "shardwire_patch"}})
     SHARDWIRE_CHECK(check(api().cuModuleGetFunction(kernel, module, name), "load a kernel"));
   return made;
 }
@@ -127,22 +124,6 @@ expected<bool> stream_event::has_passed() const {
   return check(state, "finish its work").map([] { return true; });
 }
 
-overflow_words::overflow_words(pinned_memory memory) : memory_(std::move(memory)) {
-  for (size_t i = 0; i < bytes / sizeof(double); ++i)
-    free_.push_back(memory_.host.data<double>() + i);
-}
-
-std::shared_ptr<double> overflow_words::take() {
-  auto* word = free_.back();
-  free_.pop_back();
-  *word = 0;
-  return {word, [this](double* ended) { free_.push_back(ended); }};
-}
-
-uint64_t overflow_words::on_device(const double* word) const {
-  return to_pointer(memory_.on_device) + (word - memory_.host.data<double>()) * sizeof(double);
-}
-
 expected<context_state*> context_state::of(context home) {
   // By id, since a new context may have the address of one that was destroyed.
   static auto* all = new std::map<unsigned long long, context_state>;
@@ -159,9 +140,13 @@ expected<context_state*> context_state::of(context home) {
 future<kernel_set> context_state::kernels() {
   std::lock_guard lock{mutex_};
   if (!kernels_ || (kernels_->done() && !kernels_->get())) {
+    entered in{home_};
+    auto device = in.status.and_then(current_device);
+    if (!device)
+      return future<kernel_set>::of(unexpected{device.error()});
     promise<kernel_set> loaded;
     kernels_ = loaded.get_future();
-    closing_thread().post([loaded, home = home_] { loaded.set(load_kernels(home)); });
+    loading_thread(*device).post([loaded, home = home_] { loaded.set(load_now(home)); });
   }
   return *kernels_;
 }
@@ -174,10 +159,18 @@ expected<CUstream> context_state::stream(size_t lane) {
   return streams_[lane];
 }
 
-expected<void> launch(CUfunction kernel, CUstream on, unsigned blocks, unsigned threads,
-                      void* argument) {
-  return check(api().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, on, &argument, nullptr),
-               "launch a kernel");
+std::shared_ptr<const launch_table> context_state::take_table(const kernel_set& loaded) {
+  auto* flag = std::find(is_table_taken_.begin(), is_table_taken_.end(), false);
+  if (flag == is_table_taken_.end())
+    return nullptr;
+  *flag = true;
+  auto offset = (flag - is_table_taken_.begin()) * kernel_set::table_bytes;
+  return {new launch_table{loaded, loaded.tables.host.base + offset,
+                           to_pointer(loaded.tables.on_device + offset)},
+          [flag](const launch_table* ended) {
+            *flag = false;
+            delete ended;
+          }};
 }
 
 } // namespace shardwire::cuda

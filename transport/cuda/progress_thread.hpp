@@ -30,34 +30,30 @@ private:
   std::shared_ptr<CUevent_st> event_;
 };
 
-/// Words of pinned memory, in one of which each launch of a cast reports an overflow. It is for the
-/// polling thread.
-class overflow_words {
-public:
-  static constexpr int64_t bytes = 4096;
-
-  explicit overflow_words(pinned_memory memory);
-
-  size_t available() const { return free_.size(); }
-
-  /// A word that holds 0, and is free again when its last pointer goes. One must be available.
-  std::shared_ptr<double> take();
-
-  uint64_t on_device(const double* word) const;
-
-private:
-  pinned_memory memory_;
-  std::vector<double*> free_;
-};
-
 struct kernel_set {
+  static constexpr int64_t table_bytes = 3 << 19;
+  static constexpr int64_t table_count = 8;
+
   CUfunction copy = nullptr;
   CUfunction atomic = nullptr;
   CUfunction digest = nullptr;
   CUfunction quantise = nullptr;
-  pinned_memory mailbox; ///< Where an atomic leaves its result.
-  pinned_memory digest_table;
-  std::shared_ptr<overflow_words> overflows;
+  CUfunction compare = nullptr;
+  CUfunction patch = nullptr;
+  pinned_memory tables;
+};
+
+/// Pinned memory through which one launch takes its work and gives its results.
+struct launch_table {
+  kernel_set kernels;
+  std::byte* on_host = nullptr;
+  uint64_t on_device = 0;
+
+  template <class Table>
+  Table& as() const {
+    static_assert(sizeof(Table) <= kernel_set::table_bytes);
+    return *reinterpret_cast<Table*>(on_host);
+  }
 };
 
 /// What Shardwire keeps in one context, for as long as that lives.
@@ -68,19 +64,18 @@ public:
   /// Loads them in the background at the first call, and again after a failure. Thread-safe.
   future<kernel_set> kernels();
 
-  /// These three are for the polling thread, in this context.
+  /// For the polling thread, in this context.
   expected<CUstream> stream(size_t lane);
-  bool is_mailbox_taken = false;
-  bool is_digest_table_taken = false;
+
+  /// For the polling thread. It is null while all are taken, and free again with its last pointer.
+  std::shared_ptr<const launch_table> take_table(const kernel_set& loaded);
 
 private:
   context home_ = nullptr;
   std::array<CUstream, 3> streams_{};
+  std::array<bool, kernel_set::table_count> is_table_taken_{};
   std::mutex mutex_;
   std::optional<future<kernel_set>> kernels_;
 };
-
-expected<void> launch(CUfunction kernel, CUstream on, unsigned blocks, unsigned threads,
-                      void* argument);
 
 } // namespace shardwire::cuda

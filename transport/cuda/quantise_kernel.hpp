@@ -23,7 +23,7 @@ struct quantise_arguments {
   int64_t row_stride = 0; ///< These two are in bytes.
   int64_t column_stride = 0;
   int64_t depth = 0;
-  copy_loop matrix_loops[copy_arguments::most_loops];
+  copy_loop matrix_loops[deepest_nest];
   int64_t matrices = 0;
   int64_t first_row = 0;
   int64_t rows = 0;
@@ -57,6 +57,23 @@ struct quantise_arguments {
                                  : columns;
   }
 };
+
+/// A range of the units of one of the table's boxes.
+struct quantise_task {
+  int64_t box = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+struct quantise_table {
+  static constexpr int most_boxes = 1024;
+  static constexpr int most_tasks = 16384;
+
+  quantise_arguments boxes[most_boxes];
+  quantise_task tasks[most_tasks];
+};
+
+static_assert(sizeof(quantise_arguments) == 920, "The host and the GPU must lay it out alike.");
 
 SHARDWIRE_ON_DEVICE inline void raise_word(uint32_t& word, uint32_t value) {
   if (value <= word) // Most threads end here, and so do not queue up for one word.
@@ -142,10 +159,11 @@ SHARDWIRE_ON_DEVICE inline void encode_unit(const quantise_arguments& job,
   }
 }
 
-/// The share of one of `threads` threads.
-SHARDWIRE_ON_DEVICE inline void quantise_units(const quantise_arguments& job, int64_t thread,
+/// The share of one of a block's `threads` threads.
+SHARDWIRE_ON_DEVICE inline void quantise_units(const quantise_arguments& job,
+                                               const quantise_task& task, int64_t thread,
                                                int64_t threads) {
-  for (auto number = thread; number < job.units(); number += threads)
+  for (auto number = task.begin + thread; number < task.end; number += threads)
     switch (job.what) {
       case quantise_arguments::step::clear: at<uint32_t>(job.scratch + 4 * number) = 0; break;
       case quantise_arguments::step::measure: measure_unit(job, {job, number}); break;

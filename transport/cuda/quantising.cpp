@@ -6,51 +6,46 @@ namespace shardwire::cuda {
 
 namespace {
 
-/// Queues a batch of launches whenever the last has ended. Its steps run on the progress thread.
-struct quantise_launcher {
-  /// Whether everything has ended.
-  expected<bool> advance() {
-    constexpr size_t batch_launches = 64; // A full queue would make the next launch wait.
-    SHARDWIRE_TRY(is_idle, end ? end->has_passed() : kernels.done());
-    if (!is_idle || next == steps.size())
-      return is_idle;
-    SHARDWIRE_TRY(loaded, kernels.get());
-    auto launch_batch = [&, kernel = loaded.quantise](CUstream stream) -> expected<void> {
-      for (auto last = std::min(next + batch_launches, steps.size()); next < last; ++next)
-        SHARDWIRE_CHECK(
-            launch(kernel, stream, blocks_for(steps[next].units()), block_threads, &steps[next]));
-      return {};
-    };
-    SHARDWIRE_TRY(queued, queue(home, lane::on_device, launch_batch));
-    end = queued;
-    return false;
+class quantise_batches final : public batch_source {
+public:
+  explicit quantise_batches(std::vector<quantise_arguments> steps) : steps_(std::move(steps)) {
+    std::erase_if(steps_, [](const quantise_arguments& one) { return one.units() <= 0; });
   }
 
-  progress operator()() {
-    auto before = next;
-    auto has_ended = advance();
-    if (has_ended == false)
-      return next > before ? progress::some : progress::none;
-    result.set(has_ended.map([](bool) {}));
-    return progress::done;
+  bool has_more() const override { return next_ < steps_.size(); }
+
+  expected<collector> queue_batch(CUstream stream, const launch_table* table) override {
+    auto tasks = fill(table->as<quantise_table>());
+    SHARDWIRE_CHECK(launch_tasks(table->kernels.quantise, stream, *table, tasks));
+    return collector{};
   }
 
-  context home;
-  std::vector<quantise_arguments> steps;
-  future<kernel_set> kernels;
-  promise<void> result;
-  size_t next = 0;
-  std::optional<stream_event> end;
+private:
+  /// Gives the number of tasks.
+  size_t fill(quantise_table& table) {
+    constexpr int64_t units_each = 32 * block_threads;
+    size_t tasks = 0;
+    for (int64_t box = 0; box < quantise_table::most_boxes && has_more();
+         ++box, ++next_, units_done_ = 0) {
+      table.boxes[box] = steps_[next_];
+      for (auto units = steps_[next_].units(); units_done_ < units; units_done_ += units_each) {
+        if (tasks == quantise_table::most_tasks)
+          return tasks;
+        table.tasks[tasks++] = {box, units_done_, std::min(units_done_ + units_each, units)};
+      }
+    }
+    return tasks;
+  }
+
+  std::vector<quantise_arguments> steps_;
+  size_t next_ = 0;
+  int64_t units_done_ = 0;
 };
 
 } // namespace
 
 future<void> run_quantising(context home, std::vector<quantise_arguments> steps) {
-  quantise_launcher job{home, std::move(steps), kernels_in(home)};
-  job.result.on_cancel([](const error&) {});
-  auto ended = job.result.get_future();
-  keep_stepping(std::move(job));
-  return ended;
+  return run_batches(home, lane::on_device, std::make_unique<quantise_batches>(std::move(steps)));
 }
 
 } // namespace shardwire::cuda

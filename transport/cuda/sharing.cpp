@@ -8,6 +8,10 @@
 namespace shardwire::cuda {
 namespace {
 
+// Toolkits before 12.3 have no names for these.
+constexpr auto fabric_handle_type = static_cast<CUmemAllocationHandleType>(8);
+constexpr size_t fabric_handle_bytes = 64;
+
 expected<exported> export_now(const std::byte* address) {
   SHARDWIRE_TRY(found, allocation_at(address));
   entered in{found.home};
@@ -19,22 +23,41 @@ expected<exported> export_now(const std::byte* address) {
     result.classic_handle.assign(handle.reserved, sizeof handle.reserved);
     return result;
   }
+  uint64_t allowed = 0;
+  api().cuPointerGetAttribute(&allowed, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, result.address);
+  // Where fabric handles work, allocators ask for no other kind.
+  bool is_fabric = (allowed & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) == 0 &&
+                   (allowed & fabric_handle_type) != 0;
+  result.fabric_handle.resize(is_fabric ? fabric_handle_bytes : 0);
   CUmemGenericAllocationHandle handle = 0;
   int file = -1;
   auto outcome = api().cuMemRetainAllocationHandle(&handle, found.range.begin);
   if (outcome == CUDA_SUCCESS) {
-    outcome = api().cuMemExportToShareableHandle(&file, handle,
-                                                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    outcome = is_fabric ? api().cuMemExportToShareableHandle(result.fabric_handle.data(), handle,
+                                                             fabric_handle_type, 0)
+                        : api().cuMemExportToShareableHandle(
+                              &file, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     api().cuMemRelease(handle);
   }
   if (outcome != CUDA_SUCCESS)
     return fail(
         errc::unavailable,
         "the memory cannot be exported (CUDA error {}); use cudaMalloc, or cuMemCreate with "
-        "a POSIX handle type",
+        "a POSIX or fabric handle type",
         static_cast<int>(outcome));
   result.file = std::make_shared<unique_fd>(file);
   return result;
+}
+
+expected<std::vector<exported>> export_some(address_range range) {
+  constexpr size_t most = 32;
+  std::vector<exported> made;
+  while (!range.empty() && made.size() < most) {
+    SHARDWIRE_TRY(next, export_now(range.begin));
+    range.begin = to_address(next.address + next.size);
+    made.push_back(std::move(next));
+  }
+  return made;
 }
 
 /// Another process's allocations, mapped into one context. It is opened on the opening thread, and
@@ -60,9 +83,18 @@ public:
       api().cuMemAddressFree(base_, size_);
   }
 
-  future<void> add(exported next) override {
-    return in_background<void>([this, next = std::move(next)] { return add_now(next); });
+  future<void> add(std::vector<exported> next) override {
+    return in_background<void>([this, next = std::move(next)]() -> expected<void> {
+      SHARDWIRE_TRY(index, current_device());
+      device_ = index;
+      for (const auto& one : next)
+        SHARDWIRE_CHECK(add_now(one));
+      return {};
+    });
   }
+
+  /// It is known from the first `add` on, before which there is nothing to close.
+  int device() const { return device_; }
 
   future<std::byte*> map() override {
     return in_background<std::byte*>([this] {
@@ -102,10 +134,16 @@ private:
       is_classic_ = true;
       return {};
     }
-    if (!next.file || !*next.file)
+    auto fabric = next.fabric_handle;
+    bool is_fabric = fabric.size() == fabric_handle_bytes;
+    if (!is_fabric && (!next.file || !*next.file))
       return fail(errc::limit, "a descriptor did not arrive; raise `ulimit -n`");
     chunk made{0, static_cast<size_t>(next.size)};
-    SHARDWIRE_CHECK(check(api().cuMemImportFromShareableHandle(
+    SHARDWIRE_CHECK(
+        is_fabric ? check(api().cuMemImportFromShareableHandle(&made.handle, fabric.data(),
+                                                               fabric_handle_type),
+                          "import a peer's fabric handle, for which both need one IMEX channel")
+                  : check(api().cuMemImportFromShareableHandle(
                               &made.handle, reinterpret_cast<void*>(intptr_t{next.file->get()}),
                               CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
                           "import a peer's GPU memory"));
@@ -123,12 +161,13 @@ private:
           check(api().cuMemMap(next, one.size, 0, one.handle, 0), "map a peer's GPU memory"));
       one.mapped_at = std::exchange(next, next + one.size);
     }
-    CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, 0}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    SHARDWIRE_CHECK(check(api().cuCtxGetDevice(&access.location.id), "find a GPU"));
+    CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_},
+                           CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     return check(api().cuMemSetAccess(base_, size_, &access, 1), "reach a peer's GPU");
   }
 
   context home_;
+  int device_ = 0;
   bool is_classic_ = false;
   std::vector<chunk> chunks_;
   CUdeviceptr base_ = 0;
@@ -137,16 +176,16 @@ private:
 
 } // namespace
 
-future<exported> export_allocation(const std::byte* address) {
-  promise<exported> result;
-  opening_thread().post([=] { result.set(export_now(address)); });
+future<std::vector<exported>> export_allocations(address_range range) {
+  promise<std::vector<exported>> result;
+  opening_thread().post([=] { result.set(export_some(range)); });
   return result.get_future();
 }
 
 std::shared_ptr<imported> imported::begin(context into) {
-  return std::shared_ptr<peer_memory>{new peer_memory{into}, [](peer_memory* ended) {
-                                        closing_thread().post([ended] { delete ended; });
-                                      }};
+  return std::shared_ptr<peer_memory>{
+      new peer_memory{into},
+      [](peer_memory* ended) { closing_thread(ended->device()).post([ended] { delete ended; }); }};
 }
 
 } // namespace shardwire::cuda

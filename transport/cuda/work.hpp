@@ -6,7 +6,9 @@
 #include <span>
 
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
+#include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/tensor/kernels/digest.hpp"
+#include "shardwire/transport/cuda/delta_kernel.hpp"
 #include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/cuda/quantise_kernel.hpp"
 #include "shardwire/transport/device/gpu.hpp"
@@ -46,21 +48,39 @@ struct copy_watcher {
   std::function<void(int64_t bytes, int64_t requests)> count;
 };
 
-/// A cancel, or a cast that makes a finite value infinite, ends it after the batches that are
-/// queued.
+// A cancel ends each of these after the batches that are queued.
+
+/// So does a cast that makes a finite value infinite. The copies run in no particular order.
 future<void> run_copies(std::vector<device_copy> copies, lane where, copy_watcher watcher = {});
 
 /// Adds the digest of each chosen part, which is on a GPU, to its entry of `sums`. Both `parts` and
-/// `sums` must outlive the work. A cancel ends it after the launch that is queued.
+/// `sums` must outlive the work.
 future<void> run_digests(std::span<const digest_part> parts, std::span<const size_t> chosen,
                          uint64_t seed, std::span<digest> sums);
 
-/// Launches the steps in order. A cancel does not end it.
+/// The steps run side by side, so none may need another's result.
 future<void> run_quantising(context home, std::vector<quantise_arguments> steps);
+
+/// Gives each task's number of records in `changes`. Both lists must outlive the work.
+future<void> run_comparisons(context home, std::span<const compare_task> tasks,
+                             std::span<uint32_t> changes);
+
+/// Changes, and the memory that they were decoded for. Both must outlive the work.
+struct device_patch {
+  const view* target = nullptr;
+  const change_list* changes = nullptr;
+};
+
+/// The targets must not overlap.
+future<void> run_patches(context home, const std::vector<device_patch>& patches);
 
 /// Adds `operand`, or swaps it in where the word equals `compare`. Gives the old value.
 future<uint64_t> run_atomic(context home, std::byte* word, std::optional<uint64_t> compare,
                             uint64_t operand);
+
+/// Loads a context's kernels in the background, unless it has them. That may wait for the work that
+/// is on the GPU, so whoever will need them asks early.
+future<void> load_kernels(context home);
 
 /// Done when the work that is queued on the stream now has finished. `homes` are the contexts whose
 /// default stream a special handle stands for. With none, it is done at once.

@@ -3,6 +3,7 @@
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/convert.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/device/background_work.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
@@ -87,47 +88,48 @@ future<void> convert_across(engine_core& core, std::vector<crossing> all) {
   co_return co_await crossed;
 }
 
-expected<future<void>> start_conversions(engine_core& core, std::vector<conversion> work) {
+/// It keeps the views of the GPUs' part until that has ended.
+future<void> convert_with_gpus(engine_core& core, std::vector<conversion> work) {
+  std::vector<const view*> ends;
+  ends.reserve(2 * work.size());
+  for (const auto& one : work) {
+    ends.push_back(&one.from);
+    ends.push_back(&one.to);
+  }
+  SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(ends));
   std::vector<conversion> on_host;
-  std::vector<conversion> on_gpu;
   std::vector<cuda::device_copy> copies;
   std::map<std::pair<cuda::context, cuda::context>, std::vector<crossing>> crossings;
-  for (auto&& one : std::exchange(work, {})) {
-    SHARDWIRE_TRY(from, cuda::context_of(one.from));
-    SHARDWIRE_TRY(to, cuda::context_of(one.to));
-    if (from != to) {
+  for (size_t i = 0; i < work.size(); ++i) {
+    auto& one = work[i];
+    if (auto [from, to] = std::pair{homes[2 * i], homes[2 * i + 1]}; from != to)
       crossings[{from, to}].push_back(
           {std::move(one.from), std::move(one.to), from, to, std::move(one.tensor)});
-      continue;
-    }
-    if (from != nullptr)
+    else if (from != nullptr)
       copies.push_back(cuda::device_copy::between(from, one.from, one.to, one.tensor));
-    (from != nullptr ? on_gpu : on_host).push_back(std::move(one));
+    else
+      on_host.push_back(std::move(one));
   }
-  std::vector steps{convert_on_host(core.workers, std::move(on_host))};
-  if (!copies.empty())
-    steps.push_back(cuda::run_copies(std::move(copies), cuda::lane::on_device));
-  for (auto& [homes, alike] : crossings)
+  std::vector<future<void>> steps;
+  steps.push_back(convert_on_host(core.workers, std::move(on_host)));
+  steps.push_back(cuda::run_copies(std::move(copies), cuda::lane::on_device));
+  for (auto& [pair, alike] : crossings)
     steps.push_back(start_on(*core.loop, [&core, all = std::move(alike)]() mutable {
       return convert_across(core, std::move(all));
     }));
-  if (on_gpu.empty())
-    return when_all(steps);
-  promise<void> result;
   auto all = when_all(steps);
-  result.on_cancel(all.weak_cancel());
-  all.on_done([result, kept = std::move(on_gpu)](const expected<void>& outcome) mutable {
-    kept.clear();
-    result.set(outcome);
-  });
-  return result.get_future();
+  co_return co_await all;
 }
 
 } // namespace
 
 future<void> convert_in_background(engine& transfers, std::vector<conversion> work) {
-  auto started = start_conversions(transfers.core(), std::move(work));
-  return started ? *started : future<void>::of(unexpected{started.error()});
+  auto is_on_host = [](const conversion& one) {
+    return one.from.device.kind == device_kind::cpu && one.to.device.kind == device_kind::cpu;
+  };
+  if (std::ranges::all_of(work, is_on_host))
+    return convert_on_host(transfers.core().workers, std::move(work));
+  return convert_with_gpus(transfers.core(), std::move(work));
 }
 
 } // namespace shardwire

@@ -3,50 +3,65 @@
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/error.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
+#include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
+#include "shardwire/transport/device/background_digest.hpp"
 #include "shardwire/transport/device/background_work.hpp"
+#include "shardwire/transport/device/gpu_delta_scan.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire {
 
 namespace {
 
-using host_step = std::function<expected<void>(size_t index, const view& on_host)>;
-
-enum class use_of_memory : uint8_t { reads, writes };
-
-future<void> step_on_copy(engine& transfers, view memory, use_of_memory use, const host_step& step,
-                          size_t index) {
-  SHARDWIRE_CO_TRY(copy, view::allocate(memory.geometry.type, memory.geometry.shape));
-  std::vector<conversion> down{{memory, copy}};
-  std::vector<conversion> up{{copy, memory}};
-  auto run = [&](size_t) { return step(index, copy).map([] { return int64_t{0}; }); };
+/// For a slab on a GPU that had no room for its copy.
+future<void> scan_by_way_of_the_host(engine& transfers, delta_scan& scan, view now) {
+  SHARDWIRE_CO_TRY(slab, view::allocate(now.geometry.type, now.geometry.shape));
+  std::vector<conversion> down{{now, slab}};
+  auto run = [&](size_t) { return scan_slab(scan, slab).map([] { return int64_t{0}; }); };
   SHARDWIRE_CO_CHECK(convert_in_background(transfers, std::move(down)));
   SHARDWIRE_CO_CHECK(for_each_in_background(transfers.core().workers, 1, 0, run));
-  if (use == use_of_memory::writes)
-    SHARDWIRE_CO_CHECK(convert_in_background(transfers, std::move(up)));
   co_return {};
 }
 
-future<void> for_each_on_host(engine& transfers, std::vector<const view*> memory, use_of_memory use,
-                              host_step step) {
-  std::vector<size_t> on_host;
-  std::vector<size_t> on_gpu;
+unexpected written_since_stage(const patch& one) {
+  return unexpected{mismatch_of(
+      {one.tensor}, "only its changes were staged, and it has been written to since; stage again")};
+}
+
+future<void> patch_on_host(engine& transfers, std::vector<const patch*> patches, base_check check) {
+  auto count = patches.size();
   int64_t bytes = 0;
-  for (size_t i = 0; i < memory.size(); ++i) {
-    (memory[i]->device == device{} ? on_host : on_gpu).push_back(i);
-    bytes += memory[i]->geometry.bytes();
+  for (const auto* one : patches)
+    bytes += one->target.memory.geometry.bytes();
+  // One piece is checked and patched in one go, while it is in a cache.
+  auto apply = [all = std::move(patches), check](size_t i) -> expected<int64_t> {
+    const auto& one = *all[i];
+    if (check == base_check::before_each && digest_of(one.target) != one.base)
+      return written_since_stage(one);
+    apply_changes(one.changes, one.target.memory);
+    return one.target.memory.geometry.bytes();
+  };
+  return for_each_in_background(transfers.core().workers, count, bytes, std::move(apply));
+}
+
+future<void> patch_on_gpu(engine& transfers, cuda::context home, std::vector<const patch*> patches,
+                          base_check check) {
+  if (check == base_check::before_each) {
+    auto parts = std::make_shared<std::vector<digest_part>>();
+    for (const auto* one : patches)
+      parts->push_back(one->target);
+    SHARDWIRE_CO_TRY(sums, digest_in_background(transfers, parts, 0));
+    for (size_t i = 0; i < patches.size(); ++i)
+      if (sums[i] != patches[i]->base)
+        co_return written_since_stage(*patches[i]);
   }
-  auto& workers = transfers.core().workers;
-  auto in_place = [&](size_t i) {
-    const auto& one = *memory[on_host[i]];
-    return step(on_host[i], one).map([&] { return one.geometry.bytes(); });
-  };
-  auto by_copy = [&](size_t i, size_t) {
-    return step_on_copy(transfers, *memory[on_gpu[i]], use, step, on_gpu[i]);
-  };
-  SHARDWIRE_CO_CHECK(for_each_in_background(workers, on_host.size(), bytes, in_place));
-  SHARDWIRE_CO_CHECK(in_parallel(on_gpu.size(), workers.size() + 1, by_copy));
+  std::vector<cuda::device_patch> work;
+  work.reserve(patches.size());
+  for (const auto* one : patches)
+    work.push_back({&one->target.memory, &one->changes});
+  SHARDWIRE_CO_CHECK(cuda::run_patches(home, work));
   co_return {};
 }
 
@@ -54,13 +69,34 @@ future<void> for_each_on_host(engine& transfers, std::vector<const view*> memory
 
 future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scans,
                                 const std::vector<view>& now) {
-  std::vector<const view*> memory;
-  memory.reserve(scans.size());
-  for (size_t i = 0; i < scans.size(); ++i)
-    memory.push_back(scans[i].what == delta_scan::task::digest ? &scans[i].copy : &now[i]);
-  return for_each_on_host(
-      transfers, std::move(memory), use_of_memory::reads,
-      [&scans](size_t i, const view& slab) { return scan_slab(scans[i], slab); });
+  std::vector<const view*> copies(scans.size());
+  std::ranges::transform(scans, copies.begin(), [](const delta_scan& one) { return &one.copy; });
+  SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(copies));
+  std::map<cuda::context, std::vector<size_t>> on_gpus;
+  std::vector<size_t> on_host;
+  std::vector<size_t> to_download;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < scans.size(); ++i) {
+    bool is_here = now[i].device == device{} || scans[i].what == delta_scan::task::digest;
+    (homes[i] != nullptr ? on_gpus[homes[i]] : is_here ? on_host : to_download).push_back(i);
+    bytes += scans[i].copy.geometry.bytes();
+  }
+  auto in_place = [&](size_t i) {
+    auto& one = scans[on_host[i]];
+    const auto& slab = one.what == delta_scan::task::digest ? one.copy : now[on_host[i]];
+    return scan_slab(one, slab).map([&] { return slab.geometry.bytes(); });
+  };
+  auto by_copy = [&](size_t i, size_t) {
+    return scan_by_way_of_the_host(transfers, scans[to_download[i]], now[to_download[i]]);
+  };
+  auto& workers = transfers.core().workers;
+  std::vector<future<void>> steps;
+  steps.push_back(for_each_in_background(workers, on_host.size(), bytes, in_place));
+  steps.push_back(in_parallel(to_download.size(), workers.size() + 1, by_copy));
+  for (const auto& [home, chosen] : on_gpus)
+    steps.push_back(scan_on_gpu(transfers, home, scans, now, chosen));
+  auto all = when_all(steps);
+  co_return co_await all;
 }
 
 future<void> decode_in_background(engine& transfers, const std::vector<view>& deltas,
@@ -90,19 +126,19 @@ future<void> patch_in_background(engine& transfers, const std::vector<patch>& pa
       chosen.push_back(&one);
       memory.push_back(&one.target.memory);
     }
-  // One piece is checked and patched in one go, while it is in a cache.
-  auto apply = [all = std::move(chosen), check](size_t i, const view& target) -> expected<void> {
-    const auto& one = *all[i];
-    auto part = one.target;
-    part.memory = target;
-    if (check == base_check::before_each && digest_of(part) != one.base)
-      return unexpected{mismatch_of(
-          {one.tensor},
-          "only its changes were staged, and it has been written to since; stage again")};
-    apply_changes(one.changes, target);
-    return {};
-  };
-  return for_each_on_host(transfers, std::move(memory), use_of_memory::writes, std::move(apply));
+  SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(memory));
+  std::map<cuda::context, std::vector<const patch*>> by_home;
+  for (size_t i = 0; i < chosen.size(); ++i)
+    by_home[homes[i]].push_back(chosen[i]);
+  std::vector<future<void>> steps;
+  steps.reserve(by_home.size());
+  for (auto& [home, own] : by_home)
+    if (home != nullptr)
+      steps.push_back(patch_on_gpu(transfers, home, std::move(own), check));
+    else
+      steps.push_back(patch_on_host(transfers, std::move(own), check));
+  auto all = when_all(steps);
+  co_return co_await all;
 }
 
 } // namespace shardwire

@@ -1,7 +1,6 @@
 #pragma once
 
-// Finding and applying deltas, on the engine's copy threads. A GPU's memory passes through the host
-// a few pieces at a time.
+// Finding and applying deltas, on the engine's copy threads and on GPUs.
 
 #include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/tensor/kernels/delta_scan.hpp"
@@ -9,7 +8,8 @@
 
 namespace shardwire {
 
-/// Scans each slab against its view in `now`. Both lists must outlive it.
+/// Scans each slab against its view in `now`, on the device that has the slab's copy. Both lists
+/// must outlive it.
 future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scans,
                                 const std::vector<view>& now);
 

@@ -2,6 +2,7 @@
 
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/device/background_work.hpp"
 #include "shardwire/transport/device/gpu_quantiser.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
@@ -12,16 +13,14 @@ namespace {
 
 /// The work on some boxes, parted by where they are.
 struct work_by_device {
-  expected<void> add(size_t index, const quantise_source& from) {
-    SHARDWIRE_TRY(home, cuda::context_of(from.memory));
+  void add(size_t index, const quantise_source& from, cuda::context home) {
     if (home != nullptr) {
       on_gpus[home].push_back(index);
-      return {};
+      return;
     }
     bytes += from.memory.geometry.bytes();
     for (auto rows : row_ranges_of(from.place))
       on_host.emplace_back(index, rows);
-    return {};
   }
 
   std::vector<std::pair<size_t, row_range>> on_host;
@@ -38,10 +37,13 @@ int64_t bytes_in(const quantise_source& from, row_range rows) {
 
 future<std::vector<std::vector<uint32_t>>> measure_in_background(
     engine& transfers, std::vector<quantise_source> boxes) {
+  std::vector<const view*> memory(boxes.size());
+  std::ranges::transform(boxes, memory.begin(), [](const auto& one) { return &one.memory; });
+  SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(memory));
   std::vector<std::vector<uint32_t>> values;
   work_by_device work;
   for (const auto& one : boxes) {
-    SHARDWIRE_CO_CHECK(work.add(values.size(), one));
+    work.add(values.size(), one, homes[values.size()]);
     values.emplace_back(cell_count(one.place.measured()));
   }
   auto measure = [&](size_t i) -> expected<int64_t> {
@@ -58,9 +60,12 @@ future<std::vector<std::vector<uint32_t>>> measure_in_background(
 }
 
 future<void> quantise_in_background(engine& transfers, std::vector<quantise_job> jobs) {
+  std::vector<const view*> memory(jobs.size());
+  std::ranges::transform(jobs, memory.begin(), [](const auto& one) { return &one.from.memory; });
+  SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(memory));
   work_by_device work;
   for (size_t i = 0; i < jobs.size(); ++i)
-    SHARDWIRE_CO_CHECK(work.add(i, jobs[i].from));
+    work.add(i, jobs[i].from, homes[i]);
   auto quantise = [&](size_t i) {
     auto [index, rows] = work.on_host[i];
     auto bytes = bytes_in(jobs[index].from, rows);

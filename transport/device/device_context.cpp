@@ -3,6 +3,7 @@
 #include <map>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/cuda/work.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
@@ -29,6 +30,15 @@ expected<device_context> device_context::beside(std::span<const view> tensors) {
     if (auto home = of(one); !home || !home->is_host())
       return home;
   return device_context{};
+}
+
+expected<void> device_context::make_current() const {
+  return is_host() ? expected<void>{} : cuda::make_current(gpu_);
+}
+
+void device_context::prepare() const {
+  if (!is_host())
+    cuda::load_kernels(gpu_);
 }
 
 expected<view> device_context::allocate(int64_t bytes) const {
@@ -78,6 +88,7 @@ int64_t aligned_for_any_dtype(int64_t bytes) {
 }
 
 expected<std::vector<view>> allocate_beside(const std::vector<view>& models, const dims& sizes) {
+  cuda::lookup_scope once_each;
   std::map<device_context, std::vector<size_t>> by_home;
   for (size_t i = 0; i < models.size(); ++i) {
     SHARDWIRE_TRY(home, device_context::of(models[i]));

@@ -35,6 +35,12 @@ public:
 
   bool is_host() const { return gpu_ == nullptr; }
 
+  /// For a thread that runs a user's code, which would otherwise work on GPU 0.
+  expected<void> make_current() const;
+
+  /// Starts to load the kernels that this device's transfers may need, which can take a while.
+  void prepare() const;
+
   /// Bytes that peers on this host can map. They are a segment of their own, so that no more than
   /// these are ever pinned.
   expected<view> allocate(int64_t bytes) const;

@@ -2,6 +2,7 @@
 
 // NVIDIA GPUs. Their driver is loaded when device memory is first used.
 
+#include "shardwire/base/async/future.hpp"
 #include "shardwire/tensor/core/view.hpp"
 
 namespace shardwire {
@@ -22,5 +23,10 @@ expected<int> gpu_count();
 
 /// A row-major tensor that peers on this host can map. Its content is undefined.
 expected<view> allocate_on_gpu(int index, dtype type, dims shape);
+
+/// Loads Shardwire's kernels on a GPU, which may wait for all work that is queued there. The first
+/// buffer, publisher or subscriber on a GPU starts that by itself; this is for waiting until it
+/// ends.
+future<void> warm_up_gpu(int index);
 
 } // namespace shardwire

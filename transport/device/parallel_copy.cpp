@@ -97,6 +97,12 @@ void copy_on_gpu(const backend_context& context, const std::shared_ptr<transfer>
   std::vector<cuda::device_copy> copies;
   copies.reserve(buffers.size());
   for (const auto* piece : work->pieces) {
+    if (piece->is_cast()) { // Only a read may be one.
+      view source{buffers[copies.size()], piece->remote.geometry()};
+      copies.push_back(
+          cuda::device_copy::between(piece->home, source, piece->local, piece->buffer().name));
+      continue;
+    }
     auto* remote = buffers[copies.size()] + piece->remote_offset;
     auto* local = piece->local.data();
     copies.push_back(

@@ -14,8 +14,9 @@ constexpr int max_lost_connections = 8;
 
 future<transfer_report> operation::post_part(engine_core& core, direction way,
                                              std::span<const transfer_item> items,
-                                             std::shared_ptr<transfer_progress> progress) {
-  auto prepared = batch::content::of(way, items);
+                                             std::shared_ptr<transfer_progress> progress,
+                                             std::span<const cuda::context> homes) {
+  auto prepared = batch::content::of(way, items, false, homes);
   if (!prepared)
     return future<transfer_report>::of(unexpected{prepared.error()});
   return post(
@@ -27,6 +28,9 @@ future<transfer_report> operation::post_part(engine_core& core, direction way,
 void operation::stage(leg next, bool is_at_owner) {
   if (failure_)
     return;
+  // Slots carry bytes as they are, so whoever planned a cast from a mapping has to plan again.
+  if (std::ranges::any_of(next.pieces, &transfer_piece::is_cast))
+    return fail_leg(next, {errc::unavailable, "it was planned as a cast from mapped memory"});
   if (is_at_owner && batch_->way == direction::write && core_.routes->needs_fence(next.peer()))
     return fence_then_route(std::move(next));
   auto result = (is_at_owner ? staging::stage_at_owner
@@ -55,20 +59,19 @@ void operation::staging_ended(std::list<staged>::iterator entry,
   route(std::move(origin));
 }
 
-expected<void> operation::finish_on_gpu(const leg& done) const {
+void operation::finish_leg(leg done) {
   if (batch_->homes.empty() && !done.pieces.front()->buffer().is_on_gpu())
-    return {};
+    return finish_if_quiet();
   const auto& used = *core_.backends[done.backend];
   int64_t bytes = 0;
   for (const auto* piece : done.pieces)
     bytes += piece->home != nullptr || piece->buffer().is_on_gpu() ? piece->pattern.bytes() : 0;
-  if (bytes == 0)
-    return {};
-  core_.gpu->count_bytes(std::string{used.gpu_route()}, bytes);
-  if (batch_->way == direction::read && used.needs_local_registration())
-    for (auto* home : batch_->homes)
-      SHARDWIRE_CHECK(cuda::flush_nic_writes(home));
-  return {};
+  if (bytes > 0)
+    core_.gpu->count_bytes(std::string{used.gpu_route()}, bytes);
+  if (bytes == 0 || failure_ || batch_->way != direction::read || !used.needs_local_registration())
+    return finish_if_quiet();
+  continue_after(cuda::flush_nic_writes(batch_->homes), std::move(done),
+                 [this](const leg&) { finish_if_quiet(); });
 }
 
 } // namespace shardwire

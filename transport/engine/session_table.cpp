@@ -1,5 +1,6 @@
 #include "shardwire/transport/engine/session_table.hpp"
 
+#include "shardwire/base/async/coroutine.hpp"
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/transport/buffer_table.hpp"
 #include "shardwire/transport/cuda/work.hpp"
@@ -46,7 +47,7 @@ std::optional<reply_future> session_table::answer(std::string& payload, uint64_t
   if (type == service_request::check && decode(payload, names))
     return reply_future::of(check(names));
   if (uint64_t tag = 0; type == service_request::notify && decode(payload, names, tag))
-    return reply_future::of(notify(names, tag, peer));
+    return notify(std::move(names), tag, peer);
   if (atomic_request atomic; type == service_request::atomic && decode(payload, atomic))
     return apply(atomic);
   return std::nullopt;
@@ -70,21 +71,30 @@ service_reply session_table::check(const std::vector<buffer_name>& names) {
   return {};
 }
 
-service_reply session_table::notify(const std::vector<buffer_name>& names, uint64_t tag,
-                                    uint64_t writer) {
+reply_future session_table::notify(std::vector<buffer_name> names, uint64_t tag, uint64_t writer) {
   std::vector<std::shared_ptr<const buffer_record>> records;
+  std::vector<cuda::context> homes;
+  uint64_t first_on_gpu = 0;
   for (const auto& name : names) {
     auto record = buffers_->lend(name.id, name.generation, direction::write);
     if (!record)
-      return {record.error(), records.size()};
-    if ((*record)->home != nullptr && !cuda::flush_nic_writes((*record)->home))
-      return {errc::io, records.size()};
+      co_return service_reply{record.error(), records.size()};
+    first_on_gpu = homes.empty() ? records.size() : first_on_gpu;
+    if (auto* home = (*record)->home; home != nullptr && std::ranges::count(homes, home) == 0)
+      homes.push_back(home);
     records.push_back(*record);
   }
+  bool has_waited = !homes.empty();
+  SHARDWIRE_AWAIT(flushed, cuda::flush_nic_writes(std::move(homes)));
+  if (!flushed)
+    co_return service_reply{errc::io, first_on_gpu};
+  for (size_t i = 0; has_waited && i < records.size(); ++i)
+    if (records[i]->dropped)
+      co_return service_reply{errc::stale_handle, i};
   for (const auto& record : records)
     if (record->options.on_write)
       record->options.on_write({record->options.name, tag, writer});
-  return {};
+  co_return service_reply{};
 }
 
 /// Always by the owner. A NIC's atomics are not atomic against a processor's or another NIC's.

@@ -20,7 +20,7 @@ private:
   std::optional<future<service_reply>> answer(std::string& request, uint64_t peer);
   future<service_reply> fence(const std::vector<uint64_t>& ids);
   service_reply check(const std::vector<buffer_name>& names);
-  service_reply notify(const std::vector<buffer_name>& names, uint64_t tag, uint64_t writer);
+  future<service_reply> notify(std::vector<buffer_name> names, uint64_t tag, uint64_t writer);
   future<service_reply> apply(const atomic_request& request);
 
   buffer_table* buffers_ = nullptr;

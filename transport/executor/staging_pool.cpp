@@ -58,12 +58,11 @@ void staging_pool::serve() {
     waiting_.erase(next);
     ++taken_[chosen.user];
     if (free_.empty()) {
-      ++made_;
+      auto count = std::min(at_once_, count_ - made_);
+      made_ += count;
+      reserving_ += count - 1;
       lock.unlock();
-      allocate_(chosen.home, slot_bytes)
-          .on_done([self = shared_from_this(), chosen](const auto& memory) {
-            self->hand_over(chosen, memory);
-          });
+      make_slots(chosen, count);
       continue;
     }
     auto memory = std::move(free_.back());
@@ -71,6 +70,26 @@ void staging_pool::serve() {
     lock.unlock();
     hand_over(chosen, memory);
   }
+}
+
+void staging_pool::make_slots(const waiter& first, int64_t count) {
+  auto divide = [self = shared_from_this(), first, count](const expected<slot_memory>& block) {
+    if (!block) {
+      std::lock_guard lock{self->mutex_};
+      self->made_ -= count - 1;
+      self->reserving_ -= count - 1;
+    }
+    if (!block || count == 1)
+      return self->hand_over(first, block);
+    auto slot = [&, size = self->slot_bytes](int64_t index) {
+      return slot_memory{dense_at(block->bytes, index * size, dtype::u8, {size}),
+                         block->on_device != nullptr ? block->on_device + index * size : nullptr};
+    };
+    self->hand_over(first, slot(0));
+    for (int64_t index = 1; index < count; ++index)
+      self->take_back(std::nullopt, slot(index));
+  };
+  allocate_(first.home, count * slot_bytes).on_done(divide);
 }
 
 void staging_pool::hand_over(const waiter& to, const expected<slot_memory>& memory) {

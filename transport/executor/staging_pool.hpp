@@ -22,15 +22,20 @@ using staging_slot = std::shared_ptr<const slot_memory>;
 /// a publisher's rings, or before a cast. Slots are made when they are first needed. Thread-safe.
 class staging_pool : public std::enable_shared_from_this<staging_pool> {
 public:
-  /// Makes one slot for the device that `take` or `reserve` names.
+  /// Makes the memory of one or more slots for the device that `take` or `reserve` names.
   using allocator = std::function<future<slot_memory>(device_context, int64_t bytes)>;
 
   /// How many slots one transfer keeps busy, so that its steps overlap.
   static constexpr int64_t window = 4;
 
-  /// No user, such as a peer that freezes, gets more than `share` of the `count` slots.
-  staging_pool(int64_t bytes, int64_t count, int64_t share, allocator allocate)
-      : slot_bytes(bytes), count_(count), share_(share), allocate_(std::move(allocate)) {}
+  /// No user, such as a peer that freezes, gets more than `share` of the `count` slots. One that
+  /// finds none free has up to `at_once` made, from one allocation.
+  staging_pool(int64_t bytes, int64_t count, int64_t share, allocator allocate, int64_t at_once = 1)
+      : slot_bytes(bytes),
+        count_(count),
+        share_(share),
+        at_once_(at_once),
+        allocate_(std::move(allocate)) {}
 
   const int64_t slot_bytes;
 
@@ -52,15 +57,17 @@ private:
   };
 
   void serve();
+  void make_slots(const waiter& first, int64_t count);
   void hand_over(const waiter& to, const expected<slot_memory>& memory);
   void take_back(std::optional<uint64_t> user, const expected<slot_memory>& memory);
 
   const int64_t count_;
   const int64_t share_;
+  const int64_t at_once_;
   const allocator allocate_;
   std::mutex mutex_;
   int64_t made_ = 0;
-  int64_t reserving_ = 0; ///< Of those, how many `reserve` still waits for.
+  int64_t reserving_ = 0; ///< Of those, how many are being made for no one yet.
   bool is_short_ = false; ///< Making one has failed, so waiters do with the others for now.
   std::vector<slot_memory> free_;
   std::map<uint64_t, int64_t> taken_;

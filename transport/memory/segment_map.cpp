@@ -2,6 +2,7 @@
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/memory/page_identity.hpp"
 #include "shardwire/transport/shm/shareable_segment.hpp"
 
@@ -86,6 +87,10 @@ private:
       lock.unlock();
       if (!gap)
         return {};
+      // nvidia-peermem refuses a range that leaves one of the driver's allocations.
+      if (tensor_.device.kind == device_kind::cuda)
+        if (auto first = cuda::allocation_at(gap->within(range_).begin))
+          gap = gap->within(first->range);
       auto needed = gap->within(range_);
       auto made = map_.register_within_budget({*gap, tensor_.device, shareable_}, needed != *gap);
       // The whole gap may be over a limit, or partly unmapped by now, where the tensor is not.
@@ -188,6 +193,7 @@ void segment_map::forget_replaced(std::vector<pin::part> candidates, int64_t las
 }
 
 void segment_map::forget_unproved(std::span<const view> tensors) {
+  cuda::lookup_scope once_each;
   for (const auto& tensor : tensors) {
     auto parts = parts_within(range_of(tensor));
     std::erase_if(parts, [](const pin::part& part) {
@@ -279,6 +285,7 @@ std::vector<expected<std::shared_ptr<const pin>>> segment_map::acquire(
   std::vector<expected<std::shared_ptr<const pin>>> pins;
   pins.reserve(tensors.size());
   std::lock_guard one_at_a_time{registering_};
+  cuda::lookup_scope once_each;
   std::map<const segment*, address_range> company;
   if (seen) {
     if (std::exchange(reconciled_, seen) != seen)

@@ -8,6 +8,9 @@
 namespace shardwire {
 namespace {
 
+/// Enough to hide the round trips, and few enough for the descriptors that are on their way.
+constexpr size_t most_openings = 8;
+
 uint64_t address_of(const buffer_descriptor& buffer) {
   return buffer.route(shm_name)->extents.front().base;
 }
@@ -52,7 +55,8 @@ std::optional<std::byte*> gpu_imports::look_up(const transfer_piece& piece) {
   auto address = address_of(piece.buffer());
   buffer_key key{piece.buffer().generation, piece.home};
   if (auto* own = reinterpret_cast<std::byte*>(address); is_this_process_) {
-    if (cuda::allocation_at(own).value_or(cuda::allocation{}).home == piece.home)
+    if (const auto& keys = allocation_keys(piece.buffer());
+        !keys.empty() && keys.back() == reinterpret_cast<uintptr_t>(piece.home))
       return own;
     buffers_.try_emplace(key, fail(errc::unavailable, "the two are in different CUDA contexts"));
     return nullptr;
@@ -74,29 +78,19 @@ std::optional<std::byte*> gpu_imports::look_up(const transfer_piece& piece) {
 void gpu_imports::advance() {
   std::list<waiter> done;
   for (auto next = waiting_.begin(); next != waiting_.end();) {
-    auto& [work, ready, bases] = *next;
+    auto& [work, ready, bases, looked_ahead] = *next;
     while (bases.size() < work->pieces.size()) {
-      const auto& piece = *work->pieces[bases.size()];
-      if (auto base = look_up(piece)) {
-        bases.push_back(*base);
-        continue;
-      }
-      if (!opening_) {
-        opening_ = std::make_shared<opening>();
-        opening_->buffer = piece.remote;
-        opening_->grants = work->held;
-        opening_->made.home = piece.home;
-        opening_->made.keys = allocation_keys(piece.buffer());
-        opening_->made.memory = cuda::imported::begin(piece.home);
-        opening_->made.memory->until_closed.push_back(until_closed_);
-        ask_for_next();
-      }
-      break;
+      auto base = look_up(*work->pieces[bases.size()]);
+      if (!base)
+        break;
+      bases.push_back(*base);
     }
+    if (bases.size() < work->pieces.size())
+      open_ahead(*next);
     if (auto current = next++; bases.size() == work->pieces.size())
       done.splice(done.end(), waiting_, current);
   }
-  for (const auto& [work, ready, bases] : done) {
+  for (const auto& [work, ready, bases, looked_ahead] : done) {
     if (std::count(bases.begin(), bases.end(), nullptr) > 0) {
       work->end(fail(errc::unavailable, "some memory cannot be mapped"), next_step::reroute);
       continue;
@@ -109,35 +103,65 @@ void gpu_imports::advance() {
   }
 }
 
-void gpu_imports::ask_for_next() {
-  const auto& buffer = opening_->buffer.descriptor();
-  is_asking_ = true;
-  control_->send(
-      control_type::export_request,
-      encode(buffer.id, buffer.generation, std::max(opening_->made.end, address_of(buffer))));
+void gpu_imports::open_ahead(waiter& one) {
+  const auto& pieces = one.work->pieces;
+  begin_opening(*one.work, *pieces[one.bases.size()]);
+  for (auto& next = one.looked_ahead = std::max(one.looked_ahead, one.bases.size() + 1);
+       next < pieces.size() && openings_.size() < most_openings; ++next)
+    if (!look_up(*pieces[next]))
+      begin_opening(*one.work, *pieces[next]);
+}
+
+/// It does nothing while too many are under way, or one for the same allocations.
+void gpu_imports::begin_opening(const transfer& work, const transfer_piece& piece) {
+  const auto& keys = allocation_keys(piece.buffer());
+  auto is_alike = [&](const auto& entry) {
+    return entry.second.made.home == piece.home && entry.second.made.keys == keys;
+  };
+  if (openings_.size() >= most_openings || std::ranges::any_of(openings_, is_alike))
+    return;
+  auto& one = openings_[++last_opening_];
+  one.buffer = piece.remote;
+  one.grants = work.held;
+  one.made.home = piece.home;
+  one.made.keys = keys;
+  one.made.memory = cuda::imported::begin(piece.home);
+  one.made.memory->until_closed.push_back(until_closed_);
+  ask_for_more(last_opening_);
+}
+
+void gpu_imports::ask_for_more(uint64_t number) {
+  auto& one = openings_.at(number);
+  const auto& buffer = one.buffer.descriptor();
+  one.is_asking = true;
+  control_->send(control_type::export_request, encode(number, buffer.id, buffer.generation,
+                                                      std::max(one.made.end, address_of(buffer))));
 }
 
 template <class T, class Next>
-void gpu_imports::after(const future<T>& step, Next next) {
-  step.on_done([self = shared_from_this(), loop = context_.loop.shared_from_this(),
+void gpu_imports::after(uint64_t number, const future<T>& step, Next next) {
+  step.on_done([self = shared_from_this(), loop = context_.loop.shared_from_this(), number,
                 next](const expected<T>& result) {
-    loop->post([self, next, result] {
-      if (self->opening_)
-        result ? next(result) : self->finish_opening(unexpected{result.error()});
+    loop->post([self, number, next, result] {
+      if (self->openings_.contains(number))
+        result ? next(result) : self->finish_opening(number, unexpected{result.error()});
     });
   });
 }
 
 bool gpu_imports::receive(control_message& message) {
+  uint64_t number = 0;
+  bool is_last = false;
   std::optional<error> failure;
   cuda::exported next;
-  if (!std::exchange(is_asking_, false) || !decode(message.payload, failure, next))
+  if (!decode(message.payload, number, is_last, failure, next) || !openings_.contains(number) ||
+      !openings_[number].is_asking)
     return false;
   if (failure) {
-    finish_opening(unexpected{*failure});
+    finish_opening(number, unexpected{*failure});
     return true;
   }
-  auto& made = opening_->made;
+  auto& made = openings_[number].made;
   if (next.size < 1 || (made.end != 0 && next.address != made.end))
     return false;
   made.last_begin = next.address;
@@ -147,20 +171,29 @@ bool gpu_imports::receive(control_message& message) {
     made.first_end = made.end;
   }
   next.file = std::make_shared<unique_fd>(std::move(message.file));
-  after(made.memory->add(std::move(next)), [this](const auto&) {
-    const auto& buffer = opening_->buffer.descriptor();
-    if (opening_->made.end < address_of(buffer) + buffer.size)
-      ask_for_next();
-    else
-      after(opening_->made.memory->map(), [this](const auto& base) { finish_opening(base); });
-  });
+  openings_[number].received.push_back(std::move(next));
+  if (is_last)
+    import_received(number);
   return true;
 }
 
-void gpu_imports::finish_opening(const expected<std::byte*>& base) {
-  auto ended = std::exchange(opening_, nullptr);
-  auto& made = ended->made;
-  buffer_key key{ended->buffer.descriptor().generation, made.home};
+void gpu_imports::import_received(uint64_t number) {
+  auto& one = openings_.at(number);
+  one.is_asking = false;
+  after(number, one.made.memory->add(std::exchange(one.received, {})),
+        [this, number, &one](const auto&) {
+          if (const auto& buffer = one.buffer.descriptor();
+              one.made.end < address_of(buffer) + buffer.size)
+            return ask_for_more(number);
+          after(number, one.made.memory->map(),
+                [this, number](const auto& base) { finish_opening(number, base); });
+        });
+}
+
+void gpu_imports::finish_opening(uint64_t number, const expected<std::byte*>& base) {
+  auto ended = openings_.extract(number);
+  auto& made = ended.mapped().made;
+  buffer_key key{ended.mapped().buffer.descriptor().generation, made.home};
   if (base) {
     made.base = *base;
     made.buffers = 1;
@@ -190,7 +223,7 @@ void gpu_imports::close(const error& reason) {
   buffers_.clear();
   mappings_.clear();
   until_closed_.reset();
-  std::exchange(opening_, nullptr).reset();
+  std::exchange(openings_, {}).clear();
   for (const auto& one : std::exchange(waiting_, {}))
     one.work->end(unexpected{reason}, next_step::retry);
 }
@@ -198,24 +231,31 @@ void gpu_imports::close(const error& reason) {
 bool answer_export_request(const backend_context& context,
                            const std::shared_ptr<control_connection>& control,
                            const control_message& request) {
+  uint64_t number = 0;
   uint32_t id = 0;
   uint64_t generation = 0;
-  uint64_t number = 0;
-  if (!decode(request.payload, id, generation, number))
+  uint64_t start = 0;
+  if (!decode(request.payload, number, id, generation, start))
     return false;
-  auto* address = reinterpret_cast<std::byte*>(number);
+  using exports = std::vector<cuda::exported>;
+  auto* address = reinterpret_cast<std::byte*>(start);
   auto record = context.buffers.lend(id, generation, direction::read);
   bool is_inside = record && (*record)->home != nullptr && address >= (*record)->base() &&
                    address < (*record)->base() + (*record)->size();
-  (is_inside ? cuda::export_allocation(address)
-             : future<cuda::exported>::of(refused(record ? errc::access : record.error(), {})))
-      .on_done([loop = context.loop.shared_from_this(), control, record](const auto& made) {
-        loop->post([control, record, made] {
-          control->send(control_type::export_reply,
-                        encode(made ? std::nullopt : std::optional{made.error()},
-                               made.value_or(cuda::exported{})),
-                        made && made->file ? std::move(*made->file) : unique_fd{});
-        });
+  // A message carries one descriptor, so each allocation has a reply of its own.
+  auto reply = [control, record, number](const expected<exports>& made) {
+    if (!made)
+      return control->send(control_type::export_reply,
+                           encode(number, true, std::optional{made.error()}, cuda::exported{}));
+    for (const auto& one : *made)
+      control->send(control_type::export_reply,
+                    encode(number, &one == &made->back(), std::optional<error>{}, one),
+                    one.file ? std::move(*one.file) : unique_fd{});
+  };
+  (is_inside ? cuda::export_allocations({address, (*record)->memory->range.end})
+             : future<exports>::of(refused(record ? errc::access : record.error(), {})))
+      .on_done([loop = context.loop.shared_from_this(), reply](const expected<exports>& made) {
+        loop->post([reply, made] { reply(made); });
       });
   return true;
 }

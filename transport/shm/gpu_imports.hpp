@@ -61,22 +61,28 @@ private:
     std::shared_ptr<transfer> work;
     ready_handler ready;
     std::vector<std::byte*> bases; ///< Null for a buffer that cannot be mapped.
+    size_t looked_ahead = 0;       ///< The pieces before this have had their turn to be opened.
   };
 
-  /// The one mapping that is being made.
+  /// A mapping that is being made. It takes one request for every few dozen allocations.
   struct opening {
     handle buffer;
     mapping made;
     std::vector<std::shared_ptr<const void>> grants; ///< Its transfer may end first.
+    bool is_asking = false;
+    std::vector<cuda::exported> received;
   };
 
   std::optional<std::byte*> look_up(const transfer_piece& piece);
   mapping_index::iterator find_shared(const transfer_piece& piece);
   void advance();
-  void ask_for_next();
-  void finish_opening(const expected<std::byte*>& base);
+  void open_ahead(waiter& one);
+  void begin_opening(const transfer& work, const transfer_piece& piece);
+  void ask_for_more(uint64_t number);
+  void import_received(uint64_t number);
+  void finish_opening(uint64_t number, const expected<std::byte*>& base);
   template <class T, class Next>
-  void after(const future<T>& step, Next next);
+  void after(uint64_t number, const future<T>& step, Next next);
 
   backend_context context_;
   std::shared_ptr<control_connection> control_;
@@ -85,8 +91,8 @@ private:
   mapping_index mappings_;
   std::map<buffer_key, expected<mapping_index::iterator>> buffers_;
   std::list<waiter> waiting_;
-  std::shared_ptr<opening> opening_;
-  bool is_asking_ = false;
+  std::map<uint64_t, opening> openings_; ///< By the number that their replies have.
+  uint64_t last_opening_ = 0;
 };
 
 /// The owner's side. False if the request is unreadable.

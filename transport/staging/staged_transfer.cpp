@@ -67,11 +67,13 @@ future<void> pass_through_lent_slot(const staged_work& work, const chunk& parts,
   SHARDWIRE_CO_TRY(lent, ask_owner(work, parts, owner, wanted));
   SHARDWIRE_CO_TRY(slot, handle::from_bytes(lent));
   std::vector<transfer_item> items;
+  std::vector<cuda::context> homes;
   for (const auto& part : parts) {
+    homes.push_back(work.pieces[part.item]->home);
     SHARDWIRE_CO_TRY(packed, slot.with(part.packed()));
     items.push_back({packed, work.pieces[part.item]->local.with(part.leading)});
   }
-  SHARDWIRE_AWAIT(moved, operation::post_part(work.core, work.way, items, work.progress));
+  SHARDWIRE_AWAIT(moved, operation::post_part(work.core, work.way, items, work.progress, homes));
   // A slot that has gone stale was taken back, and says nothing about the caller's handle.
   if (!moved)
     co_return unexpected{moved.error().code == errc::stale_handle ? connection_lost()

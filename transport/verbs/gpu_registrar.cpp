@@ -38,7 +38,12 @@ void gpu_registrar::watch_for_frees() {
     return;
   next_look_.emplace(context_.loop, std::chrono::seconds{1}, [this] {
     next_look_.reset();
-    context_.workers.post([&segments = context_.segments] { segments.forget_freed_allocations(); });
+    // One look at a time, or a driver that waits would come to hold up every copy thread.
+    if (!is_looking_.exchange(true))
+      context_.workers.post([this] {
+        context_.segments.forget_freed_allocations();
+        is_looking_ = false;
+      });
     std::lock_guard lock{mutex_};
     if (std::any_of(windows_.begin(), windows_.end(),
                     [](const auto& entry) { return entry.second->used > 0; }))

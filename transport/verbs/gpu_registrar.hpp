@@ -40,6 +40,7 @@ private:
   backend_context context_;
   std::mutex mutex_;
   std::map<int, std::shared_ptr<window>> windows_;
+  std::atomic<bool> is_looking_ = false;
   std::optional<timer> next_look_; ///< These two belong to the loop.
   bool is_closed_ = false;
 };

@@ -137,13 +137,15 @@ future<void> attempt::overwrite() {
   for (const auto& one : deltas_.patches)
     report.patched_bytes += one.target.memory.geometry.bytes();
   SHARDWIRE_CO_CHECK(stop_relaying());
+  std::vector<future<void>> side_by_side;
   if (!fetch_.is_staging) {
     own_.hold({});
     fetch_.touched = needed_;
-    SHARDWIRE_CO_CHECK(
+    side_by_side.push_back(
         patch_in_background(own_.self.transfers(), deltas_.patches, base_check::done_already));
   }
-  SHARDWIRE_CO_CHECK(read_pieces(deltas_.rest));
+  side_by_side.push_back(read_pieces(deltas_.rest));
+  SHARDWIRE_CO_CHECK(all_or_cancel(side_by_side));
   if (fetch_.is_staging)
     SHARDWIRE_CO_CHECK(stage_gpu_patches());
   auto missing = needed_;

@@ -11,9 +11,9 @@ future<void> start_hook(subscriber_state& own, int64_t version) {
   own.hook_thread.post([hook = own.hook, homes = own.homes, version, done]() mutable {
     // Waiting for its own subscriber would never end.
     detail::forbid_waiting_on_this_thread();
-    expected<void> outcome;
+    auto outcome = homes.empty() ? expected<void>{} : homes.front().make_current();
     try {
-      outcome = hook->run(version);
+      outcome = outcome.and_then([&] { return hook->run(version); });
     } catch (const std::exception& problem) {
       outcome = fail(errc::actor, "the hook threw for version {}: {}", version, problem.what());
     } catch (...) {

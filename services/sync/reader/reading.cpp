@@ -7,24 +7,41 @@ namespace shardwire::sync {
 
 namespace {
 
+future<std::shared_ptr<const prepared_reads>> prepare_reads(source_plan& part, lease& held,
+                                                            uint64_t memory,
+                                                            const buffer_set& target,
+                                                            const buffer_mask& needed) {
+  if (auto prepared = part.find(memory, target, needed))
+    co_return prepared;
+  auto known = held.to().handles_of(memory);
+  if (auto buffers = part.unknown_buffers(needed, *known); !buffers.empty()) {
+    SHARDWIRE_CO_TRY(given, held.ask(ask_handles{0, buffers}));
+    if (given.encoded.size() != buffers.size())
+      co_return unexpected{unreadable_message()};
+    if (held.granted->memory_id != memory)
+      co_return fail(errc::version_gone, "it has moved the version to other memory; pull again");
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      SHARDWIRE_CO_TRY(parsed, handle::from_bytes(given.encoded[i]));
+      known->emplace(buffers[i], std::move(parsed));
+    }
+  }
+  co_return part.build(memory, target, needed, *known);
+}
+
 future<void> read_needed(execution& run, source_plan& part, lease& held, uint64_t memory,
                          const buffer_set& target, const buffer_mask& needed, ring_share slots) {
-  auto prepared = part.find(memory, target, needed);
-  if (!prepared) {
-    auto known = held.to().handles_of(memory);
-    if (auto buffers = part.unknown_buffers(needed, *known); !buffers.empty()) {
-      SHARDWIRE_CO_TRY(given, held.ask(ask_handles{0, buffers}));
-      if (given.encoded.size() != buffers.size())
-        co_return unexpected{unreadable_message()};
-      if (held.granted->memory_id != memory)
-        co_return fail(errc::version_gone, "it has moved the version to other memory; pull again");
-      for (size_t i = 0; i < buffers.size(); ++i) {
-        SHARDWIRE_CO_TRY(parsed, handle::from_bytes(given.encoded[i]));
-        known->emplace(buffers[i], std::move(parsed));
-      }
+  SHARDWIRE_CO_TRY(prepared, prepare_reads(part, held, memory, target, needed));
+  if (prepared->gpu_casts.direct) {
+    program_owner mapped_owner;
+    SHARDWIRE_AWAIT(cast, execute(run, prepared->gpu_casts, mapped_owner));
+    if (!cast && cast.error().code != errc::unavailable)
+      co_return cast;
+    if (!cast) { // The owner packs them from now on.
+      held.to().note_unmappable_gpu_memory();
+      part.forget_programs();
+      SHARDWIRE_CO_TRY(packing, prepare_reads(part, held, memory, target, needed));
+      prepared = packing;
     }
-    SHARDWIRE_CO_TRY(built, part.build(memory, target, needed, *known));
-    prepared = built;
   }
   const auto& about = held.to().about();
   program_owner owner{about.id, about.where.transport, {}, slots.count};

@@ -2,6 +2,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/lease.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
 
@@ -88,6 +89,10 @@ std::shared_ptr<source::handle_map> source::handles_of(uint64_t memory_id) {
     handles_.emplace_front(memory_id, std::make_shared<handle_map>());
   handles_.resize(std::min(handles_.size(), most_memories));
   return handles_.front().second;
+}
+
+bool source::may_map_gpu_memory() const {
+  return !has_unmappable_gpu_memory_ && self_.transfers().core().options.gpu_ipc;
 }
 
 error source::blame(error failure) const {

@@ -75,6 +75,10 @@ public:
   /// The handles that it has given for that memory, by buffer. Those of the last few are kept.
   std::shared_ptr<handle_map> handles_of(uint64_t memory_id);
 
+  /// Whether this process can map its GPU memory, as far as is known.
+  bool may_map_gpu_memory() const;
+  void note_unmappable_gpu_memory() { has_unmappable_gpu_memory_ = true; }
+
   /// The error with this source as its peer.
   error blame(error failure) const;
 
@@ -102,6 +106,7 @@ private:
   future<void> introducing_ = future<void>::of({});
   error failure_;
   profile about_;
+  bool has_unmappable_gpu_memory_ = false;
   source_history life_;
   std::list<std::pair<uint64_t, std::shared_ptr<handle_map>>> handles_; ///< The last used is first.
   clock_offset clock_;

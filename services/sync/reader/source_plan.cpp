@@ -3,6 +3,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
+#include "shardwire/transport/shm/shm_channel.hpp"
 
 namespace shardwire::sync {
 
@@ -78,6 +79,12 @@ bool source_plan::is_direct(const planned_read& read) const {
          is_cast_by_reader(form.from, form.to, about_.where.transport, about_.mappable);
 }
 
+bool source_plan::can_cast_from_mapping(const buffer_descriptor& buffer, const view& target) const {
+  if (target.device == device{})
+    return is_mappable(buffer);
+  return buffer.is_on_gpu() && buffer.route(shm_name) != nullptr && from_->may_map_gpu_memory();
+}
+
 bool source_plan::casts_directly() const {
   return std::any_of(reads().begin(), reads().end(), [this](const planned_read& read) {
     return plan_->forms[read.form].why == pack_reason::cast && is_direct(read);
@@ -133,24 +140,27 @@ expected<std::shared_ptr<const prepared_reads>> source_plan::build(
     uint64_t source_memory, const buffer_set& target, const buffer_mask& needed,
     const source::handle_map& remotes) {
   program_builder builder{slot_bytes_};
+  program_builder gpu_casts{slot_bytes_};
   for (const auto& read : reads()) {
     if (!needed[target_buffer(read)])
       continue;
     auto [from, to] = plan_->memory_of(read, *about_.contents, *wanted_);
     auto local = target.part(target_buffer(read), std::move(to));
     const auto* whole = is_direct(read) ? &remotes.at(source_buffer(read)) : nullptr;
-    if (whole == nullptr || (from.type != local.geometry.type &&
-                             (!is_mappable(whole->descriptor()) || local.device != device{}))) {
+    bool is_cast = from.type != local.geometry.type;
+    if (whole == nullptr || (is_cast && !can_cast_from_mapping(whole->descriptor(), local))) {
       builder.pack(source_buffer(read), from, local);
       continue;
     }
     from.offset += whole->geometry().offset;
     SHARDWIRE_TRY(remote, whole->with(std::move(from)));
-    builder.read(std::move(remote), std::move(local));
+    auto& chosen = is_cast && local.device != device{} ? gpu_casts : builder;
+    chosen.read(std::move(remote), std::move(local));
   }
   SHARDWIRE_TRY(built, builder.finish());
+  SHARDWIRE_TRY(casts, gpu_casts.finish());
   auto program = std::make_shared<prepared_reads>(
-      prepared_reads{source_memory, target.id, needed, std::move(built)});
+      prepared_reads{source_memory, target.id, needed, std::move(built), std::move(casts)});
   constexpr size_t most_programs = 8;
   programs_.push_front(program);
   programs_.resize(std::min(programs_.size(), most_programs));

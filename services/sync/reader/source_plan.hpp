@@ -15,6 +15,9 @@ struct prepared_reads {
   uint64_t target_memory = 0;
   buffer_mask needed;
   read_program program;
+  /// Casts straight from mapped GPU memory. Only trying tells whether that can be mapped, so they
+  /// run first and by themselves.
+  read_program gpu_casts;
 };
 
 /// A box of a tensor that one entry of a source has and one of the reader wants.
@@ -82,6 +85,7 @@ private:
   uint32_t published_buffer(const planned_read& read) const;
   uint32_t target_buffer(const planned_read& read) const;
   bool is_direct(const planned_read& read) const;
+  bool can_cast_from_mapping(const buffer_descriptor& buffer, const view& target) const;
 
   std::shared_ptr<source> from_;
   source::profile about_;

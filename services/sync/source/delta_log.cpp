@@ -4,6 +4,7 @@
 #include "shardwire/services/sync/digests.hpp"
 #include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/transport/device/background_delta.hpp"
+#include "shardwire/transport/device/device_context.hpp"
 
 namespace shardwire::sync {
 
@@ -11,6 +12,11 @@ namespace {
 
 /// A box whose reader has missed this many versions that others took is forgotten.
 constexpr int64_t most_missed_rounds = 16;
+
+bool can_have_deltas(const digest_form& form) {
+  return has_deltas(form.type) && form.region.elements() > 0 &&
+         form.region.elements() <= ask_deltas::largest_box;
+}
 
 } // namespace
 
@@ -114,23 +120,45 @@ future<delta_log::chains> delta_log::answer(const served_tensors& tensors, int64
   co_return found;
 }
 
+void delta_log::add_copies(const served_tensors& tensors, int64_t version,
+                           const ask_deltas& asked) {
+  std::map<key, std::pair<const view*, geometry>> missing;
+  for (auto [entry, form] : asked.items) {
+    auto type = asked.forms[form].type;
+    const auto& described = tensors.contents->entries[entry];
+    if (auto name = key_of(tensors, entry, type);
+        can_have_deltas(asked.forms[form]) && !entries_.contains(name))
+      missing.try_emplace(
+          name, &tensors.memory->views[described.buffer],
+          geometry::dense(type, tensors.contents->forms[described.form].region.shape));
+  }
+  std::vector<view> models;
+  dims sizes;
+  for (const auto& [name, one] : missing)
+    if (one.first->device != device{}) {
+      models.push_back(*one.first);
+      sizes.push_back(one.second.bytes());
+    }
+  auto on_gpus = allocate_beside(models, sizes);
+  for (size_t next = 0; const auto& [name, one] : missing) {
+    const auto& [model, layout] = one;
+    // The host stands in for a GPU that has no room. With no copy, readers get whole boxes.
+    if (auto copy = model->device != device{} && on_gpus
+                        ? (*on_gpus)[next++].with(layout)
+                        : view::allocate(layout.type, layout.shape))
+      entries_.try_emplace(name, std::move(*copy), version);
+  }
+}
+
 future<void> delta_log::update(const served_tensors& tensors, int64_t version,
                                const ask_deltas& asked) {
+  add_copies(tensors, version, asked);
   std::map<key, uint32_t> touched; // With an entry that has that key.
   for (auto [entry, form] : asked.items) {
     const auto& [region, type, samples] = asked.forms[form];
-    if (!has_deltas(type) || region.elements() == 0 || region.elements() > ask_deltas::largest_box)
-      continue;
     auto name = key_of(tensors, entry, type);
-    auto own = entries_.find(name);
-    if (own == entries_.end()) {
-      auto copy = view::allocate(
-          type, tensors.contents->forms[tensors.contents->entries[entry].form].region.shape);
-      if (!copy) // Its readers get whole boxes.
-        continue;
-      own = entries_.try_emplace(name, std::move(*copy), version).first;
-    }
-    if (own->second.version <= version) {
+    if (auto own = entries_.find(name); can_have_deltas(asked.forms[form]) &&
+                                        own != entries_.end() && own->second.version <= version) {
       auto& history = own->second.boxes[region];
       if (std::exchange(history.last_asked, rounds_) != rounds_)
         history.earlier_readers = std::exchange(history.readers, 0);

@@ -12,7 +12,7 @@ namespace shardwire::sync {
 /// Remembers the boxes that readers take, and how each has changed from version to version. It
 /// lives in a publisher's actor, for as long as the catalog stays the same.
 ///
-/// It keeps one copy of each entry, on the host and in the dtype that is read. The first request of
+/// It keeps one copy of each entry, beside it and in the dtype that is read. The first request of
 /// a new version compares that with the version, for the boxes of all readers at once. A reader
 /// names what it has by a digest and not by a number, so it never gets a delta for other bytes.
 class delta_log {
@@ -69,6 +69,8 @@ private:
 
   static key key_of(const served_tensors& tensors, uint32_t entry, dtype type);
   void begin_round();
+  /// For the entries that are asked about and have none yet.
+  void add_copies(const served_tensors& tensors, int64_t version, const ask_deltas& asked);
   future<void> update(const served_tensors& tensors, int64_t version, const ask_deltas& asked);
   static void record(box_history& history, const box& region, dtype type, int64_t version,
                      const std::vector<delta_scan::reader*>& parts);

@@ -1,7 +1,13 @@
 // Devices, contexts, and what tests use to steer the double.
 
+#include <dlfcn.h>
+#include <semaphore.h>
+#include <sys/socket.h>
+
+#include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <thread>
 
 #include "cuda/fake_driver/state.hpp"
 
@@ -16,6 +22,31 @@ CUcontext make_context(int device) {
   auto* made = new CUctx_st{device, ++world().last_id};
   made->default_stream = make_stream(made, true);
   return made;
+}
+
+bool is_under_the_gil() {
+  static auto* check = reinterpret_cast<int (*)()>(::dlsym(RTLD_DEFAULT, "PyGILState_Check"));
+  return check != nullptr && check() != 0;
+}
+
+/// The kernel closes a dying process's descriptors in no particular order, and its GPU work stops
+/// only with the driver's.
+void linger_when_terminated() {
+  static sem_t terminated;
+  ::sem_init(&terminated, 0, 0);
+  std::signal(SIGTERM, [](int) { ::sem_post(&terminated); });
+  std::thread{[] {
+    while (::sem_wait(&terminated) != 0) {
+    }
+    world().is_dying = true;
+    entered call{"dying"};
+    world().held_calls = "cu";
+    for (int file = 0; file < 1024; ++file)
+      ::shutdown(file, SHUT_RDWR);
+    for (auto* stream : std::vector{world().streams})
+      stream->changed.wait(call, [stream] { return stream->finished == stream->queued; });
+    std::_Exit(0);
+  }}.detach();
 }
 
 } // namespace
@@ -44,8 +75,14 @@ void fake_cuda::require_relaxed_thread() {
 
 entered::entered(const char* name) : unique_lock(world().mutex) {
   ++world().calls[name];
-  require(world().calls.contains("cuInit") || std::strncmp(name, "cu", 2) != 0,
-          "cuInit comes first");
+  if (!std::string_view{name}.starts_with("cu"))
+    return;
+  require(world().calls.contains("cuInit"), "cuInit comes first");
+  world().calls["on_a_loop"] += world().is_on_a_loop != nullptr && world().is_on_a_loop() ? 1 : 0;
+  world().calls["under_the_gil"] += is_under_the_gil() ? 1 : 0;
+  world().released.wait(*this, [name] {
+    return world().held_calls.empty() || !std::string_view{name}.starts_with(world().held_calls);
+  });
 }
 
 bool entered::refuses() const {
@@ -65,6 +102,19 @@ bool fake_cuda_fail_call(int64_t nth) {
   return std::exchange(world().calls_until_failure, nth) == 0;
 }
 
+/// Tells it how to know that the calling thread is an event loop.
+void fake_cuda_know_loops(bool (*is_on_a_loop)()) {
+  entered call;
+  world().is_on_a_loop = is_on_a_loop;
+}
+
+/// Makes the calls whose names start with `prefix` wait, until it is called with "".
+void fake_cuda_hold_calls(const char* prefix) {
+  entered call;
+  world().held_calls = prefix;
+  world().released.notify_all();
+}
+
 /// Of the calls to a function, or of live "mappings", "handles" or "events".
 int64_t fake_cuda_count(const char* what) {
   entered call;
@@ -76,6 +126,8 @@ int64_t fake_cuda_count(const char* what) {
 
 CUresult cuInit(unsigned) {
   entered call;
+  if (has("lingers"))
+    linger_when_terminated();
   return CUDA_SUCCESS;
 }
 
@@ -133,6 +185,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext ctx) {
+  entered call;
   require(ctx != nullptr, "a null context was pushed");
   current.push_back(ctx);
   return CUDA_SUCCESS;
@@ -142,6 +195,13 @@ CUresult cuCtxPopCurrent(CUcontext* pctx) {
   require(!current.empty(), "there is no context to pop");
   *pctx = current.back();
   current.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext ctx) {
+  entered call;
+  require(ctx != nullptr, "a null context was made current");
+  (current.empty() ? current.emplace_back() : current.back()) = ctx;
   return CUDA_SUCCESS;
 }
 
@@ -161,6 +221,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuCtxGetId(CUcontext ctx, unsigned long long* ctxId) {
+  entered call;
   *ctxId = ctx->id;
   return CUDA_SUCCESS;
 }

@@ -179,8 +179,14 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute* att
 
 CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdeviceptr ptr) {
   entered call;
-  require(attribute == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, "it knows one attribute");
   const auto* entry = mapping_at(ptr);
+  if (attribute == CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES) {
+    if (entry == nullptr || !entry->second.pages || call.refuses())
+      return CUDA_ERROR_INVALID_VALUE;
+    std::memcpy(data, &entry->second.pages->handle_types, sizeof(physical::handle_types));
+    return CUDA_SUCCESS;
+  }
+  require(attribute == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, "it does not know that attribute");
   if (entry == nullptr || !entry->second.pages || has("no_block_ids") || call.refuses())
     return CUDA_ERROR_INVALID_VALUE;
   auto& id = entry->second.pages->block_id;
@@ -232,7 +238,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
   auto pages = make_pages(size, prop->location.id);
   if (!pages)
     return CUDA_ERROR_OUT_OF_MEMORY;
-  pages->is_exportable = prop->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  pages->handle_types = prop->requestedHandleTypes;
   world().handles[*handle = ++world().last_id] = pages;
   return CUDA_SUCCESS;
 }

@@ -24,6 +24,17 @@ struct classic_handle {
   unsigned long long id;
 };
 
+/// It takes the first bytes of the 64 that a real one has.
+struct fabric_handle {
+  pid_t owner;
+  int file;
+};
+
+unique_fd open_file_of(pid_t owner, int file) {
+  auto path = "/proc/" + std::to_string(owner) + "/fd/" + std::to_string(file);
+  return unique_fd{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
+}
+
 struct exported_range {
   CUdeviceptr address = 0;
   size_t size = 0;
@@ -74,8 +85,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pdptr, CUipcMemHandle handle, unsigned 
       *pdptr = address;
       return CUDA_SUCCESS;
     }
-  auto path = "/proc/" + std::to_string(given.owner) + "/fd/" + std::to_string(given.file);
-  unique_fd file{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
+  auto file = open_file_of(given.owner, given.file);
   if (flock in_use{.l_type = F_RDLCK}; ::fcntl(file.get(), F_SETLK, &in_use) != 0)
     return CUDA_ERROR_INVALID_HANDLE;
   *pdptr = reserve(given.pages_size, page) + given.skew;
@@ -116,19 +126,28 @@ CUresult cuMemExportToShareableHandle(void* shareableHandle, CUmemGenericAllocat
                                       CUmemAllocationHandleType handleType, unsigned long long) {
   entered call;
   const auto& pages = *world().handles.at(handle);
-  if (!pages.is_exportable || handleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
-      call.refuses())
+  if ((pages.handle_types & handleType) == 0 || call.refuses())
     return CUDA_ERROR_INVALID_VALUE;
   ::fchmod(pages.file.get(), 0600 | pages.device); // For the importer to tell the GPU by.
-  *static_cast<int*>(shareableHandle) = ::fcntl(pages.file.get(), F_DUPFD_CLOEXEC, 0);
+  if (fabric_handle made{::getpid(), pages.file.get()}; handleType == fabric_handle_type)
+    std::memcpy(std::memset(shareableHandle, 0, CU_IPC_HANDLE_SIZE), &made, sizeof made);
+  else
+    *static_cast<int*>(shareableHandle) = ::fcntl(pages.file.get(), F_DUPFD_CLOEXEC, 0);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* osHandle,
-                                        CUmemAllocationHandleType) {
+                                        CUmemAllocationHandleType shHandleType) {
   entered call;
-  unique_fd file{
-      ::fcntl(static_cast<int>(reinterpret_cast<intptr_t>(osHandle)), F_DUPFD_CLOEXEC, 0)};
+  unique_fd file;
+  if (fabric_handle given{}; shHandleType == fabric_handle_type) {
+    std::memcpy(&given, osHandle, sizeof given);
+    file = open_file_of(given.owner, given.file);
+    if (!file || has("no_imex"))
+      return CUDA_ERROR_NOT_PERMITTED;
+  } else {
+    file.reset(::fcntl(static_cast<int>(reinterpret_cast<intptr_t>(osHandle)), F_DUPFD_CLOEXEC, 0));
+  }
   struct stat about {};
   require(::fstat(file.get(), &about) == 0, "that is no descriptor");
   if (call.refuses())
@@ -155,7 +174,8 @@ CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr dptr, size_t si
 }
 
 /// For the double of verbs: maps the pages of a dma-buf, or with none (-1) of an address through
-/// nvidia-peermem. They stay whatever becomes of the address. Null if that is refused.
+/// nvidia-peermem. They stay whatever becomes of the address. Null if that is refused, as
+/// nvidia-peermem does for a range that leaves its allocation.
 void* fake_cuda_pin_for_nic(int dma_buf, uint64_t address, size_t size) {
   entered call;
   exported_range range;
@@ -163,7 +183,7 @@ void* fake_cuda_pin_for_nic(int dma_buf, uint64_t address, size_t size) {
     require(
         ::pread(dma_buf, &range, sizeof range, 0) > 0 && size <= range.size && address % page == 0,
         "a registration must lie in its dma-buf, at the same place in a page");
-  else if (!has("peermem"))
+  else if (!has("peermem") || page_at(address) != mapping_at(address + size - 1))
     return nullptr;
   auto start = dma_buf >= 0 ? range.address : address;
   auto first = start / page * page;

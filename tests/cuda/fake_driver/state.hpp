@@ -4,10 +4,13 @@
 // streams run late on threads, and what a real driver would leave undefined aborts the process.
 //
 // FAKE_CUDA lists what the machine has or lacks: no_dma_buf, peermem, no_ipc, no_peer_access,
-// capturing, no_block_ids.
+// capturing, no_block_ids, no_imex (fabric handles cannot be imported), fabric (the tests' chunks
+// allow fabric handles alone), and lingers (SIGTERM closes the sockets first, and ends the process
+// only after its queued work).
 
 #include <cuda.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -42,12 +45,13 @@ namespace fake_cuda {
 constexpr int device_count = 2;
 constexpr size_t page = 4096;
 constexpr size_t granule = 2 << 20;
+constexpr unsigned fabric_handle_type = 8; ///< Toolkits before 12.3 have no name for it.
 
 struct physical {
   shardwire::unique_fd file;
   size_t size = 0;
   int device = 0;
-  bool is_exportable = false;
+  unsigned long long handle_types = 0;
   int references = 1; ///< Of its handle.
   unsigned long long block_id = 0;
 };
@@ -72,6 +76,10 @@ struct machine {
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<physical>> handles;
   std::vector<CUstream_st*> streams;
   std::map<std::string, int64_t> calls;
+  std::string held_calls; ///< Calls whose names start with this wait, unless it is empty.
+  std::condition_variable released;
+  bool (*is_on_a_loop)() = nullptr;
+  std::atomic<bool> is_dying = false;
   int64_t calls_until_failure = 0;
   int64_t events = 0;
   size_t memory_limit = 0; ///< Of what cuMemAlloc gives on each GPU. 0: none.
@@ -83,7 +91,8 @@ bool has(const std::string& trait);
 void require(bool condition, const char* rule);
 void require_relaxed_thread();
 
-/// Locks the machine for one call.
+/// Locks the machine for one call. Any call of a real driver may wait for the driver's own locks,
+/// so this counts those that are made "on_a_loop" of Shardwire's and "under_the_gil".
 struct entered : std::unique_lock<std::mutex> {
   explicit entered(const char* name = __builtin_FUNCTION());
 
@@ -91,7 +100,7 @@ struct entered : std::unique_lock<std::mutex> {
   bool refuses() const;
   CUctx_st* context() const;
 
-  /// As freeing and loading do on a real GPU.
+  /// Those of the current context's GPU, as freeing and loading do on a real one.
   void await_every_stream();
 };
 
@@ -107,5 +116,13 @@ void remove(CUdeviceptr address);
 std::byte* reach(CUdeviceptr address, size_t size, const CUctx_st* from);
 
 CUstream_st* make_stream(CUctx_st* home, bool is_blocking);
+
+/// These two are for work that runs in a stream, and lock the machine themselves.
+std::byte* reach_now(CUdeviceptr address, size_t size, const CUctx_st* from);
+void count_if_on_the_bus(CUdeviceptr source, CUdeviceptr target, int64_t bytes);
+
+/// What a launch does when its turn comes.
+std::function<void()> launch_of(const std::string& kernel, const void* argument, int64_t blocks,
+                                int32_t threads, const CUctx_st* from);
 
 } // namespace fake_cuda
