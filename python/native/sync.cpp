@@ -231,8 +231,13 @@ subscriber_object make_subscriber(
       without_gil([&] { return wire.make_subscriber(handles, tensors, std::move(options)); }))};
 }
 
+/// Starts an operation without the GIL, since marking a stream may wait for the GPU's driver.
 /// Dropping a subscriber or its future cancels nothing.
-future_object keeping(const subscriber& open, const future<int64_t>& pending) {
+template <class... Parameters, class... Arguments>
+future_object start(const subscriber& open,
+                    future<int64_t> (subscriber::*operation)(Parameters...) const,
+                    const Arguments&... arguments) {
+  auto pending = without_gil([&] { return (open.*operation)(arguments...); });
   pending.on_done([open](const auto&) {});
   return wrap(pending);
 }
@@ -260,30 +265,31 @@ void bind_subscriber(nb::module_& core) {
       .def(
           "pull",
           [](self_type self, number version, seconds timeout, intptr_t stream) {
-            return keeping(*self, self->pull(version, to_duration(timeout), stream_at(stream)));
+            return start(*self, &subscriber::pull, version, to_duration(timeout),
+                         stream_at(stream));
           },
           "version"_a.none(), "timeout"_a.none(), "stream"_a)
       .def(
           "stage",
           [](self_type self, number version, seconds timeout) {
-            return keeping(*self, self->stage(version, to_duration(timeout)));
+            return start(*self, &subscriber::stage, version, to_duration(timeout));
           },
           "version"_a.none(), "timeout"_a.none())
       .def(
           "available",
           [](self_type self, number newer_than, seconds timeout) {
-            return keeping(*self, self->available(newer_than, to_duration(timeout)));
+            return start(*self, &subscriber::available, newer_than, to_duration(timeout));
           },
           "newer_than"_a.none(), "timeout"_a.none())
       .def(
           "verify",
           [](self_type self, seconds timeout, intptr_t stream) {
-            return keeping(*self, self->verify(to_duration(timeout), stream_at(stream)));
+            return start(*self, &subscriber::verify, to_duration(timeout), stream_at(stream));
           },
           "timeout"_a.none(), "stream"_a)
       .def("commit",
            [](self_type self, intptr_t stream) {
-             return keeping(*self, self->commit(stream_at(stream)));
+             return start(*self, &subscriber::commit, stream_at(stream));
            })
       .def_prop_ro("version", [](self_type self) { return self->version(); })
       .def("last_pull", [](self_type self) { return as_dict(self->last_pull()); })

@@ -63,9 +63,11 @@ void bind_tables(nb::module_& core) {
           [](self_type self, nb::handle plan, seconds timeout, intptr_t stream,
              std::optional<int64_t> step) {
             auto parsed = parse_table_plan(from_python(plan));
-            return wrap(parsed
-                            ? self->reshard(*parsed, to_duration(timeout), stream_at(stream), step)
-                            : self->refuse(parsed.error(), to_duration(timeout), step));
+            auto limit = to_duration(timeout);
+            return wrap(without_gil([&, &open = *self] {
+              return parsed ? open.reshard(*parsed, limit, stream_at(stream), step)
+                            : open.refuse(parsed.error(), limit, step);
+            }));
           },
           "plan"_a, "timeout"_a.none(), "stream"_a, "step"_a.none())
       .def(

@@ -1,9 +1,10 @@
-// Buffers, handles and scanners.
+// Buffers, handles, scanners and GPUs.
 
 #include "objects.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/transport/cuda/allocation_scanner.hpp"
+#include "shardwire/transport/device/device_context.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -71,7 +72,9 @@ future_object expose(const runtime_object& runtime, const tensor_object& tensor,
                          name,
                          {},
                          stream_at(stream)};
-  return wrap(runtime->wire.expose(is_writable ? writable(tensor) : tensor->memory, options),
+  const auto& wire = runtime->wire;
+  const auto& memory = is_writable ? writable(tensor) : tensor->memory;
+  return wrap(without_gil([&] { return wire.expose(memory, options); }),
               [](buffer made) { return nb::cast(buffer_object{std::move(made)}); });
 }
 
@@ -106,6 +109,14 @@ void bind_transfers(nb::module_& core) {
   core.def("transfer", transfer, "runtime"_a, "is_write"_a, "remote"_a, "local"_a,
            "timeout"_a.none(), "stream"_a);
   core.def("set_scanner", set_scanner, "runtime"_a, "box"_a.none(), "counts_releases"_a);
+  core.def("use_gpu", [](int index) {
+    or_raise(without_gil([index] {
+      return device_context::of(device{device_kind::cuda, index})
+          .and_then(std::mem_fn(&device_context::make_current));
+    }));
+  });
+  core.def("warm_up_gpu",
+           [](int index) { return wrap(without_gil([index] { return warm_up_gpu(index); })); });
   core.def("release_idle_registrations", [](const runtime_object& runtime) {
     or_raise(without_gil([&wire = runtime->wire] { return wire.release_idle_registrations(); }));
   });

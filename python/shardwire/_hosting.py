@@ -9,6 +9,8 @@ from typing import Any
 import cloudpickle
 
 from . import _actors, _context, _core, _messages, _runtime
+from ._errors import Error
+from ._gpus import use_gpu
 from ._meshes import ActorMesh, ProcMesh
 from ._runtime import report_exception, requests_of
 
@@ -117,6 +119,8 @@ class _Host:
 
     def _live(self, contexts: list[_context.Context]) -> None:
         order, pieces = self._order.open()
+        with contextlib.suppress(Error):  # An actor can do without a driver, or GPU support.
+            use_gpu(None if order["device"] < 0 else order["device"])
         given = order["arguments"]
         if _messages.is_pickled(given):
             actor_class, args, kwargs = _messages.unpack(given, pieces)

@@ -37,7 +37,6 @@ class Runtime:
     def __init__(self, settings: dict[str, str], is_rank: bool, is_for_other_hosts: bool) -> None:
         self.native = _core.Runtime.start(settings, is_rank, is_for_other_hosts)
         self.settings = settings
-        self.has_scanner = False
         self.stores: dict[bytes, _core.Store] = {}
         self.shown_meshes: set[str] = set()
         """The ids of those whose output goes to this process's."""

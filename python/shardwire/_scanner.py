@@ -23,7 +23,7 @@ class Segment:
 
 
 def torch_segments() -> list[Segment]:
-    """The segments of PyTorch's caching allocator, which is the scanner unless you set another."""
+    """The segments of PyTorch's caching allocator, for `set_scanner`."""
     import torch
 
     return [
@@ -54,15 +54,8 @@ def set_scanner(
         ]
 
     runtime = _runtime.current()
-    runtime.has_scanner = True
     box = runtime.serve("scanner", answer) if scan else None
     _core.set_scanner(runtime.native, box, release_count is not None)
-
-
-def use_torch_scanner_by_default() -> None:
-    # With no release count: a user can reset PyTorch's, and then it would hide a release.
-    if not _runtime.current().has_scanner:
-        set_scanner(torch_segments)
 
 
 def release_idle_registrations() -> None:

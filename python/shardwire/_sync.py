@@ -16,6 +16,7 @@ from ._destinations import Destination, Layout, Offered, needs_staging
 from ._errors import ArgumentError, Error, MismatchError, PlanError
 from ._futures import Future
 from ._globs import as_globs
+from ._gpus import use_gpu
 from ._groups import as_group
 from ._offering import ALWAYS_REPLICATED, WeightSource
 from ._quantising import Fused, Quantising
@@ -199,12 +200,13 @@ def _destination_of(
 
 
 def _finish_version(
-    weak: "weakref.ref[Subscriber]", staged: Mapping[str, Any], version: int
+    weak: "weakref.ref[Subscriber]", staged: Mapping[str, Any], gpu: int | None, version: int
 ) -> list[str] | None:
     """The native hook. It gives the tensor, the cause and the kind of a refusal, if any."""
     # Weak, or a hook that refers to the subscriber would keep it for ever.
     if (subscriber := weak()) is None:
         raise ReferenceError("the Subscriber was collected; keep it until its pull is done")
+    use_gpu(gpu)
     if (refusal := subscriber._finish_version(staged, version)) is None:
         return None
     tensor = refusal.tensor or ""
@@ -285,7 +287,11 @@ class Subscriber:
         def make(sources: list[bytes], layout: Layout) -> _core.Subscriber:
             landing = destination.prepare(layout)
             written[:] = landing.listing.tensors
-            box = runtime.serve("hook", functools.partial(_finish_version, weak, landing.staged))
+            gpus = [one for one in destination.gpus | landing.listing.gpus if one is not None]
+            finish = functools.partial(
+                _finish_version, weak, landing.staged, min(gpus, default=None)
+            )
+            box = runtime.serve("hook", finish)
             names = renaming.serve() if renaming else None
             try:
                 return _core.Subscriber.make(

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 from . import _core, _runtime
 from ._errors import ArgumentError, Error
 from ._futures import Future
+from ._gpus import current_gpu
 from ._old_shards import LentShards
 from ._shardings import Placed, Sharding, Table
 from ._tensors import current_stream, to_usual
@@ -42,7 +43,7 @@ def _gpu_of(device: Any) -> int | None:
     if not (named := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
         raise ArgumentError(f"the device is {device!r}; use 'cpu', 'cuda' or one such as 'cuda:1'")
     if named[0] == "cuda":
-        return int(sys.modules["torch"].cuda.current_device()) if "torch" in sys.modules else 0
+        return current_gpu()
     return None if named[0] == "cpu" else int(named[1])
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from . import _core
 from ._errors import ArgumentError
-from ._scanner import use_torch_scanner_by_default
 
 _DLPACK_GPUS = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
@@ -84,8 +83,6 @@ def _borrow_torch(tensor: Any) -> Borrowed:
 
     if reason := why_not_plain(tensor):
         raise ArgumentError(reason)
-    if tensor.is_cuda:
-        use_torch_scanner_by_default()
     # Detached, it keeps this storage even if the tensor is given another.
     memory = _core.Tensor.borrow(to_dlpack(tensor.detach()))
     return Borrowed(memory, memory.gpu)

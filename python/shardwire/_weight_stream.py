@@ -11,6 +11,7 @@ from . import _core, _runtime
 from ._errors import ActorError, ArgumentError, CancelledError, Error, plan_error
 from ._futures import Future
 from ._globs import GlobSet, as_globs
+from ._gpus import current_gpu
 from ._lora_notes import MARK, Note
 from ._offered import NOT_WEIGHTS, is_weight
 from ._quantising import Fused, Quantising
@@ -32,10 +33,7 @@ def _gpu_of(device: Any) -> int:
         raise ArgumentError(f"the device is {device!r}; name 'cpu', 'cuda' or 'cuda:N'")
     if found[1] == "cpu":
         return _HOST
-    if found[2]:
-        return int(found[2])
-    torch = sys.modules.get("torch")
-    return int(torch.cuda.current_device()) if torch and torch.cuda.is_available() else 0
+    return int(found[2]) if found[2] else current_gpu()
 
 
 def _as_part(given: Any) -> Part:

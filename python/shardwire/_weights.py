@@ -227,6 +227,8 @@ class Listing:
     def __init__(self, weights: Mapping[str, Any], are_written: bool) -> None:
         self.native = _core.Weights.empty()
         self.torch_gpus: set[int | None] = set()
+        self.gpus: set[int | None] = set()
+        """Those of every library's tensors."""
         self.tensors: list[Any] = []
         """Those whose memory the core has. It is the caller's job to hold their storage."""
         self._are_written = are_written
@@ -244,6 +246,7 @@ class Listing:
         try:
             memory, gpu = borrow(tensor)
             self.torch_gpus.add(gpu)
+            self.gpus.add(memory.gpu)
             if self._are_written:
                 memory.check_writable()
             if isinstance(part, LocalShard):

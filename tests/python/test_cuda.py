@@ -214,7 +214,7 @@ def test_tensors_in_one_segment_share_a_registration():
     buffers = [sw.Buffer(one) for one in tensors]
     after = sw.metrics()["transfers"]
     segments = [one for one in sw.torch_segments() if one.size == 2 << 20]
-    assert after["scans"] > before["scans"]
+    assert after["scans"] == before["scans"] == 0
     assert after["registrations"] - before["registrations"] <= len(segments) < len(buffers)
 
 
