@@ -103,11 +103,11 @@ def shards_of(job: Job, rank: int, dtype: torch.dtype) -> dict[str, sw.LocalShar
     }
 
 
-def offer(peer: Any, job: Job) -> tuple[sw.PublisherHandle, bytes]:
+def offer(peer: Any, job: Job, snapshot: bool) -> tuple[sw.PublisherHandle, bytes]:
     """The shards for both systems. The bytes hold PyTorch's CUDA IPC handles."""
     dtype = torch.float32 if job.is_narrowed else torch.bfloat16
     peer.shards = shards_of(job, sw.current_rank(), dtype)
-    peer.publisher = sw.Publisher(peer.shards, snapshot=False)
+    peer.publisher = sw.Publisher(peer.shards, snapshot=snapshot)
     torch.cuda.synchronize()
     tensors = [one.tensor for one in peer.shards.values()]
     return peer.publisher.handle, bytes(ForkingPickler.dumps(tensors))
@@ -118,12 +118,12 @@ def publish(peer: Any, version: int) -> None:
     peer.publisher.publish(version)
 
 
-def pull(job: Job) -> Figures:
+def pull(job: Job, snapshot: bool = False) -> Figures:
     """The first reader's part of a job, beside `_foreach_copy_` from PyTorch's own IPC tensors."""
     shards = shards_of(job, 2, torch.bfloat16)
     targets = [one.tensor for one in shards.values()]
     with peers(2) as mesh:
-        handles, shared = zip(*mesh.run.call(offer, job).get(), strict=True)
+        handles, shared = zip(*mesh.run.call(offer, job, snapshot).get(), strict=True)
         mapped = [ForkingPickler.loads(one) for one in shared]
         pieces = [one for one in job.pieces if one.reader == 2]
         here = [targets[one.tensor][one.here] for one in pieces]
@@ -158,6 +158,7 @@ CASES: dict[str, Callable[[], Figures]] = {
     "columns": lambda: read((1 << 19, 2048), (slice(None), slice(1024))),
     "expandable": lambda: read((8 << 30,), ..., "expandable_segments:True"),
     "reference": lambda: pull(reshard("reference", MODEL)),
+    "snapshot": lambda: pull(reshard("reference", MODEL), snapshot=True),
     "narrowed": lambda: pull(reshard("narrowed", MODEL, is_narrowed=True)),
     "large": lambda: pull(reshard("large", [((1 << 14, 1 << 14), 0)] * 32)),
     "large_narrowed": lambda: pull(reshard("large", [((1 << 14, 1 << 14), 0)] * 16, True)),
@@ -166,6 +167,8 @@ CASES: dict[str, Callable[[], Figures]] = {
 }
 
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU; install its build for CUDA, and check `nvidia-smi`")
     for name in sys.argv[1:] or CASES:
         figures = {key: round(value, 3) for key, value in CASES[name]().items()}
         print(json.dumps({"case": name, **figures}), flush=True)

@@ -1,28 +1,26 @@
-# Makes build/gpu-bundle. Sourced by ./dev.
+# Makes build/gpu-bundle, from which a GPU machine with no network builds and tests Shardwire.
+# Sourced by ./dev.
+
+# What the build needs beside a compiler, CMake, Ninja and the CUDA Toolkit, by Debian 12's names.
+BUNDLED_PACKAGES=(libboost1.74-dev libbsd-dev libbsd0 libcaf-core0.17 libcaf-dev libcaf-io0.17
+  libcli11-dev libedit-dev libedit2 libexpected-dev libfmt-dev libfmt9 libgtest-dev libhwloc-dev
+  libhwloc15 libhwy-dev libhwy1 libibverbs-dev libmd0 libspdlog-dev libspdlog1.10 libssl-dev libssl3
+  libudev1 libxxhash-dev libxxhash0 nlohmann-json3-dev rapidjson-dev)
 
 make_gpu_bundle() {
-  need_cuda_toolkit
-  need_packages patchelf
-  build shardwire shardwire-bench agent conformance_test gpu_test
-  local bundle=$BUILD/gpu-bundle program loader library
+  command -v apt-get >/dev/null || die "the bundle carries Debian 12's packages; make it there"
+  need_python lint
+  local bundle=$BUILD/gpu-bundle size
   rm -rf "$bundle"
-  mkdir -p "$bundle/bin" "$bundle/lib"
-  cp "$ROOT/scripts/run-on-gpu.sh" "$bundle/run"
-  for program in "$BUILD"/bin/shardwire{,-bench} "$BUILD"/tests/bin/{agent,conformance_test,gpu_test}; do
-    strip -o "$bundle/bin/${program##*/}" "$program"
-    ldd "$program" | grep -o '/[^ ]*' | xargs cp -L -t "$bundle/lib"
-  done
-  # The driver needs these too, and they must be of the same C library.
-  for library in libdl.so.2 libpthread.so.0 librt.so.1; do
-    cp -L "$(g++ -print-file-name=$library)" "$bundle/lib"
-  done
-  for program in "$bundle"/bin/*; do
-    loader=$(patchelf --print-interpreter "$program")
-    patchelf --set-interpreter "lib/${loader##*/}" "$program"
-    patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$program"
-  done
-  local size
+  mkdir -p "$bundle/packages"
+  install "$ROOT/scripts/run-on-gpu.sh" "$bundle/run"
+  # As they are in the working tree, where a file that Git knows may have been deleted.
+  sources | tar -C "$ROOT" --null --files-from=- --ignore-failed-read -czf "$bundle/source.tar.gz"
+  update_package_lists
+  (cd "$bundle/packages" && apt-get download -qq "${BUNDLED_PACKAGES[@]}") >&2
+  "$BUILD/python-lint/bin/pip" download --quiet --no-deps --dest "$bundle/packages" \
+    "$(grep '^nanobind==' "$ROOT/scripts/requirements-lint.txt")" cloudpickle >&2
   size=$(du -sm "$bundle" | cut -f1)
-  ((size < 50)) || die "the bundle takes $size MiB, and must stay under 50"
+  ((size <= 32)) || die "the bundle takes $size MiB, and must stay within 32; carry fewer packages"
   say "copy $bundle ($size MiB) to a machine with a GPU, and start its script, run"
 }

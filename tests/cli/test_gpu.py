@@ -3,8 +3,10 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from harness import BIN, ROOT, reshard, run, run_json
@@ -63,6 +65,13 @@ def test_doctor_names_each_route_and_its_reason(double, monkeypatch):
     assert "across hosts  staging  a test transfer succeeded; no dma-buf: rxe0:1" in text
 
 
+@pytest.mark.parametrize("queues, warns", [("1", True), ("8", False), ("", False)])
+def test_doctor_warns_of_few_hardware_queues(double, monkeypatch, queues, warns):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues)
+    assert ("warning: CUDA_DEVICE_MAX_CONNECTIONS is 1, so" in run("doctor").stdout) == warns
+    assert ("warning" in run_json("doctor")["gpus"]) == warns
+
+
 def test_the_benchmarks_run(driver):
     report = run_json("bench", "gpu")
     routes = [report[key]["route"] for key in ["gpu_to_gpu", "gpu_to_host", "host_to_gpu"]]
@@ -71,20 +80,65 @@ def test_the_benchmarks_run(driver):
     assert report["verified"] is True and len(report["cuda_memcpy"]["seconds"]) == 1
 
 
-@pytest.mark.cluster
-def test_the_bundle_needs_only_a_shell_and_a_driver(tmp_path):
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """Runs a step of a copy of the bundle, with no network."""
+    folder = tmp_path_factory.mktemp("gpu") / "bundle"
     with open(ROOT / "build/gpu-bundle.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another run from this checkout makes the same folder.
         subprocess.run([ROOT / "dev", "gpu-bundle"], check=True)
-        shutil.copytree(ROOT / "build/gpu-bundle", tmp_path / "bundle")
-    for folder in ["bin", "dev", "driver", "proc", "tmp"]:
-        (tmp_path / folder).mkdir()
-    shutil.copy(DOUBLE / "libcuda.so.1", tmp_path / "driver")
-    for name in ["sh", "cat", "dirname"]:
-        shutil.copy(shutil.which("busybox"), tmp_path / "bin" / name)
-    script = """ip link set lo up; mount --rbind /dev dev; mount --rbind /proc proc
-        exec env -i PATH=/bin LD_LIBRARY_PATH=/driver $(which chroot) . /bundle/run --layers 1"""
-    command = ["unshare", "-m", "-n", "sh", "-ec", script]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
-    assert result.stdout.endswith("Everything passed.\n"), result.stdout + result.stderr
-    assert result.stdout.count("[  PASSED  ]") == 2
+        shutil.copytree(ROOT / "build/gpu-bundle", folder)
+
+    def run_step(*arguments, **variables):
+        command = ["unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+        env = {key: value for key, value in os.environ.items() if not key.startswith("SHARDWIRE")}
+        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
+        return subprocess.run(
+            [*command, folder / "run", *arguments],
+            env=env | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+
+    run_step.folder = folder
+    return run_step
+
+
+@pytest.mark.cluster
+def test_the_bundle_configures_with_its_own_libraries(bundle):
+    result = bundle("configure")
+    assert result.stdout.endswith("Everything passed.\n"), result.stdout
+    build = bundle.folder / "source/build"
+    found = re.findall(r"^(\w+):(?:FILE)?PATH=(/.*)", (build / "CMakeCache.txt").read_text(), re.M)
+    # CMake's own entries are for tools, and the others here are for parts that may be left out.
+    outside = re.compile(r"_?CMAKE_|Python_|PKG_CONFIG_|SHARDWIRE_NVCC|LIBFABRIC_")
+    own = {name: path for name, path in found if not outside.match(name)}
+    assert {"CAF_CORE_LIBRARY", "Boost_INCLUDE_DIR", "nanobind_DIR"} <= own.keys()
+    for name, path in own.items():
+        assert os.path.realpath(path, strict=True).startswith(str(bundle.folder)), name
+
+
+@pytest.mark.cluster
+def test_the_bundles_steps_run_on_the_double_and_fail_where_that_is_not_enough(bundle):
+    built = {"SHARDWIRE_TEST_BUILD": str(BIN.parent), "LD_LIBRARY_PATH": str(DOUBLE)}
+    cases = "gpu.every_pair*:*gpu*reads_and_writes*"
+    result = bundle("suites", cases, **built)
+    assert result.stdout.endswith("Everything passed.\n"), result.stdout
+    assert "passed gpu.every_pair" in result.stdout
+    assert re.search(r"PASSED  \] [1-9]", result.stdout)
+
+    result = bundle("suites", cases, **built, FAKE_CUDA="no_ipc")
+    assert result.returncode == 1 and "This failed: gpu_test" in result.stdout
+
+    # PyTorch cannot run on the double, and that must not pass for a result.
+    built["CUDA_VISIBLE_DEVICES"] = ""
+    result = bundle("pytorch", "-x", **built)
+    assert result.stdout.endswith("This failed: test_cuda\nThis failed: test_cuda_driver\n")
+    assert len(re.findall(r"collected [1-9]\d* items\n", result.stdout)) == 2
+
+    result = bundle("bench", "--layers", "1", "--cases", "reference", **built)
+    targets = re.findall(r"\d\.\d\dx  (0\.\d\d)x (?:met|MISSED)", result.stdout)
+    assert targets == ["0.85", "0.90", "0.90", "0.85"], result.stdout
+    assert result.returncode == 1 and "not measured: PyTorch sees no GPU" in result.stdout
