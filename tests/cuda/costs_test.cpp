@@ -11,9 +11,8 @@ namespace {
 
 class gpu_costs : public gpu_double {
 protected:
-  static constexpr int64_t tensors = 600;
-  /// Far fewer than one for each tensor.
-  static constexpr int64_t few = tensors / 8;
+  static constexpr int64_t tensors = 1100; ///< More than one launch quantises.
+  static constexpr int64_t few = 75;
 
   /// Until the kernels have loaded, plain copies take a call each.
   void SetUp() override {
@@ -88,10 +87,28 @@ TEST_F(gpu_costs, a_publish_and_a_pull_make_few_calls_however_many_tensors_there
     }
 }
 
+TEST_F(gpu_costs, more_strided_pieces_than_a_table_holds_take_two_launches) {
+  constexpr int64_t pieces = 10'000;
+  auto own = start("local");
+  auto source = make({pieces, 3, 20}, 1);
+  auto target = make({pieces, 3, 16});
+  auto exposed = must(own->expose(source));
+  std::vector<transfer_item> items;
+  items.reserve(pieces);
+  for (int64_t i = 0; i < pieces; ++i)
+    items.push_back(
+        {must(exposed.handle().block({i, 0, 4}, {1, 3, 16})), must(target.slice(0, i, i + 1))});
+  auto launches = count("cuLaunchKernel");
+  EXPECT_LT(calls_of([&] { must(own->read(items).get()); }), 10);
+  EXPECT_EQ(count("cuLaunchKernel") - launches, 2);
+  auto wanted = make({pieces, 3, 20}, 1, dtype::u8, memory_kind::ordinary);
+  EXPECT_TRUE(bytes_of(target) == elements_of(must(wanted.slice(2, 4, 20))));
+}
+
 TEST_F(gpu_costs, quantising_many_tensors_takes_few_calls) {
   auto node = start_node("shm");
-  auto out = must(node->make_publisher(each_of(on_gpu(random_weights(dtype::f32, shape, 1), node)),
-                                       publish_mode::snapshot));
+  auto whole = random_weights(dtype::f32, shape, 1);
+  auto out = must(node->make_publisher(each_of(on_gpu(whole, node)), publish_mode::snapshot));
   auto stored = must(stored_tensors("w", {4, 64}, quant_format::fp8_block));
   auto live = each_of(allocate_classic(stored[0].type, shape));
   for (auto& one : each_of(allocate_classic(stored[1].type, {tensors, 2, 1}), "_scale_inv"))
@@ -100,7 +117,10 @@ TEST_F(gpu_costs, quantising_many_tensors_takes_few_calls) {
       node->make_subscriber({out.handle()}, live, {.quantize = {{"*", quant_format::fp8_block}}}));
   must(out.publish(1).get());
   EXPECT_LT(calls_of([&] { must(in.pull().get()); }), 2 * few);
-  must(in.verify().get());
+  for (size_t i = 0; const auto& one : each_of(whole))
+    ASSERT_TRUE(bytes_of(live[i++].memory) ==
+                bytes_of(quantised_slowly(one.memory, quant_format::fp8_block).front()))
+        << one.name;
 }
 
 TEST_F(gpu_costs, deltas_are_found_and_applied_without_the_weights_crossing_the_bus) {

@@ -61,6 +61,33 @@ TEST_F(gpu_deltas, a_scan_gives_the_hosts_deltas_digests_and_copy) {
     }
 }
 
+TEST_F(gpu_deltas, slabs_that_take_turns_with_the_scratch_memory_each_get_their_own_delta) {
+  auto own = start("local");
+  const dims shape{(1 << 20) + 1}; // Two would not fit the scratch of one group.
+  auto before = make(shape, 1, dtype::i64, memory_kind::ordinary);
+  std::vector<delta_scan> scans;
+  std::vector<view> now;
+  for (uint64_t seed : {1, 2, 3}) {
+    auto after = clone_in(*own, before, memory_kind::ordinary);
+    change_some(after, 1000, seed);
+    for (auto kind : {memory_kind::ordinary, memory_kind::gpu}) {
+      scans.push_back({delta_scan::task::compare,
+                       shape,
+                       box::whole(shape),
+                       clone_in(*own, before, kind),
+                       "",
+                       {{box::whole(shape), true}}});
+      now.push_back(clone_in(*own, after, kind));
+    }
+  }
+  must(scan_in_background(*own, scans, now).get());
+  for (size_t i = 0; i < scans.size(); i += 2) {
+    const auto& [wanted, found] = std::tie(scans[i].readers[0], scans[i + 1].readers[0]);
+    EXPECT_EQ(found.sum, wanted.sum);
+    EXPECT_TRUE(!found.delta.empty() && found.delta == wanted.delta) << i;
+  }
+}
+
 TEST_F(gpu_deltas, a_chain_of_deltas_patches_strided_and_misaligned_memory_as_on_the_host) {
   auto own = start("local");
   auto random = seeded_random();

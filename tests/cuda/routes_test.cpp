@@ -220,6 +220,7 @@ TEST_F(gpu_double, imports_are_kept_between_transfers_and_closed_on_revocation) 
     auto own = start("shm");
     agent owner{options};
     auto target = make({5 << 20});
+    must(warm_up_gpu(0).get()); // The kernels' tables are a mapping too.
     settle();
     auto live = [] { return count("mappings") + count("handles") + count("events"); };
     auto opens = [] { return count("cuIpcOpenMemHandle_v2") + count("cuMemMap"); };

@@ -59,8 +59,10 @@ void run_copy(const block& own) {
       own.reach(task.source, task.run * task.source_size, alignment(task.source_size), loops);
   task.target = own.reach(task.target, task.run * task.target_size, alignment(task.target_size),
                           loops, &copy_loop::target_stride);
-  for (auto thread = own.threads; thread-- > 0;)
-    if (auto overflow = bodies::copy_units(task, loops.data(), thread, own.threads))
+  // A CPU is slow at the strides of so many threads, so most blocks of a large launch have one.
+  auto threads = own.index < 32 ? own.threads : 1;
+  for (auto thread = threads; thread-- > 0;)
+    if (auto overflow = bodies::copy_units(task, loops.data(), thread, threads))
       table.overflows[own.index] = overflow;
 }
 
