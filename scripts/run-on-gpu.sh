@@ -17,7 +17,8 @@ With no step it takes build, suites, pytorch and bench in turn. Each ends within
              the arguments go to bench/gpu_targets.py
 
 It needs g++ 12, CMake 3.25, Ninja, dpkg-deb, the CUDA Toolkit 12, and a python3 of 3.11 with its
-headers, PyTorch, pytest and cuda-bindings, or later versions. The logs go to $LOGS, or else logs/.
+headers, PyTorch, transformers, pytest and cuda-bindings, or later versions. The logs go to $LOGS,
+or else to logs/. SHARDWIRE_TEST_BUILD names another build folder than source/build.
 END
 }
 

@@ -108,12 +108,12 @@ def bundle(tmp_path_factory):
 
 @pytest.mark.cluster
 def test_the_bundle_configures_with_its_own_libraries(bundle):
-    result = bundle("configure")
+    build = bundle.folder / "configured"
+    result = bundle("configure", SHARDWIRE_TEST_BUILD=str(build))
     assert result.stdout.endswith("Everything passed.\n"), result.stdout
-    build = bundle.folder / "source/build"
     found = re.findall(r"^(\w+):(?:FILE)?PATH=(/.*)", (build / "CMakeCache.txt").read_text(), re.M)
     # CMake's own entries are for tools, and the others here are for parts that may be left out.
-    outside = re.compile(r"_?CMAKE_|Python_|PKG_CONFIG_|SHARDWIRE_NVCC|LIBFABRIC_")
+    outside = re.compile(r"_?CMAKE_|Python_|PKG_CONFIG_|pkgcfg_|SHARDWIRE_NVCC|LIBFABRIC_")
     own = {name: path for name, path in found if not outside.match(name)}
     assert {"CAF_CORE_LIBRARY", "Boost_INCLUDE_DIR", "nanobind_DIR"} <= own.keys()
     for name, path in own.items():
@@ -123,7 +123,7 @@ def test_the_bundle_configures_with_its_own_libraries(bundle):
 @pytest.mark.cluster
 def test_the_bundles_steps_run_on_the_double_and_fail_where_that_is_not_enough(bundle):
     built = {"SHARDWIRE_TEST_BUILD": str(BIN.parent), "LD_LIBRARY_PATH": str(DOUBLE)}
-    cases = "gpu.every_pair*:*gpu*reads_and_writes*"
+    cases = "gpu.every_pair*:*reads_and_writes*gpu*"
     result = bundle("suites", cases, **built)
     assert result.stdout.endswith("Everything passed.\n"), result.stdout
     assert "passed gpu.every_pair" in result.stdout

@@ -147,6 +147,7 @@ def messages(_):
 def test_no_operation_waits_for_a_kernel_on_another_stream(prepare):
     def ends_first(peer, prepare, handle):
         operation = prepare(handle)
+        sw.warm_up_gpu().get()
         torch.cuda._sleep(1)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream := torch.cuda.Stream()):
