@@ -46,7 +46,8 @@ add_custom_command(OUTPUT ${kernels}
           -o kernels.ptx
   COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=${kernels}
           -DPTXAS=${SHARDWIRE_CUDA_ROOT}/bin/ptxas -P ${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake
-  DEPENDS cuda/kernels.cu cuda/kernels.hpp cuda/digest_kernel.hpp ../tensor/kernels/copy_loop.hpp
+  DEPENDS cuda/kernels.cu cuda/kernels.hpp cuda/delta_kernel.hpp cuda/digest_kernel.hpp
+          cuda/quantise_kernel.hpp ../tensor/kernels/copy_loop.hpp ../tensor/kernels/quantise_terms.hpp
           ../tensor/kernels/digest_terms.hpp ../tensor/kernels/rounding.hpp ../cmake/Kernels.cmake)
 add_custom_target(shardwire_kernels DEPENDS ${kernels})
 add_dependencies(shardwire_transport shardwire_kernels)

@@ -24,6 +24,7 @@ from ._errors import (
     VersionGoneError,
 )
 from ._futures import Future
+from ._gpus import warm_up_gpu
 from ._groups import Group
 from ._launch import attach, spawn_procs
 from ._meshes import ActorMesh, ProcMesh
@@ -94,4 +95,5 @@ __all__ = [
     "spawn_procs",
     "stream",
     "torch_segments",
+    "warm_up_gpu",
 ]

@@ -4,6 +4,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/tensor/kernels/copy.hpp"
+#include "shardwire/transport/cuda/lookups.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
 
 namespace shardwire {
@@ -31,18 +32,21 @@ expected<batch> batch::prepare(direction way, std::span<const transfer_item> ite
 
 expected<std::shared_ptr<batch::content>> batch::content::of(direction way,
                                                              std::span<const transfer_item> items,
-                                                             bool may_cast) {
+                                                             bool may_cast,
+                                                             std::span<const cuda::context> homes) {
   auto prepared = std::make_shared<content>();
   prepared->way = way;
   prepared->pieces.reserve(items.size());
+  cuda::lookup_scope once_each;
   std::map<std::pair<uint64_t, bool>, size_t> group_of_peer;
   for (const auto& item : items) {
     auto remote = item.remote.geometry();
     auto offset = remote.elements() > 0 ? remote.offset * size_of(remote.type) : 0;
     if (may_cast)
       remote.type = item.local.geometry.type;
-    auto home =
-        check_item(way, item, remote).and_then([&] { return cuda::context_of(item.local); });
+    auto home = check_item(way, item, remote).and_then([&] {
+      return homes.empty() ? cuda::context_of(item.local) : homes[prepared->pieces.size()];
+    });
     if (!home)
       return unexpected{error{home.error().code, home.error().cause, to_string(item.remote.owner()),
                               item.remote.descriptor().name}};

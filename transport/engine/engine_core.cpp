@@ -21,7 +21,8 @@ std::shared_ptr<staging_pool> make_pinned_pool(int64_t budget, std::shared_ptr<g
           ledger->add_staging_bytes(bytes);
           return expected<slot_memory>{{made.host, made.on_device}};
         });
-      });
+      },
+      staging_pool::window);
 }
 
 } // namespace

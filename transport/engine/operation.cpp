@@ -26,6 +26,16 @@ callback<T> operation::resume(leg waiting, const Step& step) {
   };
 }
 
+void operation::continue_after(const future<void>& step, leg waiting,
+                               const std::function<void(leg)>& next) {
+  auto proceed = resume<void>(std::move(waiting), [this, next](leg&& same, const auto& outcome) {
+    outcome ? next(std::move(same)) : fail_leg(same, outcome.error());
+  });
+  step.on_done([loop = core_.loop, proceed](const expected<void>& outcome) {
+    loop->post([proceed, outcome] { proceed(outcome); });
+  });
+}
+
 template <class... Ts>
 void operation::ask_owner(leg about, service_request question,
                           const std::optional<error>& otherwise, const Ts&... more) {
@@ -57,7 +67,8 @@ void operation::ask_owner(leg about, service_request question,
 future<transfer_report> operation::post(engine_core& core, std::shared_ptr<batch::content> work,
                                         const transfer_options& options, bool is_part) {
   auto pending = std::make_shared<operation>(core, std::move(work), is_part);
-  if (!pending->batch_->homes.empty()) // On the caller's thread, whose own stream it may be.
+  // On the caller's thread, whose own stream it may be.
+  if (!is_part && !pending->batch_->homes.empty())
     pending->awaited_.push_back(cuda::work_queued_on(options.stream, pending->batch_->homes));
   if (options.ready)
     pending->awaited_.push_back(*options.ready);
@@ -195,6 +206,8 @@ void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
   if (batch_->way == direction::write && core_.routes->needs_fence(next.peer()))
     return fence_then_route(std::move(next));
   const auto& chosen = *core_.backends[next.backend];
+  if (chosen.needs_local_registration() && check_gpu_pins_then_route(next))
+    return;
   if (chosen.needs_local_registration() && !pin_from_cache(next))
     return register_then_route(std::move(next));
 
@@ -297,9 +310,9 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
     probe.undo();
   else if (auto found = probe.check(origin.pieces); !found.pieces.empty() && !failure_)
     return read_again(std::move(origin), found);
-  if (auto finished = outcome ? finish_on_gpu(origin) : expected<void>{}; !finished)
-    fail_leg(origin, finished.error());
-  if (outcome || failure_)
+  if (outcome)
+    return finish_leg(std::move(origin));
+  if (failure_)
     return finish_if_quiet();
   if (next == next_step::reroute)
     return route(std::move(origin));

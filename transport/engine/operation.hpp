@@ -20,9 +20,11 @@ public:
                                       const transfer_options& options, bool is_part = false);
 
   /// For a chunk of a staged transfer, whose own operation has the deadline and the stream.
+  /// It runs on the loop, so items on GPUs come with their contexts.
   static future<transfer_report> post_part(engine_core& core, direction way,
                                            std::span<const transfer_item> items,
-                                           std::shared_ptr<transfer_progress> progress);
+                                           std::shared_ptr<transfer_progress> progress,
+                                           std::span<const cuda::context> homes = {});
 
   bool involves(uint64_t incarnation) const;
 
@@ -59,6 +61,9 @@ private:
   template <class T, class Step>
   callback<T> resume(leg waiting, const Step& step);
 
+  /// Goes on with a leg once `step` has succeeded, on whichever thread that ends.
+  void continue_after(const future<void>& step, leg waiting, const std::function<void(leg)>& next);
+
   void start(const transfer_options& options);
   void begin_when_ready();
   void begin();
@@ -72,11 +77,13 @@ private:
   expected<bool> can_move(const transfer_piece& piece, size_t backend, const channel& path) const;
   void stage(leg next, bool is_at_owner);
   void staging_ended(std::list<staged>::iterator entry, const expected<transfer_report>& outcome);
-  expected<void> finish_on_gpu(const leg& done) const;
+  void finish_leg(leg done);
   bool can_probe(const transfer_piece& piece) const;
   void unpin(transfer_piece*& piece);
   /// Lets go of the pins of earlier posts whose pages can be neither proved nor probed.
   void drop_doubtful_pins(leg& next);
+  /// The same for GPU memory, about which it asks the driver. False if the leg has none.
+  bool check_gpu_pins_then_route(leg& next);
   bool pin_from_cache(leg& next);
   /// Repeats the pieces that went to former pages, through new registrations.
   void read_again(leg done, const page_probe::findings& found);

@@ -38,9 +38,11 @@ struct batch::content {
   std::atomic<uint64_t> posted_on = 0;
   int64_t posts_running = 0; ///< For that engine's loop.
 
-  /// Only a read into host memory from a buffer that `is_mappable` may cast, and only over shm.
+  /// Only a read over shm may cast: from a buffer that `is_mappable` into host memory, or between
+  /// GPUs. Given `homes`, the context of each item's local memory, it does not ask the driver.
   static expected<std::shared_ptr<content>> of(direction way, std::span<const transfer_item> items,
-                                               bool may_cast = false);
+                                               bool may_cast = false,
+                                               std::span<const cuda::context> homes = {});
   static batch wrap(std::shared_ptr<content> prepared) { return batch{std::move(prepared)}; }
 };
 
