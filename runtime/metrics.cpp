@@ -48,7 +48,7 @@ std::vector<metric> all_metrics() {
   return {
       {"moved_bytes_total", "Bytes that its transfers moved.",
        [](const auto& all) { return all.transfers.bytes_by_transport; }, "transport"},
-      {"rail_bytes_total", "Bytes that verbs moved.",
+      {"rail_bytes_total", "Bytes that RDMA moved.",
        [](const auto& all) { return all.transfers.bytes_by_rail; }, "rail"},
       {"gpu_bytes_total", "Bytes that its transfers moved to or from GPUs.",
        [](const auto& all) { return all.transfers.gpu.bytes_by_route; }, "route"},
@@ -60,6 +60,17 @@ std::vector<metric> all_metrics() {
       of("connections_total", "Channels opened to peers.", &counters::connections),
       of("retries_total", "Transfers that were tried again.", &counters::retries),
       of("failed_transfers_total", "Transfers that failed.", &counters::failed_transfers),
+      of("tcp_fallbacks_total", "Transfers that took TCP although its host has an RDMA device.",
+         &counters::tcp_fallbacks),
+      {"version_lag", "How many versions a subscriber, or a publisher's slowest reader, is behind.",
+       [](const process_metrics& all) {
+         samples by_name;
+         for (const auto& one : all.parties)
+           if (one.lag >= 0)
+             by_name[one.name] = one.lag;
+         return by_name;
+       },
+       "party"},
       of("leases", "Leases at its publishers and relays.", &process_metrics::leases),
       of("revoked_leases_total", "Leases that its publishers ended.",
          &process_metrics::revoked_leases),

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/services/host/sync_figures.hpp"
 #include "shardwire/transport/engine/counters.hpp"
 
 namespace shardwire {
@@ -15,8 +16,9 @@ struct process_metrics {
   int64_t failed_pulls = 0;   ///< Total, of the subscribers that live.
   std::vector<int64_t> offered_versions;
   std::vector<int64_t> held_versions;
-  int64_t calls = 0;        ///< Total that a mesh's actors have been sent.
-  int64_t failed_calls = 0; ///< Total of those that gave an error.
+  int64_t calls = 0;                  ///< Total that a mesh's actors have been sent.
+  int64_t failed_calls = 0;           ///< Total of those that gave an error.
+  std::vector<party_figures> parties; ///< Its publishers and subscribers.
 
   int64_t errors() const { return transfers.failed_transfers + failed_pulls + failed_calls; }
 };

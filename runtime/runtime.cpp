@@ -93,6 +93,7 @@ future<process_metrics> runtime_ref::metrics() const {
       all.failed_pulls = sync.failed_pulls;
       all.offered_versions = sync.offered;
       all.held_versions = sync.held;
+      all.parties = sync.parties;
       return expected<process_metrics>{std::move(all)};
     });
   });

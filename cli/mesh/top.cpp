@@ -10,6 +10,7 @@
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
+#include "shardwire/cli/mesh/top_sync.hpp"
 #include "shardwire/cli/own_runtime.hpp"
 #include "shardwire/runtime/mesh/mesh_access.hpp"
 
@@ -111,6 +112,10 @@ std::vector<std::string> render(const proc_mesh& procs,
                                           procs.name().empty() ? "" : procs.name() + ", ",
                                           to_string(procs.shape()), samples.size(), procs.size(),
                                           format_bytes(static_cast<int64_t>(total_rate))));
+  std::map<int64_t, process_metrics> by_rank;
+  for (const auto& [rank, one] : samples)
+    by_rank[rank] = one.figures;
+  std::ranges::move(render_sync(procs.states(), by_rank), std::back_inserter(lines));
   return lines;
 }
 

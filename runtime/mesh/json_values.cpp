@@ -124,7 +124,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(gpu_counters, bytes_by_route, registrations_b
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(counters, registrations, scans, evictions, registered_bytes,
                                    idle_registered_bytes, buffers, quarantined_buffers, connections,
                                    retries, rail_failovers, transport_failovers, bytes_by_transport,
-                                   bytes_by_rail, failed_transfers, gpu)
+                                   bytes_by_rail, failed_transfers, gpu, tcp_fallbacks,
+                                   tcp_fallback_cause)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(lease_figures, holder, version, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(party_figures, is_publisher, name, version, lag,
+                                   versions_per_minute, pull_bytes_per_second, leases)
 
 SHARDWIRE_DEFINE_JSON(transfer_report, useful_bytes, wire_bytes, requests, bytes_by_transport)
 SHARDWIRE_DEFINE_JSON(reshard_report, changed_tables, moved, copied_bytes, kept_bytes,
@@ -134,7 +138,7 @@ SHARDWIRE_DEFINE_JSON(volume_usage, capacity, used_bytes, keys)
 SHARDWIRE_DEFINE_JSON(locality, kind, transport, reason, chunk_bytes, parallelism)
 SHARDWIRE_DEFINE_JSON(mesh_view, shape, processes)
 SHARDWIRE_DEFINE_JSON(process_metrics, transfers, leases, revoked_leases, failed_pulls,
-                      offered_versions, held_versions, calls, failed_calls)
+                      offered_versions, held_versions, calls, failed_calls, parties)
 SHARDWIRE_DEFINE_JSON(registered_range, address, bytes, shareable, users, keys)
 
 } // namespace shardwire

@@ -1,5 +1,7 @@
 #include "shardwire/services/host/service.hpp"
 
+#include "shardwire/actors/remote/remote_actor_proxy.hpp"
+
 namespace shardwire {
 
 actor_monitor::actor_monitor(caf::actor watched, std::function<void()> ended)
@@ -94,6 +96,15 @@ client_id service_actor::note_client() {
     });
   }
   return id;
+}
+
+peer_id service_actor::address_of(client_id client) {
+  auto found = clients_.find(client);
+  auto* proxy =
+      found != clients_.end()
+          ? remote_actor_proxy::of(caf::actor_cast<caf::strong_actor_ptr>(found->second.handle))
+          : nullptr;
+  return proxy != nullptr ? proxy->link->address() : transfers().self();
 }
 
 void service_actor::send_to(client_id client, caf::message message) {

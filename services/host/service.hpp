@@ -6,6 +6,7 @@
 #include "shardwire/actors/inline_actor.hpp"
 #include "shardwire/base/async/tasks.hpp"
 #include "shardwire/net/sockets/event_loop.hpp"
+#include "shardwire/services/host/sync_figures.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire {
@@ -15,15 +16,6 @@ class service_ref;
 
 /// An actor that has sent a message to a service. It is 0 for a message with no sender.
 using client_id = caf::actor_id;
-
-/// What the publishers and subscribers of one process add up to.
-struct sync_figures {
-  int64_t leases = 0;
-  int64_t revoked_leases = 0;
-  int64_t failed_pulls = 0;
-  std::vector<int64_t> offered;
-  std::vector<int64_t> held;
-};
 
 /// What one kind of service does. It is made, used and destroyed on its actor's thread.
 class service {
@@ -36,7 +28,8 @@ public:
   /// A client has ended, or the link to it has. Its last message has been handled.
   virtual void lose(client_id) {}
 
-  virtual void add_figures(sync_figures&) const {}
+  /// It may ask peers first, but only briefly.
+  virtual future<sync_figures> figures() { return future<sync_figures>::of({}); }
 
   /// The actor's tasks are cancelled next. It ends once they have, and the result is done.
   virtual future<void> stop(const error&) { return future<void>::of({}); }
@@ -124,6 +117,9 @@ public:
           [this, &target](Messages& message) { return dispatch(target, message); }...};
     }(static_cast<Protocol*>(nullptr));
   }
+
+  /// The runtime that a client lives in. It is this one for a client that is not known.
+  peer_id address_of(client_id client);
 
   /// Sends a client a message that it has not asked for. One that has been lost gets nothing.
   template <class Message>

@@ -6,6 +6,18 @@
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire {
+namespace {
+
+void add_to(sync_figures& sums, const sync_figures& own) {
+  sums.leases += own.leases;
+  sums.revoked_leases += own.revoked_leases;
+  sums.failed_pulls += own.failed_pulls;
+  sums.offered.insert(sums.offered.end(), own.offered.begin(), own.offered.end());
+  sums.held.insert(sums.held.end(), own.held.begin(), own.held.end());
+  sums.parties.insert(sums.parties.end(), own.parties.begin(), own.parties.end());
+}
+
+} // namespace
 
 expected<std::shared_ptr<service_ref>> service_host::spawn(const std::vector<std::string>& names,
                                                            service_actor::maker make) {
@@ -40,9 +52,11 @@ future<sync_figures> service_host::figures() {
   lock.unlock();
   for (const auto& weak : all)
     if (auto one = weak.lock())
-      one->visit<service>([shared](const service& self) {
-        std::lock_guard adding{shared->mutex};
-        self.add_figures(shared->sums);
+      one->visit<service>([shared](service& self) {
+        self.figures().on_done([shared](const expected<sync_figures>& own) {
+          std::lock_guard adding{shared->mutex};
+          add_to(shared->sums, own.value_or(sync_figures{}));
+        });
       });
   return shared->result.get_future();
 }

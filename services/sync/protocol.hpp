@@ -152,6 +152,13 @@ struct describe {
   static void fields(auto&, auto&) {}
 };
 
+/// The last version that it has published, or `no_version`.
+struct ask_latest {
+  using reply = int64_t;
+
+  static void fields(auto&, auto&) {}
+};
+
 enum class choice : uint8_t { exactly, newest_from, oldest_from };
 
 /// Asks for a lease, now or as soon as such a version is published.
@@ -338,7 +345,7 @@ struct group_progress {
 
 using request = std::variant<describe, want, renew, release, confirm, ask_handles, pack, join,
                              ask_digests, group_progress, confirm_part, measure, quantise,
-                             ask_deltas, pack_deltas, ask_stripe>;
+                             ask_deltas, pack_deltas, ask_stripe, ask_latest>;
 
 // From an application's own actors, to a publisher or a subscriber.
 

@@ -59,6 +59,11 @@ protected:
            (options.transport == "libfabric" && provider != nullptr && provider == "verbs"sv);
   }
 
+  /// With libfabric that depends on the provider.
+  bool is_one_sided() const {
+    return GetParam().one_sided || (options.transport == "libfabric" && has_nic() && !on_gpu());
+  }
+
   /// What a peer's own side of a transfer is in.
   memory_kind peers_memory() const { return on_gpu() ? memory_kind::gpu : memory_kind::ordinary; }
 

@@ -161,7 +161,7 @@ TEST_P(conformance, nothing_moves_before_the_readiness_event) {
 }
 
 TEST_P(remote_conformance, a_warm_transfer_needs_no_running_owner) {
-  if (!GetParam().one_sided)
+  if (!is_one_sided())
     GTEST_SKIP() << "on this route the owner does a NIC's work";
   auto remote = expose({3 << 20}, 9, access_rights::read_write);
   must(own->write(remote, make_like(remote, 10)).get());

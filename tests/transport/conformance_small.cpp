@@ -86,7 +86,7 @@ TEST_P(remote_conformance, a_warm_small_read_fails_right_after_its_owner_is_kill
 }
 
 TEST_P(remote_conformance, a_late_answer_to_a_small_read_lands_nowhere) {
-  if (GetParam().one_sided)
+  if (is_one_sided())
     GTEST_SKIP() << "its owner does not answer reads";
   auto first = expose({8}, 1);
   auto second = expose({8}, 2);

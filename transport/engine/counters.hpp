@@ -51,8 +51,8 @@ struct counters {
   int64_t rail_failovers = 0;        ///< Total of rails that failed while others remained.
   int64_t transport_failovers = 0;   ///< Total of times that a peer's traffic left a back end.
   std::map<std::string, int64_t> bytes_by_transport; ///< Total, moved by this engine's operations.
-  std::map<std::string, int64_t> bytes_by_rail; ///< The part that verbs moved, by NIC and port.
-  int64_t failed_transfers = 0;                 ///< Total, without those that were cancelled.
+  std::map<std::string, int64_t> bytes_by_rail;      ///< The part that RDMA moved, by NIC and port.
+  int64_t failed_transfers = 0;                      ///< Total, without those that were cancelled.
   gpu_counters gpu;
   /// Total of times that a transfer was sent to TCP although this host has an RDMA device.
   int64_t tcp_fallbacks = 0;

@@ -18,10 +18,13 @@
 
 namespace shardwire {
 
+class timeline;
+
 /// How far some transfers have come. Any thread may read it.
 struct transfer_progress {
   std::atomic<int64_t> bytes = 0;   ///< It rises while they move.
   std::atomic<int64_t> running = 0; ///< How many have not ended.
+  std::shared_ptr<timeline> trace;  ///< If it is set before they start, each adds its spans.
 };
 
 struct transfer_options {

@@ -283,14 +283,16 @@ void operation::register_then_route(leg next) {
       missing.push_back(piece);
       views.push_back(piece->local);
     }
-  auto proceed = resume<pin_list>(std::move(next), [this, missing](leg same, const auto& pins) {
-    if (!pins)
-      return pass_over(std::move(same), pins.error());
-    for (size_t i = 0; i < missing.size(); ++i)
-      if (!missing[i]->pinned) // Another posting of the batch may be using its own by now.
-        missing[i]->pinned = (*pins)[i];
-    route(std::move(same));
-  });
+  auto proceed =
+      resume<pin_list>(std::move(next), [this, missing, start = now()](leg same, const auto& pins) {
+        trace(same, "register", start);
+        if (!pins)
+          return pass_over(std::move(same), pins.error());
+        for (size_t i = 0; i < missing.size(); ++i)
+          if (!missing[i]->pinned) // Another posting of the batch may be using its own by now.
+            missing[i]->pinned = (*pins)[i];
+        route(std::move(same));
+      });
   core_.registrar(std::move(views)).on_done([loop = core_.loop, proceed](const auto& pins) {
     loop->post([proceed, pins] { proceed(pins); });
   });
@@ -304,6 +306,11 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
     report_.bytes_by_transport[std::string{core_.backends[origin.backend]->name()}] += bytes;
   }
   report_.requests += entry->work->requests_made();
+  if (is_traced())
+    trace(origin, std::string{core_.backends[origin.backend]->name()}, entry->started,
+          {{"bytes", std::to_string(entry->work->bytes_moved())},
+           {"requests", std::to_string(entry->work->requests_made())},
+           {"outcome", outcome ? "ok" : outcome.error().cause}});
   auto probe = std::move(entry->probe);
   running_.erase(entry);
   if (!outcome)
@@ -326,6 +333,13 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
     return route(std::move(origin));
   core_.routes->note_failover(origin.peer(), origin.backend, outcome.error());
   pass_over(std::move(origin), outcome.error());
+}
+
+void operation::trace(const leg& about, std::string name, moment start,
+                      timeline::details more) const {
+  if (is_traced())
+    progress_->trace->add("transfers: " + to_string(about.peer()), std::move(name), start,
+                          std::move(more));
 }
 
 void operation::notify_owners(uint64_t tag) {

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "shardwire/base/system/timeline.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 #include "shardwire/transport/memory/page_probe.hpp"
@@ -49,6 +50,7 @@ private:
     std::shared_ptr<channel> path;
     leg origin;
     page_probe probe;
+    moment started = now();
   };
 
   struct staged {
@@ -95,6 +97,9 @@ private:
   template <class... Ts>
   void ask_owner(leg about, service_request question, const std::optional<error>& otherwise,
                  const Ts&... more);
+  /// Adds a span to the peer's track, if the transfer is traced.
+  void trace(const leg& about, std::string name, moment start, timeline::details more = {}) const;
+  bool is_traced() const { return progress_ && progress_->trace; }
   void notify_owners(uint64_t tag);
   void fail_leg(const leg& failed, error reason);
   /// Names the leg that is behind, or else the first.

@@ -112,8 +112,8 @@ private:
 /// Opens channels through libfabric, and accepts those of peers. It lives on the loop.
 class fabric_backend final : public backend {
 public:
-  fabric_backend(std::shared_ptr<fabric_host> host, endpoint_list for_reads)
-      : host_(std::move(host)), for_reads_(std::move(for_reads)) {}
+  fabric_backend(std::shared_ptr<fabric_host> host, endpoint_list with_keys)
+      : host_(std::move(host)), with_keys_(std::move(with_keys)) {}
 
   std::string_view name() const override { return libfabric_name; }
   traffic carries() const override { return traffic::control; }
@@ -150,15 +150,22 @@ public:
   }
 
   std::shared_ptr<session> serve(connection accepted) override {
-    auto shared = served_.lock();
-    if (!shared && !for_reads_.empty())
-      served_ = shared = std::make_shared<served_endpoints>(host_->context.loop, for_reads_);
-    auto result = std::make_shared<fabric_session>(host_, std::move(shared), std::move(accepted));
+    auto result = std::make_shared<fabric_session>(host_, shared_endpoints(), std::move(accepted));
     result->start();
     return result;
   }
 
 private:
+  /// Null where a session is to serve reads on endpoints of its own.
+  std::shared_ptr<served_endpoints> shared_endpoints() {
+    if (auto known = served_.lock(); known || !host_->rails[0]->is_hardware())
+      return known;
+    auto opened = with_keys_.empty() ? open_endpoints(host_->rails) : with_keys_;
+    auto made = opened ? std::make_shared<served_endpoints>(host_->context.loop, *opened) : nullptr;
+    served_ = made;
+    return made;
+  }
+
   expected<std::unique_ptr<registration>> register_with(const memory_range& range, bool writable) {
     auto result = std::make_unique<fabric_registration>();
     result->rails = host_->rails;
@@ -169,7 +176,7 @@ private:
     for (size_t index = 0; const auto& rail : host_->rails) {
       SHARDWIRE_TRY(region, rail->register_memory(range.begin, range.size(), rights));
       if (rail->needs(FI_MR_ENDPOINT)) {
-        const auto& endpoint = *result->bound_to.emplace_back(for_reads_[index++]);
+        const auto& endpoint = *result->bound_to.emplace_back(with_keys_[index++]);
         SHARDWIRE_CHECK(
             rail->api.check(fi_mr_bind(region.get(), &endpoint.handle->fid, 0), "bind memory"));
         SHARDWIRE_CHECK(rail->api.check(fi_mr_enable(region.get()), "enable memory"));
@@ -181,17 +188,18 @@ private:
   }
 
   std::shared_ptr<fabric_host> host_;
-  const endpoint_list for_reads_;          ///< Empty where each session has its own.
-  std::weak_ptr<served_endpoints> served_; ///< They are polled only while there is a session.
+  const endpoint_list with_keys_;          ///< Set where keys are bound to an endpoint.
+  std::weak_ptr<served_endpoints> served_; ///< It lasts while there is a session.
 };
 
 } // namespace
 
 expected<std::shared_ptr<backend>> make_libfabric_backend(const backend_context& context) {
   SHARDWIRE_TRY(rails, open_fabric_rails(context.options, context.door.listening()));
-  SHARDWIRE_TRY(for_reads, rails[0]->is_hardware() ? open_endpoints(rails) : endpoint_list{});
+  SHARDWIRE_TRY(with_keys,
+                rails[0]->needs(FI_MR_ENDPOINT) ? open_endpoints(rails) : endpoint_list{});
   return std::make_shared<fabric_backend>(
-      std::make_shared<fabric_host>(fabric_host{context, std::move(rails)}), std::move(for_reads));
+      std::make_shared<fabric_host>(fabric_host{context, std::move(rails)}), std::move(with_keys));
 }
 
 } // namespace shardwire

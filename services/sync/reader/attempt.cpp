@@ -39,12 +39,15 @@ attempt::attempt(subscriber_state& own, fetch_state& fetch, destination& area,
 }
 
 future<subscriber_state::staged_content> attempt::run() {
-  SHARDWIRE_CO_CHECK(leases_.reach(own_.last_combined));
+  SHARDWIRE_CO_CHECK(
+      fetch_.traced("wait for the version", [&] { return leases_.reach(own_.last_combined); }));
   if (leases_.is_leased_everywhere())
-    SHARDWIRE_CO_CHECK(quantise_at_sources(leases_));
+    SHARDWIRE_CO_CHECK(
+        fetch_.traced("quantise at the sources", [&] { return quantise_at_sources(leases_); }));
   if (!has_same_version())
-    SHARDWIRE_CO_CHECK(compare_replicas(own_.wanted.contents, leases_));
-  SHARDWIRE_CO_CHECK(choose_what_to_read());
+    SHARDWIRE_CO_CHECK(fetch_.traced(
+        "compare replicas", [&] { return compare_replicas(own_.wanted.contents, leases_); }));
+  SHARDWIRE_CO_CHECK(fetch_.traced("prove what is kept", [&] { return choose_what_to_read(); }));
   if (!was_held_) {
     SHARDWIRE_AWAIT(written, overwrite());
     if (!written)
@@ -129,7 +132,9 @@ future<void> attempt::prove_or_mark(const buffer_set& memory, proof_terms terms,
 }
 
 future<void> attempt::overwrite() {
-  SHARDWIRE_CO_TRY(found, fetch_deltas(own_, fetch_.run, leases_, needed_));
+  SHARDWIRE_CO_TRY(found, fetch_.traced("fetch deltas", [&] {
+    return fetch_deltas(own_, fetch_.run, leases_, needed_);
+  }));
   deltas_ = std::move(found);
   auto& report = fetch_.report;
   report.delta_bytes = deltas_.bytes;
@@ -145,15 +150,16 @@ future<void> attempt::overwrite() {
         patch_in_background(own_.self.transfers(), deltas_.patches, base_check::done_already));
   }
   side_by_side.push_back(read_pieces(deltas_.rest));
-  SHARDWIRE_CO_CHECK(all_or_cancel(side_by_side));
+  SHARDWIRE_CO_CHECK(fetch_.traced("apply deltas", [&] { return all_or_cancel(side_by_side); }));
   if (fetch_.is_staging)
     SHARDWIRE_CO_CHECK(stage_gpu_patches());
   auto missing = needed_;
   for (size_t i = 0; i < missing.size(); ++i)
     missing[i] = missing[i] && !deltas_.patched[i];
-  SHARDWIRE_CO_CHECK(own_.options.relay && plan_->meeting_point
-                         ? read_in_swarm(std::move(missing))
-                         : read_from_publishers(std::move(missing)));
+  SHARDWIRE_CO_CHECK(fetch_.traced("read and confirm", [&] {
+    return own_.options.relay && plan_->meeting_point ? read_in_swarm(std::move(missing))
+                                                      : read_from_publishers(std::move(missing));
+  }));
   co_return {};
 }
 

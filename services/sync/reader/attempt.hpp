@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/base/system/timeline.hpp"
 #include "shardwire/services/sync/reader/delta_fetch.hpp"
 #include "shardwire/services/sync/reader/subscriber_state.hpp"
 
@@ -16,6 +17,19 @@ struct fetch_state {
   pull_report report;                 ///< But for what `run` has moved.
   int64_t group_version = no_version; ///< The generator's other ranks can get no lower one.
   bool needs_leases = false; ///< The last attempt took none, and then found weights to repair.
+
+  /// Starts a step, whose time goes on the timeline if there is one.
+  template <class Start>
+  auto traced(const char* step, const Start& start) const {
+    auto begun = now();
+    auto work = start();
+    if (auto trace = progress.counted->trace)
+      work.on_done([=](const auto& outcome) {
+        trace->add("steps", step, begun, {{"outcome", outcome ? "ok" : outcome.error().cause}},
+                   true);
+      });
+    return work;
+  }
 };
 
 /// One try at getting one version, from agreeing on it to the last confirmation. It lives in the

@@ -3,6 +3,7 @@
 #include "shardwire/services/sync/reader/group_member.hpp"
 #include "shardwire/services/sync/reader/hook_run.hpp"
 #include "shardwire/services/sync/reader/operations.hpp"
+#include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
 
@@ -28,7 +29,7 @@ public:
       group_->start_again();
     is_filled_ = true;
     if (filled && filled->fetched && !state_.is_staging)
-      SHARDWIRE_CO_CHECK(run_hook(own_, *filled));
+      SHARDWIRE_CO_CHECK(state_.traced("hook", [&] { return run_hook(own_, *filled); }));
     co_return filled;
   }
 
@@ -45,8 +46,10 @@ private:
       own_.release_weights();
     auto& sources = own_.sources;
     for (retry_budget retries;;) {
-      SHARDWIRE_CO_TRY(plan, group_ ? meet() : sources.current());
-      SHARDWIRE_CO_TRY(area, prepare_memory(*plan));
+      SHARDWIRE_CO_TRY(plan, state_.traced("connect and plan",
+                                           [&] { return group_ ? meet() : sources.current(); }));
+      SHARDWIRE_CO_TRY(area, state_.traced("prepare memory",
+                                           [&, &made = plan] { return prepare_memory(*made); }));
       // Registering may have taken long enough for a source to restart.
       if (sources.has_replaced(*plan) ||
           !std::ranges::all_of(plan->shares, &source_plan::is_current))
@@ -168,6 +171,19 @@ private:
   bool is_filled_ = false;
 };
 
+/// A pull does not fail because its timeline cannot be written.
+void write_timeline(engine_core& core, const fetch_state& state, moment started,
+                    const expected<int64_t>& outcome) {
+  auto& trace = *state.progress.counted->trace;
+  std::string kind = state.is_staging ? "stage" : "pull";
+  trace.add(kind, outcome ? fmt::format("version {}", *outcome) : "failed", started,
+            {{"bytes", std::to_string(state.report.moved.useful_bytes)},
+             {"outcome", outcome ? "ok" : to_string(outcome.error())}},
+            true);
+  if (auto written = trace.write_into(core.options.trace_dir, kind); !written)
+    core.log->warn_once("trace_dir", written.error().cause);
+}
+
 } // namespace
 
 future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int64_t> version,
@@ -175,7 +191,10 @@ future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int6
   auto plans_before = own.sources.plans_made();
   own.staged.reset();
   own.sources.retry();
+  auto started = now();
   progress_meter progress;
+  if (!own.self.transfers().core().options.trace_dir.empty())
+    progress.counted->trace = std::make_shared<timeline>();
   fetch_state state{is_staging, version,
                     own.held,   buffer_mask(own.hooked.size()),
                     progress,   own.landing.start_execution(limit.deadline, progress.counted)};
@@ -198,7 +217,13 @@ future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int6
     std::lock_guard lock{own.board->mutex};
     own.board->last_pull = state.report;
   }
-  co_return filled.map([](const filling& last) { return last.version; });
+  if (auto bytes = state.report.moved.useful_bytes; filled && bytes > 0)
+    own.pull_rate =
+        static_cast<double>(bytes) / std::chrono::duration<double>{now() - started}.count();
+  auto outcome = filled.map([](const filling& last) { return last.version; });
+  if (progress.counted->trace)
+    write_timeline(own.self.transfers().core(), state, started, outcome);
+  co_return outcome;
 }
 
 } // namespace shardwire::sync

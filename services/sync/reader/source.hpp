@@ -53,6 +53,9 @@ public:
   expected<bool> reach();
   bool is_ready() const { return state_ == state::ready; }
 
+  /// It must be ready.
+  future<int64_t> latest_version() { return client_->request(ask_latest{}); }
+
   /// Whether it has left a request, or the dialling, without any answer so far.
   bool is_silent() const;
 

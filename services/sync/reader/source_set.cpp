@@ -80,6 +80,13 @@ void source_set::assign(const std::vector<publisher_handle>& handles) {
   changed.notify();
 }
 
+future<int64_t> source_set::latest_version() {
+  auto found = std::ranges::find_if(sources_, &source::is_ready);
+  return found != sources_.end()
+             ? (*found)->latest_version()
+             : failed_future<int64_t>({errc::peer_lost, "no source is connected"});
+}
+
 void source_set::retry() {
   bool was_refused = std::exchange(plan_error_, {}).has_value();
   for (const auto& one : sources_) {

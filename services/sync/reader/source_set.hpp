@@ -94,6 +94,9 @@ public:
   /// Drops every prepared read, so that none keeps the destination registered.
   void forget_programs();
 
+  /// What one of the sources that are connected has last published. It dials none.
+  future<int64_t> latest_version();
+
   int64_t plans_made() const { return plans_made_; }
 
 private:

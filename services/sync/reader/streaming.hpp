@@ -30,7 +30,9 @@ public:
   /// The consumer has made room in the queue.
   void note_room() { changed_.notify(); }
 
-  void add_figures(sync_figures& sums) const override { sums.failed_pulls += has_failed_ ? 1 : 0; }
+  future<sync_figures> figures() override {
+    return future<sync_figures>::of(sync_figures{.failed_pulls = has_failed_ ? 1 : 0});
+  }
   future<void> stop(const error& reason) override;
 
 private:

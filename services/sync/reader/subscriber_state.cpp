@@ -29,6 +29,7 @@ subscriber_state::subscriber_state(service_actor& actor, setup given)
 void subscriber_state::hold(content now_live) {
   held = std::move(now_live);
   board->version = held.version;
+  rate.note(held.version);
 }
 
 void subscriber_state::hold_nothing() {

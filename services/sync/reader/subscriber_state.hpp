@@ -90,6 +90,8 @@ struct subscriber_state {
   content held;
   bool has_written = false; ///< Whether the weights may be those of some version.
   int64_t failed_pulls = 0;
+  version_rate rate;
+  double pull_rate = 0; ///< Bytes per second, of the last pull that moved any.
   std::optional<staged_content> staged;
   std::shared_ptr<const shared_hook> hook; ///< Null if there is none.
   worker_pool hook_thread{1};

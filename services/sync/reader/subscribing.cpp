@@ -50,11 +50,27 @@ caf::message_handler subscribing::handlers() {
   return own.self.serve<request>(own.relay).or_else(own.self.serve<subscriber_request>(*this));
 }
 
-void subscribing::add_figures(sync_figures& sums) const {
-  sums.leases += own.relay.status().leases;
-  sums.failed_pulls += own.failed_pulls;
-  if (own.held.version != no_version)
-    sums.held.push_back(own.held.version);
+future<sync_figures> subscribing::figures() {
+  return own.self.tasks.add(figures_with_lag());
+}
+
+future<sync_figures> subscribing::figures_with_lag() {
+  // A frozen trainer must not hide its generators from whoever looks for the cause.
+  SHARDWIRE_AWAIT(
+      latest, with_deadline(own.sources.latest_version(), std::chrono::milliseconds{300}, overdue));
+  SHARDWIRE_CO_CHECK(unless_cancelled());
+  auto party = own.relay.figures();
+  party.is_publisher = false;
+  party.version = own.held.version;
+  party.lag =
+      latest && party.version != no_version ? std::max<int64_t>(*latest - party.version, 0) : -1;
+  party.versions_per_minute = own.rate.per_minute();
+  party.pull_bytes_per_second = own.pull_rate;
+  sync_figures sums{std::ssize(party.leases), 0, own.failed_pulls};
+  if (party.version != no_version)
+    sums.held.push_back(party.version);
+  sums.parties.push_back(std::move(party));
+  co_return sums;
 }
 
 future<void> subscribing::stop(const error&) {

@@ -30,13 +30,14 @@ public:
 
   caf::message_handler handlers() override;
   void lose(client_id client) override { own.relay.lose(client); }
-  void add_figures(sync_figures& sums) const override;
+  future<sync_figures> figures() override;
   future<void> stop(const error& reason) override;
 
   subscriber_state own;
 
 private:
   future<std::shared_ptr<void>> await_turn(future<void> ready);
+  future<sync_figures> figures_with_lag();
   duration default_timeout() const;
 
   turn_queue turns_;

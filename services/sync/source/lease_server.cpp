@@ -54,6 +54,7 @@ void lease_server::set_catalog(const catalog& contents, bool mappable, bool is_i
 
 void lease_server::publish(offer made) {
   latest_ = made.version;
+  rate_.note(latest_);
   auto& transfers = self_.transfers();
   auto plain = std::make_shared<served_tensors>(transfers, contents_, made.memory,
                                                 made.write_counts, latest_);
@@ -125,6 +126,16 @@ publisher_status lease_server::status() const {
           packer_.bytes(),
           delta_log_->bytes(),
           quantiser_cache_->quantised_elements};
+}
+
+party_figures lease_server::figures() const {
+  party_figures own{true, fmt::format("{:016x}", about_.id), latest_, -1, rate_.per_minute()};
+  for (auto [client, version] : last_read_)
+    own.lag = std::max(own.lag, latest_ - version);
+  for (const auto& [ticket, one] : leases_.all())
+    own.leases.push_back({self_.address_of(one.client), one.version,
+                          std::chrono::duration<double>{now() - one.granted}.count()});
+  return own;
 }
 
 future<void> lease_server::check_unchanged(open_offer& open,
@@ -226,6 +237,7 @@ void lease_server::lose(client_id client) {
     if (one.client == client)
       end(ticket);
   std::erase_if(waiting_, [&](const auto& entry) { return entry.second.client == client; });
+  last_read_.erase(client);
   packer_.forget(client);
   tracker_.remove(client);
   groups_.lose(client);
@@ -392,6 +404,7 @@ std::optional<expected<grant>> lease_server::answer(client_id client, const want
   if (open->spoiled)
     return unexpected{*open->spoiled};
   const auto& made = open->made;
+  last_read_[client] = made.version;
   bool is_leased = asked.leases_held || made.version != asked.held;
   if (is_leased) {
     leases_.add(asked.ticket, client, made.version, now());

@@ -7,6 +7,7 @@
 #include "shardwire/services/sync/source/quantiser.hpp"
 #include "shardwire/services/sync/source/tracker.hpp"
 #include "shardwire/services/sync/source/write_check.hpp"
+#include "shardwire/services/sync/version_rate.hpp"
 
 namespace shardwire::sync {
 
@@ -64,7 +65,11 @@ public:
   int64_t latest() const { return latest_; }
   publisher_status status() const;
 
+  /// As a publisher's, with its id for a name.
+  party_figures figures() const;
+
   expected<description> handle(client_id, describe);
+  expected<int64_t> handle(client_id, ask_latest) const { return latest_; }
   future<grant> handle(client_id client, want asked);
   expected<void> handle(client_id, renew asked);
   void handle(client_id client, release asked);
@@ -149,6 +154,8 @@ private:
   timer next_review_;
   int64_t latest_ = no_version;
   int64_t revoked_ = 0;
+  version_rate rate_;
+  std::map<client_id, int64_t> last_read_; ///< The version that each reader has last been granted.
 };
 
 } // namespace shardwire::sync

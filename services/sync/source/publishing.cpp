@@ -62,11 +62,13 @@ future<void> publishing::handle(client_id, publish_version asked) {
   return publish({captured_, asked.version, {}, work_queued_on({}, captured_->buffers)});
 }
 
-void publishing::add_figures(sync_figures& sums) const {
+future<sync_figures> publishing::figures() {
   auto own = status();
-  sums.leases += own.leases;
-  sums.revoked_leases += own.revoked_leases;
-  sums.offered.insert(sums.offered.end(), own.offered.begin(), own.offered.end());
+  auto party = leases_.figures();
+  if (!options_.name.empty())
+    party.name = options_.name;
+  return future<sync_figures>::of(
+      sync_figures{own.leases, own.revoked_leases, 0, own.offered, {}, {party}});
 }
 
 future<void> publishing::stop(const error&) {

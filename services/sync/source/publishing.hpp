@@ -38,7 +38,7 @@ public:
 
   caf::message_handler handlers() override;
   void lose(client_id client) override { leases_.lose(client); }
-  void add_figures(sync_figures& sums) const override;
+  future<sync_figures> figures() override;
   future<void> stop(const error& reason) override;
 
 private:
