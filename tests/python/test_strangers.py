@@ -17,6 +17,7 @@ from scripts import run_script
 import shardwire as sw
 
 GREETING, REFUSAL = 44, b"\1" + bytes(40)
+WELCOMES = [b"\0", b"\5"]  # With no TLS to follow, and with it.
 
 
 class Owner(sw.Actor):
@@ -159,7 +160,7 @@ def test_a_wrong_or_replayed_token_is_refused(doors, session_token):
         connection, greeting = greeted(door)
         with connection:
             connection.sendall(recorded := request(greeting, session_token))
-            assert connection.recv(1) == b"\0", "these very bytes were welcome once"
+            assert connection.recv(1) in WELCOMES, "these very bytes were welcome once"
         assert all_that_follows(greeted(door)[0], recorded) == REFUSAL
 
 

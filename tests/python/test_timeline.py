@@ -8,7 +8,7 @@ from scripts import run_script
 PULLS = """
 import time, numpy as np, shardwire as sw
 publisher = sw.Publisher({"w": np.ones(1 << 20, np.float32)}, snapshot=True)
-publisher.publish(7).get()
+publisher.publish(7)
 subscriber = sw.Subscriber([publisher.handle], {"w": np.zeros(1 << 20, np.float32)},
                            hook=lambda version: time.sleep(0.05))
 print(subscriber.pull().get())

@@ -21,7 +21,7 @@ class Party(sw.Actor):
     def publish(self, version):
         if version == 1:
             self.publisher = sw.Publisher(self.weights, snapshot=True, name="policy")
-        self.publisher.publish(version).get()
+        self.publisher.publish(version)
         return self.publisher.handle, os.getpid()
 
     @sw.endpoint
