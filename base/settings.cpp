@@ -98,8 +98,12 @@ std::vector<std::string> choices_of(const option& about) {
 expected<void> parse_value(const option& about, std::string_view text, std::string& value) {
   auto choices = choices_of(about);
   auto chosen = choices.empty() ? std::string{text} : to_lower(text);
-  if (!choices.empty() && std::count(choices.begin(), choices.end(), chosen) == 0)
-    return fail(errc::invalid_argument, "use one of {}", fmt::join(choices, ", "));
+  auto named = about.key == "transport" && chosen != "auto" ? split(chosen, ',')
+                                                            : std::vector<std::string_view>{chosen};
+  for (auto one : named)
+    if (!choices.empty() &&
+        (std::ranges::count(choices, one) == 0 || (one == "auto" && named.size() > 1)))
+      return fail(errc::invalid_argument, "use one of {}", fmt::join(choices, ", "));
   value = chosen;
   return {};
 }

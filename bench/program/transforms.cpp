@@ -86,7 +86,8 @@ struct transform_bench {
       }
       SHARDWIRE_CHECK(plain.time(
           [&] { return copy_on_threads(own, narrow, result, narrow.geometry.bytes()); }));
-      SHARDWIRE_CHECK(ours.time([&] { return scan_in_background(own, scans, now); }));
+      scan_scratch scratch;
+      SHARDWIRE_CHECK(ours.time([&] { return scan_in_background(own, scans, now, scratch); }));
       delta_bytes = 0;
       for (const auto& one : scans)
         delta_bytes += std::ssize(one.readers.front().delta);

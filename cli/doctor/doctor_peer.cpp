@@ -1,6 +1,5 @@
 // `shardwire doctor --peer`: each step between this host and another, tried in turn.
 
-#include <cstring>
 #include <iostream>
 #include <numeric>
 
@@ -22,10 +21,10 @@ namespace {
 const std::string doctor_purpose = "doctor";
 constexpr int64_t test_words = 8 << 20;
 
-/// Word `i` holds `i`.
+/// Word `i` holds `i`. The first half is for reading, and the second for writing.
 expected<view> make_test_tensor() {
-  SHARDWIRE_TRY(made, view::allocate(dtype::i64, {test_words}));
-  std::iota(made.data<int64_t>(), made.data<int64_t>() + test_words, 0);
+  SHARDWIRE_TRY(made, view::allocate(dtype::i64, {2 * test_words}));
+  std::iota(made.data<int64_t>(), made.data<int64_t>() + 2 * test_words, 0);
   return made;
 }
 
@@ -74,7 +73,8 @@ public:
       SHARDWIRE_CHECK(check_interrupt());
       bool is_usual = name == "tcp" || (has_rdma_device() &&
                                         has_libfabric_only_device() == (name == libfabric_name));
-      if (options_.transport == "auto" ? is_usual : options_.transport == name)
+      if (options_.transport == "auto" ? is_usual
+                                       : options_.transport.find(name) != std::string::npos)
         try_backend(name, tensor);
     }
     return {};
@@ -86,6 +86,10 @@ private:
   expected<std::unique_ptr<engine>> start_with(const std::string& transport) const {
     auto options = options_;
     options.transport = transport;
+    // Several run at once, so none can have a port that the settings fix.
+    SHARDWIRE_TRY(where, endpoint::parse(split(options.listen, ',').front()));
+    options.listen = where.host;
+    options.advertise.clear();
     return engine::start(options);
   }
 
@@ -191,6 +195,10 @@ private:
     for (auto way : {direction::read, direction::write}) {
       auto step = name + (way == direction::read ? " read" : " write");
       auto rate = measure(**own, *tensor, way);
+      if (!rate && way == direction::write && rate.error().code == errc::unavailable) {
+        add(step, "unused", "writes take another back end");
+        continue;
+      }
       if (!has_worked(step, rate))
         continue;
       auto share = *rate * 8e-6 / std::max(megabits, 1);
@@ -206,19 +214,31 @@ private:
 
   /// Bytes per second, of the first size that takes long enough to tell.
   static expected<double> measure(engine& own, const handle& remote, direction way) {
-    SHARDWIRE_TRY(whole, make_test_tensor());
+    SHARDWIRE_TRY(whole, view::allocate(dtype::i64, {test_words}));
+    SHARDWIRE_TRY(half, remote.slice(0, way == direction::read ? 0 : test_words,
+                                     (way == direction::read ? 1 : 2) * test_words));
+    const transfer_options limits{4 * own.core().options.connect_timeout};
     for (int64_t words = 8 << 10;; words *= 2) {
-      SHARDWIRE_TRY(there, remote.slice(0, 0, std::min(words, test_words)));
+      SHARDWIRE_TRY(there, half.slice(0, 0, std::min(words, test_words)));
       SHARDWIRE_TRY(here, whole.slice(0, 0, std::min(words, test_words)));
       std::vector<transfer_item> items(std::max<int64_t>(words / test_words, 1), {there, here});
       SHARDWIRE_TRY(prepared, batch::prepare(way, items));
-      if (way == direction::read)
-        std::memset(here.data(), 0xFF, here.geometry.bytes());
+      // Each write has values of its own, so that no earlier one can pass for it.
+      std::span values{here.data<int64_t>(), static_cast<size_t>(std::min(words, test_words))};
+      auto first = static_cast<int64_t>(random_id() >> 2);
+      if (way == direction::write)
+        std::iota(values.begin(), values.end(), first);
+      else
+        std::ranges::fill(values, -1);
       auto start = now();
-      SHARDWIRE_CHECK(finish(own.post(prepared, {4 * own.core().options.connect_timeout})));
+      SHARDWIRE_CHECK(finish(own.post(prepared, limits)));
       auto seconds = seconds_since(start);
-      for (int64_t i = 0; i < std::min(words, test_words); ++i)
-        if (whole.data<int64_t>()[i] != i)
+      if (way == direction::write) {
+        std::ranges::fill(values, -1);
+        SHARDWIRE_CHECK(finish(own.read(there, here, limits)));
+      }
+      for (auto next = way == direction::write ? first : 0; auto value : values)
+        if (value != next++)
           return fail(errc::io, "wrong bytes arrived; check the NICs, the cables and the switches");
       if (seconds > 0.4)
         return static_cast<double>(words * sizeof(int64_t)) / seconds;

@@ -101,7 +101,7 @@ void gateway::close() {
   tcp_.clear();
   unix_.reset();
   services_.clear();
-  for (auto* attempts : {&incoming_, &outgoing_})
+  for (auto* attempts : {&unproved_, &attempts_})
     for (const auto& [number, abandon] : std::exchange(*attempts, {}))
       abandon();
 }
@@ -111,18 +111,21 @@ void gateway::serve(const std::string& purpose, handler accepted) {
 }
 
 void gateway::greet(unique_fd socket) {
-  if (incoming_.size() >= max_unproved_connections())
-    incoming_.extract(incoming_.begin()).mapped()();
+  if (unproved_.size() >= max_unproved_connections())
+    unproved_.extract(unproved_.begin()).mapped()();
   auto number = ++last_attempt_;
   auto hand_on = [this, number](expected<connection> proved) {
-    incoming_.erase(number);
+    unproved_.erase(number);
+    attempts_.erase(number);
     // The service may have ended while TLS was being set up.
     if (auto accepted = proved ? services_.at(proved->purpose).first : nullptr)
       accepted(std::move(*proved));
   };
   auto attempt = std::make_shared<handshake>(loop_, std::move(socket), own_, timeout_, hand_on);
-  incoming_[number] = [attempt] { attempt->abandon(ended()); };
-  attempt->accept([this](const std::string& purpose) -> service_terms {
+  unproved_[number] = [attempt] { attempt->abandon(ended()); };
+  attempt->accept([this, number](const std::string& purpose) -> service_terms {
+    // It has proved the token, so it need not make room while it sets up TLS.
+    attempts_.insert(unproved_.extract(number));
     auto found = services_.find(purpose);
     if (found == services_.end())
       return {};
@@ -139,19 +142,19 @@ void gateway::prove(unique_fd socket, uint64_t wanted, const std::string& purpos
   auto attempt = std::make_shared<handshake>(
       loop_, std::move(socket), own_, timeout_,
       [=, this, done = std::move(done), again = std::move(again)](expected<connection> proved) {
-        outgoing_.erase(number);
+        attempts_.erase(number);
         if (!own->lock()->was_turned_away() || tries + 1 == most_tries)
           return done(std::move(proved));
         // A random pause, so that a crowd of members does not come back all at once.
         std::chrono::milliseconds pause{random_id() % (20U << tries)};
         auto waiting = std::make_shared<timer>(loop_, pause, [this, number, again] {
-          outgoing_.erase(number);
+          attempts_.erase(number);
           again();
         });
-        outgoing_[number] = [waiting, done] { done(unexpected{ended()}); };
+        attempts_[number] = [waiting, done] { done(unexpected{ended()}); };
       });
   *own = attempt;
-  outgoing_[number] = [attempt] { attempt->abandon(ended()); };
+  attempts_[number] = [attempt] { attempt->abandon(ended()); };
   attempt->dial(purpose, wanted);
 }
 
@@ -170,7 +173,7 @@ void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback
   auto number = ++last_attempt_;
   auto connected = [this, number, peer, purpose, tries,
                     done = std::move(done)](expected<dialled_socket> dialled) {
-    outgoing_.erase(number);
+    attempts_.erase(number);
     if (!dialled)
       return done(unexpected{dialled.error()});
     auto others = peer;
@@ -194,7 +197,7 @@ void gateway::dial_any(const peer_id& peer, const std::string& purpose, callback
         },
         tries, [=, this] { dial_any(peer, purpose, done, tries + 1); });
   };
-  outgoing_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
+  attempts_[number] = dial_tcp(loop_, peer.endpoints, timeout_, std::move(connected));
 }
 
 void gateway::dial_unix(const peer_id& peer, const std::string& purpose,

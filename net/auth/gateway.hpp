@@ -59,9 +59,9 @@ private:
   std::vector<std::shared_ptr<listener>> tcp_;
   std::shared_ptr<listener> unix_;
   std::map<std::string, std::pair<handler, traffic>> services_;
-  /// Ways to abandon what is under way, oldest first.
-  std::map<uint64_t, task> incoming_;
-  std::map<uint64_t, task> outgoing_;
+  /// Ways to abandon what is under way, oldest first: for strangers, and for all else.
+  std::map<uint64_t, task> unproved_;
+  std::map<uint64_t, task> attempts_;
   uint64_t last_attempt_ = 0;
 };
 

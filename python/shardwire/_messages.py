@@ -1,6 +1,7 @@
 """Arguments and results. Between Python processes they are pickled, and otherwise plain values."""
 
 import functools
+import hashlib
 import io
 import pickle
 import socket
@@ -13,11 +14,14 @@ import cloudpickle
 from . import _core, _runtime
 from ._aliases import Aliases, as_kind, is_plain_array
 from ._buffers import Handle
+from ._errors import Error
 from ._sync import PublisherHandle
 from ._tensors import Borrowed, borrow, current_stream, is_torch, to_torch, why_not_plain
 
 # Larger messages travel one-sided.
 INLINE_LIMIT = 256 << 10
+# A pickle stays on the link up to this size, since only the link is always encrypted.
+_LARGEST_PICKLE_ON_LINK = 4 << 20
 _SMALLEST_BUFFER_APART = 1024
 
 
@@ -122,7 +126,7 @@ def pack(
 ) -> Packed:
     """Copies, so the tensors may change as soon as this returns."""
     pickled, apart = pickle_apart(value)
-    if not apart and len(pickled) <= inline_limit:
+    if not apart and len(pickled) <= _LARGEST_PICKLE_ON_LINK:
         return Packed({"$python": bytes(pickled)})
     pieces = [piece for piece, _ in apart]
     typed = [is_tensor for _, is_tensor in apart]
@@ -130,17 +134,23 @@ def pack(
     if size <= inline_limit and all(one.torch_gpu is None for one in pieces):
         inline = [[memory.dtype, memory.shape, memory.to_bytes()] for memory, _ in pieces]
         return Packed({"$python": bytes(pickled), "typed": typed, "inline": inline})
-    pieces.append(borrow(pickled))
+    if len(pickled) <= _LARGEST_PICKLE_ON_LINK:
+        on_link: dict[str, Any] = {"$python": bytes(pickled)}
+    else:  # Whoever could change it on the way could run code here.
+        on_link = {"$python": None, "sha256": hashlib.sha256(pickled).digest()}
+        pieces.append(borrow(pickled))
     streams = [(memory, current_stream([gpu])) for memory, gpu in pieces]
     is_for_other_hosts = to is not None and not all(map(_is_this_host, to.hosts))
     attachment = _core.Attachment.pack(_runtime.current().native, streams, is_for_other_hosts)
-    return Packed({"$python": None, "typed": typed}, attachment)
+    return Packed(on_link | {"typed": typed}, attachment)
 
 
 def unpack(value: Mapping[str, Any], pieces: list[_core.Tensor]) -> Any:
     if "typed" not in value:
         return pickle.loads(value["$python"])
     pickled = value["$python"] or pieces.pop().lend_bytes()
+    if "sha256" in value and hashlib.sha256(pickled).digest() != value["sha256"]:
+        raise Error("a large message was changed on the way; check the network, or set encrypt=all")
     pieces += [_core.Tensor.from_bytes(*one) for one in value.get("inline", [])]
     return unpickle_with(pickled, zip(pieces, value["typed"], strict=True))
 

@@ -176,6 +176,7 @@ void keeper::read_log(const rpc_endpoint::call& asked) {
 void keeper::take_signal(int number, signal_source source) {
   if (number == SIGTERM) {
     bool was_signalled = is_ending_;
+    has_schedulers_grace_ = has_schedulers_grace_ || source == signal_source::keeper;
     auto grace = std::chrono::milliseconds{job_.grace_ms} + signals_.delay();
     for (auto& entry : ranks_)
       entry.second.stop_unsignalled(grace);
@@ -202,11 +203,18 @@ void keeper::lose(uint64_t caller) {
 void keeper::give_up_on_owner() {
   log_.forget(owner_);
   log_.set_owner(owner_ = 0);
-  end(hurried_grace);
+  if (!has_schedulers_grace_)
+    end(hurried_grace);
   owners_grace_.reset();
 }
 
+void keeper::note_end_of_input() {
+  if (!has_schedulers_grace_)
+    hurry();
+}
+
 void keeper::hurry() {
+  has_schedulers_grace_ = false;
   is_hurried_ = true;
   owners_grace_ ? give_up_on_owner() : end(hurried_grace);
 }

@@ -17,6 +17,9 @@ public:
   /// Stops every rank, and ends within four seconds.
   void hurry();
 
+  /// The launcher has ended, which hurries the ranks unless a scheduler's SIGTERM has ended it.
+  void note_end_of_input();
+
   /// Passes SIGTERM, SIGUSR1 or SIGUSR2 on to the ranks. SIGTERM also ends the mesh.
   void take_signal(int number, signal_source source);
 
@@ -51,6 +54,7 @@ private:
   bool is_detached_ = false;
   bool is_ending_ = false;
   bool is_hurried_ = false;
+  bool has_schedulers_grace_ = false; ///< Whether a SIGTERM has come to this process itself.
   int64_t version_ = 1;
   /// For each watcher, its open question, unless it has yet to ask again.
   std::map<uint64_t, std::optional<rpc_endpoint::call>> watchers_;

@@ -125,7 +125,7 @@ public:
         parent_(std::move(parent)),
         signals_(calls->loop(), unique_fd{::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK)}),
         input_(calls->loop(), unique_fd{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)}) {
-    input_.when_readable([this] { service.hurry(); });
+    input_.when_readable([this] { service.note_end_of_input(); });
     watch_signals();
   }
 

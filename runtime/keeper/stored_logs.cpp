@@ -25,6 +25,17 @@ unique_fd open_folder(const fs::path& folder) {
   return unique_fd{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
 }
 
+/// Appending to a file does not change its folder's own time.
+fs::file_time_type last_written(const fs::path& folder) {
+  std::error_code problem;
+  std::error_code ignored;
+  auto latest = fs::last_write_time(folder, ignored);
+  for (fs::directory_iterator entry{folder, problem}, end; !problem && entry != end;
+       entry.increment(problem))
+    latest = std::max(latest, entry->last_write_time(ignored));
+  return latest;
+}
+
 /// A mesh that runs has its name if this host shares the launcher's home folder, and its keeper's
 /// lock if it runs here.
 void remove_oldest_folders(const fs::path& parent) {
@@ -35,7 +46,7 @@ void remove_oldest_folders(const fs::path& parent) {
   for (fs::directory_iterator entry{parent, problem}, end; !problem && entry != end;
        entry.increment(problem))
     if (!std::ranges::binary_search(named, entry->path().filename().string()))
-      ended.emplace(entry->last_write_time(ignored), entry->path());
+      ended.emplace(last_written(entry->path()), entry->path());
   size_t count = 0;
   for (const auto& [time, folder] : ended)
     if (++count > kept_folders && ::flock(open_folder(folder).get(), LOCK_EX | LOCK_NB) == 0)

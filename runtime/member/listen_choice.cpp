@@ -24,12 +24,20 @@ std::vector<std::string> source_addresses(const std::string& host) {
     return {};
   std::unique_ptr<addrinfo, void (*)(addrinfo*)> list{first, ::freeaddrinfo};
   std::vector<std::string> found;
+  auto own = own_addresses();
   for (const auto* one = first; one != nullptr; one = one->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    // The route to a secondary address of this host starts at the primary one, which nobody dials.
+    if (::getnameinfo(one->ai_addr, one->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                      NI_NUMERICHOST) == 0 &&
+        std::ranges::count(own, text.data(), &interface_address::host) > 0) {
+      found.emplace_back(text.data());
+      continue;
+    }
     unique_fd socket{::socket(one->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
     sockaddr_storage storage{};
     socklen_t size = sizeof storage;
     auto* source = reinterpret_cast<sockaddr*>(&storage);
-    std::array<char, NI_MAXHOST> text{};
     if (::connect(socket.get(), one->ai_addr, one->ai_addrlen) == 0 &&
         ::getsockname(socket.get(), source, &size) == 0 &&
         ::getnameinfo(source, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0)

@@ -48,7 +48,7 @@ def record(options, folder):
     }
     if options.libfabric:
         bed.transports = ["libfabric"]
-        settings["SHARDWIRE_TRANSPORT"] = "libfabric"
+        settings["SHARDWIRE_TRANSPORT"] = "libfabric,tcp" if options.vms else "libfabric"
         settings["FI_PROVIDER"] = "verbs" if options.vms else "tcp"
     if options.encrypt:
         settings["SHARDWIRE_ENCRYPT"] = "all"
@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1_000_000))
     parser.add_argument("--history", type=Path, default=Path("build/chaos.jsonl"))
     parser.add_argument("--vms", action="store_true", help="on verbs, between two VMs")
-    parser.add_argument("--libfabric", action="store_true", help="on that back end alone")
+    parser.add_argument("--libfabric", action="store_true", help="on that back end")
     parser.add_argument("--encrypt", action="store_true", help="with TLS for TCP's tensors too")
     parser.add_argument("--check", action="store_true", help="only check a recorded history")
     parser.add_argument("--deputy", help=argparse.SUPPRESS)

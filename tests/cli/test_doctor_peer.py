@@ -53,7 +53,9 @@ def report_of(folder, **changes):
 @pytest.mark.parametrize("transport", ["tcp", "libfabric"])
 def test_a_whole_path_has_tls_and_rates(tmp_path, transport):
     choice = f"export SHARDWIRE_TRANSPORT={transport} FI_PROVIDER=tcp"
-    report, steps = report_of(tmp_path, at_server=choice, at_client=choice)
+    report, steps = report_of(
+        tmp_path, at_server=choice, at_client=choice + " SHARDWIRE_LISTEN=10.9.0.1:7000"
+    )
     assert report["broken"] is None
     assert "TLS 1.3" in steps["token"]["detail"]
     assert "B/s" in steps[f"{transport} read"]["detail"]

@@ -172,6 +172,21 @@ def test_a_further_signal_cuts_the_launchers_grace_short(own_meshes, ending):
         wait_until(lambda: not holders_of(own_meshes))
 
 
+def test_a_scheduler_that_ends_the_launcher_too_leaves_the_ranks_their_grace(own_meshes):
+    script = (
+        "trap 'touch asked; sleep 4; touch saved; exit' TERM; echo $PPID >keeper; touch ready;"
+        "while :; do sleep 1; done"
+    )
+    command = [PROGRAM, "launch", "--mesh", "n=1", "--grace", "3600", "--", "sh", "-c", script]
+    with subprocess.Popen(command) as launcher:
+        wait_until(Path("ready").exists)
+        os.kill(int(Path("keeper").read_text()), signal.SIGTERM)
+        wait_until(Path("asked").exists)
+        launcher.kill()
+        wait_until(lambda: not holders_of(own_meshes))
+    assert Path("saved").exists()
+
+
 def test_a_record_with_no_host_names_still_opens(own_meshes):
     assert launch("n=1", "--name", "job", "--detach").returncode == 0
     file = Path("state/shardwire/meshes/job.json")

@@ -108,13 +108,15 @@ def test_a_log_is_bounded_and_a_follower_hears_of_a_gap(own_meshes):
 def test_only_the_latest_folders_of_ended_meshes_are_kept():
     for name in ["named", "nameless"]:
         assert launch(1, "exec sleep 600", "--detach", name=name).returncode == 0
-        os.utime(LOGS / name, (1, 1))
+        for path in [*(LOGS / name).iterdir(), LOGS / name]:
+            os.utime(path, (1, 1))
     # As on a host that does not share the launcher's home folder.
     Path("state/shardwire/meshes/nameless.json").unlink()
     for number in range(40):
         (LOGS / f"old-{number}").mkdir()
         (LOGS / f"old-{number}/rank-0.log").touch()
-        os.utime(LOGS / f"old-{number}", (100 + number, 100 + number))
+        os.utime(LOGS / f"old-{number}/rank-0.log", (100 + number, 100 + number))
+        os.utime(LOGS / f"old-{number}", (90 - number, 90 - number))  # The first began last.
     assert launch(1, "true").returncode == 0
     kept = {"job", "named", "nameless", *(f"old-{number}" for number in range(8, 40))}
     assert {folder.name for folder in LOGS.iterdir()} == kept

@@ -49,7 +49,8 @@ TEST_F(gpu_deltas, a_scan_gives_the_hosts_deltas_digests_and_copy) {
                          {{{{50, 0}, shape}, true}, {{{0, 500}, {200, 77}}, true}}});
         now.push_back(clone_in(*own, after, kind));
       }
-      must(scan_in_background(*own, scans, now).get());
+      scan_scratch scratch;
+      must(scan_in_background(*own, scans, now, scratch).get());
       EXPECT_TRUE(bytes_of(scans[1].copy) == bytes_of(after));
       for (size_t reader : {0, 1}) {
         const auto& [wanted, found] = std::tie(scans[0].readers[reader], scans[1].readers[reader]);
@@ -80,7 +81,8 @@ TEST_F(gpu_deltas, slabs_that_take_turns_with_the_scratch_memory_each_get_their_
       now.push_back(clone_in(*own, after, kind));
     }
   }
-  must(scan_in_background(*own, scans, now).get());
+  scan_scratch scratch;
+  must(scan_in_background(*own, scans, now, scratch).get());
   for (size_t i = 0; i < scans.size(); i += 2) {
     const auto& [wanted, found] = std::tie(scans[i].readers[0], scans[i + 1].readers[0]);
     EXPECT_EQ(found.sum, wanted.sum);

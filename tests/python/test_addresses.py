@@ -15,11 +15,19 @@ DOCKER = {"docker0": "172.17.0.1", "br-0123456789ab": "172.18.0.1"}
 SEVERAL = DOCKER | {"br0": "10.1.0.1", "ib0": "10.2.0.1"}
 
 
-def run_with(interfaces, **settings):
+def run_with(interfaces, more="", **settings):
     script = "ip link set lo up; "
     for name, address in interfaces.items():
         script += f"ip link add {name} up type bridge; ip address add {address}/24 dev {name}; "
-    command = ["unshare", "--map-root-user", "--net", "sh", "-ec", script + 'exec "$@"', "sh"]
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-ec",
+        script + more + 'exec "$@"',
+        "sh",
+    ]
     variables = {"SHARDWIRE_LISTEN": "0.0.0.0", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
     return subprocess.run(
         [*command, sys.executable, "-c", PROGRAM],
@@ -53,3 +61,10 @@ def test_a_choice_that_fits_no_interface_lists_those_that_there_are():
 
 def test_a_short_token_opens_no_port_to_other_hosts():
     assert "fewer than 16 characters" in run_with(SEVERAL, SHARDWIRE_TOKEN="hunter2").stderr
+
+
+def test_the_master_of_a_job_listens_on_its_address_even_if_that_is_a_secondary_one():
+    job = {"MASTER_ADDR": "10.1.0.9", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "RANK": "0"}
+    more = "ip address add 10.1.0.9/24 dev br0; "
+    text = run_with({"br0": "10.1.0.1"}, more, SHARDWIRE_LISTEN="", **job).stdout
+    assert re.findall(r"([0-9.]+):[0-9]+", text) == ["10.1.0.9"], text

@@ -68,7 +68,7 @@ future<void> patch_on_gpu(engine& transfers, cuda::context home, std::vector<con
 } // namespace
 
 future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scans,
-                                const std::vector<view>& now) {
+                                const std::vector<view>& now, scan_scratch& scratch) {
   std::vector<const view*> copies(scans.size());
   std::ranges::transform(scans, copies.begin(), [](const delta_scan& one) { return &one.copy; });
   SHARDWIRE_CO_TRY(homes, cuda::look_up_contexts(copies));
@@ -94,7 +94,7 @@ future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scan
   steps.push_back(for_each_in_background(workers, on_host.size(), bytes, in_place));
   steps.push_back(in_parallel(to_download.size(), workers.size() + 1, by_copy));
   for (const auto& [home, chosen] : on_gpus)
-    steps.push_back(scan_on_gpu(transfers, home, scans, now, chosen));
+    steps.push_back(scan_on_gpu(transfers, home, scans, now, chosen, scratch[home]));
   auto all = when_all(steps);
   co_return co_await all;
 }

@@ -4,14 +4,18 @@
 
 #include "shardwire/tensor/kernels/delta.hpp"
 #include "shardwire/tensor/kernels/delta_scan.hpp"
+#include "shardwire/transport/cuda/memory.hpp"
 #include "shardwire/transport/engine/engine.hpp"
 
 namespace shardwire {
 
-/// Scans each slab against its view in `now`, on the device that has the slab's copy. Both lists
-/// must outlive it.
+/// GPU memory that scans reuse, since freeing it waits for all work on the GPU.
+using scan_scratch = std::map<cuda::context, view>;
+
+/// Scans each slab against its view in `now`, on the device that has the slab's copy. The arguments
+/// must outlive it, and no other scan may use `scratch` meanwhile.
 future<void> scan_in_background(engine& transfers, std::vector<delta_scan>& scans,
-                                const std::vector<view>& now);
+                                const std::vector<view>& now, scan_scratch& scratch);
 
 /// A delta, and the memory that it is for.
 struct patch {

@@ -161,7 +161,8 @@ future<void> digest_copies(engine& transfers, std::vector<delta_scan>& scans,
 } // namespace
 
 future<void> scan_on_gpu(engine& transfers, cuda::context home, std::vector<delta_scan>& scans,
-                         const std::vector<view>& now, const std::vector<size_t>& chosen) {
+                         const std::vector<view>& now, const std::vector<size_t>& chosen,
+                         view& kept_scratch) {
   std::vector<slab_group> groups;
   int64_t largest = 0;
   for (int64_t used = 0; auto index : chosen) {
@@ -176,9 +177,12 @@ future<void> scan_on_gpu(engine& transfers, cuda::context home, std::vector<delt
     groups.back().push_back(std::move(next));
   }
   auto width = std::min(groups.size(), groups_at_once);
-  expected<view> scratch;
-  if (width > 0)
-    scratch = cuda::allocate(home, largest * static_cast<int64_t>(width));
+  expected<view> scratch = kept_scratch;
+  if (auto bytes = largest * static_cast<int64_t>(width);
+      bytes > 0 && (kept_scratch.base == nullptr || kept_scratch.geometry.bytes() < bytes)) {
+    scratch = cuda::allocate(home, bytes);
+    kept_scratch = scratch.value_or(view{});
+  }
   if (!scratch) // On a GPU that is full for now, this version's readers get whole boxes.
     groups.clear();
   std::vector<conversion> fills;

@@ -24,7 +24,7 @@ constexpr auto release_grace = std::chrono::seconds{1};
 expected<backend_list> make_backends(engine_core& core) {
   auto context = core.context();
   const auto& wanted = context.options.transport;
-  auto allowed = split(wanted, ','); // Only tests name several, to keep shm out on one host.
+  auto allowed = split(wanted, ',');
   backend_list backends;
   std::vector<std::string> why_no_rdma;
   bool has_rdma = false;

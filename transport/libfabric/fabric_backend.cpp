@@ -86,7 +86,10 @@ private:
   expected<fabric_offer> make_offer() {
     SHARDWIRE_TRY(probe, host_->context.buffers.probe_word(libfabric_name));
     SHARDWIRE_TRY(addresses, shared_ ? shared_->addresses : own_addresses());
-    return fabric_offer{std::string{host_->rails[0]->provider()}, addresses, probe};
+    fabric_offer offer{std::string{host_->rails[0]->provider()}, addresses, {}, probe};
+    for (const auto& rail : host_->rails)
+      offer.names.push_back(rail->name);
+    return offer;
   }
 
   bool receive(const control_message& message) {
@@ -124,6 +127,7 @@ public:
   }
 
   void close() override {
+    host_->closing.join(); // Endpoints are closed at once from now on.
     for (const auto& [which, end] : decltype(host_->enders){host_->enders})
       end();
   }
@@ -161,7 +165,9 @@ private:
     if (auto known = served_.lock(); known || !host_->rails[0]->is_hardware())
       return known;
     auto opened = with_keys_.empty() ? open_endpoints(host_->rails) : with_keys_;
-    auto made = opened ? std::make_shared<served_endpoints>(host_->context.loop, *opened) : nullptr;
+    if (!opened || !opened->front()->has_hardware_reads())
+      return nullptr;
+    auto made = std::make_shared<served_endpoints>(host_->context.loop, *opened);
     served_ = made;
     return made;
   }
@@ -199,7 +205,8 @@ expected<std::shared_ptr<backend>> make_libfabric_backend(const backend_context&
   SHARDWIRE_TRY(with_keys,
                 rails[0]->needs(FI_MR_ENDPOINT) ? open_endpoints(rails) : endpoint_list{});
   return std::make_shared<fabric_backend>(
-      std::make_shared<fabric_host>(fabric_host{context, std::move(rails)}), std::move(with_keys));
+      std::shared_ptr<fabric_host>{new fabric_host{context, std::move(rails)}},
+      std::move(with_keys));
 }
 
 } // namespace shardwire

@@ -121,9 +121,12 @@ private:
                                  offer.provider, rails[0]->provider());
     bool is_usable = offer.provider == rails[0]->provider() && remote_rails_ > 0 &&
                      offer.probe.keys.size() == remote_rails_;
-    // These fabrics join every NIC to every other.
+    // EFA and Slingshot join every NIC to every other. Elsewhere those of one name share a rail.
     for (uint32_t local = 0; is_usable && local < rails.size(); ++local) {
-      auto remote = local % remote_rails_;
+      auto namesake = std::ranges::find(offer.names, rails[local]->name) - offer.names.begin();
+      uint32_t remote = namesake < std::min<int64_t>(std::ssize(offer.names), remote_rails_)
+                            ? namesake
+                            : local % remote_rails_;
       auto made = fabric_queue::create(host_, *this, local, remote, offer.addresses[remote]);
       if (!made) {
         problem_ = made.error().cause;

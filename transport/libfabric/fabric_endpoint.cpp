@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_ext.h>
 
 #include <array>
 
@@ -30,6 +31,14 @@ expected<std::shared_ptr<fabric_endpoint>> fabric_endpoint::open(
   auto* handle = made->handle.get();
   SHARDWIRE_CHECK(check(fi_ep_bind(handle, &made->peers->fid, 0)));
   SHARDWIRE_CHECK(check(fi_ep_bind(handle, &made->completions->fid, FI_TRANSMIT | FI_RECV)));
+  // EFA aborts the process on a failure of its own messages, as to a dead peer, that has no queue
+  // to go to.
+  fi_eq_attr events{.size = 1024};
+  fi_eq_open(rail->fabric.get(), &events, fabric_output{made->events}, nullptr);
+  if (made->events && fi_ep_bind(handle, &made->events->fid, 0) != 0)
+    made->events.reset();
+  if (!made->events && rail->provider() == "efa")
+    return fail(errc::unavailable, "libfabric gives {} no event queue", rail->name);
   SHARDWIRE_CHECK(check(fi_enable(handle)));
   std::array<char, 256> address{};
   auto size = address.size();
@@ -38,6 +47,15 @@ expected<std::shared_ptr<fabric_endpoint>> fabric_endpoint::open(
   if (queue.wait_obj == FI_WAIT_FD)
     fi_control(&made->completions->fid, FI_GETWAIT, &made->wait_fd);
   return made;
+}
+
+bool fabric_endpoint::has_hardware_reads() const {
+  constexpr int emulated_read = FI_OPT_EFA_RNR_RETRY + 1; // Headers name it from version 1.18 on.
+  bool is_emulated = true;
+  if (auto size = sizeof is_emulated; rail->provider() == "efa")
+    return fi_getopt(&handle->fid, FI_OPT_ENDPOINT, emulated_read, &is_emulated, &size) == 0 &&
+           !is_emulated;
+  return rail->is_hardware();
 }
 
 std::shared_ptr<endpoint_poller> endpoint_poller::start(event_loop& loop,
@@ -92,6 +110,9 @@ bool endpoint_poller::take_completions() {
       completed_(failed.op_context, endpoint_->rail->api.strerror(failed.err));
     return true;
   }
+  // These name no request. One that they have stranded is found by its queue's patience.
+  if (fi_eq_err_entry failed{}; count <= 0 && endpoint_->events)
+    return fi_eq_readerr(endpoint_->events.get(), &failed, 0) > 0;
   return count > 0;
 }
 

@@ -12,7 +12,12 @@ namespace shardwire {
 struct fabric_endpoint {
   static expected<std::shared_ptr<fabric_endpoint>> open(const std::shared_ptr<fabric_rail>& rail);
 
+  /// Whether peers' reads here are served without this process's processor. Older EFAs emulate
+  /// them.
+  bool has_hardware_reads() const;
+
   std::shared_ptr<fabric_rail> rail;
+  fabric_ptr<fid_eq> events;
   fabric_ptr<fid_av> peers;
   fabric_ptr<fid_cq> completions;
   fabric_ptr<fid_ep> handle;
@@ -34,8 +39,6 @@ public:
                                                 std::function<bool()> after_turn = {});
 
   explicit endpoint_poller(event_loop& loop) : loop_(loop) {}
-
-  const fabric_endpoint& endpoint() const { return *endpoint_; }
 
   /// After a post, since the provider may have work that no descriptor announces.
   void poll_soon();

@@ -18,14 +18,18 @@ struct fabric_host {
   expected<std::shared_ptr<fabric_initiator>> initiator(uint32_t rail) {
     if (auto known = initiators[rail].lock(); known && !known->is_retired())
       return known;
-    auto made = fabric_initiator::open(context.loop, rails[rail]);
+    auto made = fabric_initiator::open(context.loop, closing, rails[rail]);
     initiators[rail] = made.value_or(nullptr);
     return made;
   }
 
+  /// How long a peer's NIC may stay silent. It leaves a transfer time to go on over TCP.
+  duration longest_silence() const { return context.options.connect_timeout / 3; }
+
   const backend_context context;
   const fabric_rails rails;
   std::vector<std::weak_ptr<fabric_initiator>> initiators{rails.size()};
+  worker_pool closing{4};
   /// For each channel, what ends it at once.
   std::map<const channel*, task> enders;
 };
@@ -35,11 +39,12 @@ struct fabric_host {
 struct fabric_offer {
   std::string provider;
   std::vector<std::string> addresses; ///< One for each rail, to read from.
+  std::vector<std::string> names;     ///< Of those rails.
   extent probe;        ///< A word that holds the owner's incarnation, to prove each rail with.
   std::string problem; ///< Why there are no addresses.
 
   static void fields(auto& self, auto& visit) {
-    visit(self.provider, self.addresses, self.probe, self.problem);
+    visit(self.provider, self.addresses, self.names, self.probe, self.problem);
   }
 };
 

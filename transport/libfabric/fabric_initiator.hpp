@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "shardwire/transport/libfabric/fabric_endpoint.hpp"
@@ -16,17 +17,24 @@ class fabric_queue;
 /// with a new one. It closes when they have all left, or after half a second.
 class fabric_initiator : public std::enable_shared_from_this<fabric_initiator> {
 public:
-  static expected<std::shared_ptr<fabric_initiator>> open(event_loop& loop,
+  /// `closing` closes a retired endpoint, which can take EFA and Slingshot seconds.
+  static expected<std::shared_ptr<fabric_initiator>> open(event_loop& loop, worker_pool& closing,
                                                           const std::shared_ptr<fabric_rail>& rail);
 
-  explicit fabric_initiator(event_loop& loop) : loop_(loop) {}
+  fabric_initiator(event_loop& loop, worker_pool& closing) : loop_(loop), closer_(closing) {}
 
-  const fabric_endpoint& endpoint() const { return poller_->endpoint(); }
-  void poll_soon() { poller_->poll_soon(); }
+  // These two are for one that has not been retired.
+  fid_ep* handle() const { return endpoint_->handle.get(); }
+  /// `FI_ADDR_NOTAVAIL` if the provider refuses the address.
+  fi_addr_t peer_at(const std::string& address);
+
+  void poll_soon();
 
   bool is_retired() const { return static_cast<bool>(closing_); }
   void retire();
-  void close();
+
+  /// Only once the pool has been joined.
+  void close_at_once();
 
   std::set<fabric_queue*> queues;
   /// Those that have something to post, or to report, after the next look at the completions.
@@ -35,9 +43,15 @@ public:
 
 private:
   bool after_turn();
+  void close();
+  void tell_queues();
 
   event_loop& loop_;
+  worker_pool& closer_;
+  std::shared_ptr<fabric_endpoint> endpoint_;
   std::shared_ptr<endpoint_poller> poller_;
+  /// None is ever removed: EFA would then wait for a handshake that its peer does not repeat.
+  std::map<std::string, fi_addr_t> peers_;
   timer closing_;
   bool has_drained_ = false;
 };

@@ -3,7 +3,6 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 
-#include "shardwire/base/async/clock.hpp"
 #include "shardwire/base/fail.hpp"
 
 namespace shardwire {
@@ -84,9 +83,6 @@ void fabric_queue::leave_initiator() {
     return;
   left->queues.erase(this);
   left->due.erase(this);
-  for (auto& peer : inserted_)
-    if (auto known = std::exchange(peer, FI_ADDR_NOTAVAIL); known != FI_ADDR_NOTAVAIL)
-      fi_av_remove(left->endpoint().peers.get(), &known, 1, 0);
 }
 
 void fabric_queue::post() {
@@ -99,37 +95,47 @@ void fabric_queue::post() {
       return fail_with(joined.error().cause, nullptr);
   }
   initiator_->poll_soon();
+  if (!silence_)
+    watch_silence();
   for (; !unposted_.empty(); unposted_.pop_front()) {
     auto result = post_one(*unposted_.front());
-    // A provider refuses in this way both when it is full and for as long as it cannot connect.
-    if (result == -FI_EAGAIN && now() - *(refused_since_ = refused_since_.value_or(now())) <
-                                    host_->context.options.connect_timeout)
+    if (result == -FI_EAGAIN)
       return static_cast<void>(initiator_->due.insert(this));
     if (result < 0)
-      return fail_with(result == -FI_EAGAIN ? "it cannot connect"
-                                            : rail().api.strerror(static_cast<int>(-result)),
+      return fail_with(rail().api.strerror(static_cast<int>(-result)),
                        unposted_.front()->request.owner);
-    refused_since_.reset();
     ++posted_;
     ++initiator_->posted;
   }
 }
 
+/// A provider may send again for ever, and says only "try again" for as long as it cannot connect.
+/// One that runs on the owner's processor is silent while the owner is frozen, which is no fault.
+void fabric_queue::watch_silence() {
+  if (!rail().is_hardware())
+    return;
+  silence_ = {host_->context.loop, host_->longest_silence(), [this, before = completions_] {
+                silence_ = {};
+                if (is_stopped_ || free_.size() == depth)
+                  return;
+                if (completions_ != before)
+                  return watch_silence();
+                fail_with("the peer's NIC does not answer", nullptr);
+                channel_->changed(*this);
+              }};
+}
+
 ssize_t fabric_queue::post_one(slot& next) {
-  const auto& endpoint = initiator_->endpoint();
-  // A provider that gives each channel its own endpoint has one address for both.
-  size_t which = next.way == direction::write && addresses_[1] != addresses_[0] ? 1 : 0;
-  auto& peer = inserted_[which];
-  if (peer == FI_ADDR_NOTAVAIL &&
-      fi_av_insert(endpoint.peers.get(), addresses_[which].c_str(), 1, &peer, 0, nullptr) != 1)
+  auto peer = initiator_->peer_at(addresses_[next.way == direction::write ? 1 : 0]);
+  if (peer == FI_ADDR_NOTAVAIL)
     return -FI_EADDRNOTAVAIL;
   fi_rma_iov remote{next.remote, next.local.iov_len, next.remote_key};
   fi_msg_rma message{
       &next.local, &next.descriptor, 1, peer, &remote, 1, static_cast<fi_context2*>(&next)};
   // A write then completes once it is in the owner's memory, so nothing relies on its order.
   return next.way == direction::read
-             ? fi_readmsg(endpoint.handle.get(), &message, FI_COMPLETION)
-             : fi_writemsg(endpoint.handle.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE);
+             ? fi_readmsg(initiator_->handle(), &message, FI_COMPLETION)
+             : fi_writemsg(initiator_->handle(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE);
 }
 
 void fabric_queue::note_completion(void* context, const std::string& problem) {
@@ -140,7 +146,7 @@ void fabric_queue::note_completion(void* context, const std::string& problem) {
   queue.initiator_->due.insert(&queue);
   queue.free_.push_back(&done);
   queue.bytes_in_flight_ -= done.request.bytes;
-  queue.refused_since_.reset();
+  ++queue.completions_;
   if (!problem.empty())
     return queue.fail_with(problem, done.request.owner);
   if (queue.is_stopped_)
@@ -173,7 +179,6 @@ void fabric_queue::stop() {
 
 void fabric_queue::note_endpoint_closed() {
   initiator_.reset();
-  inserted_.fill(FI_ADDR_NOTAVAIL);
   if (std::exchange(posted_, 0) > 0)
     fail_with("its requests were cut off, to stop those of a peer that did not answer", nullptr);
   take_turn();

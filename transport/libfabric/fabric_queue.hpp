@@ -56,7 +56,7 @@ public:
   void stop();
 
   /// Makes it quiet at once, at the cost of every other queue's requests. That may destroy it.
-  void close_endpoint() { initiator_->close(); }
+  void close_endpoint() { initiator_->close_at_once(); }
 
   /// Set if it has stopped by itself.
   const std::optional<fault>& failure() const { return failure_; }
@@ -89,12 +89,12 @@ private:
   expected<void> join_initiator();
   void leave_initiator();
   ssize_t post_one(slot& next);
+  void watch_silence();
   void fail_with(std::string cause, const rdma_job* job);
 
   std::shared_ptr<fabric_host> host_;
   listener* channel_ = nullptr;
   std::array<std::string, 2> addresses_; ///< For reads and for writes.
-  std::array<fi_addr_t, 2> inserted_{FI_ADDR_NOTAVAIL, FI_ADDR_NOTAVAIL};
   std::vector<slot> slots_{depth};
   fabric_ptr<fid_mr> slots_region_;
   std::vector<slot*> free_;
@@ -102,7 +102,8 @@ private:
   std::shared_ptr<fabric_initiator> initiator_;
   int posted_ = 0;
   int64_t bytes_in_flight_ = 0;
-  std::optional<std::chrono::steady_clock::time_point> refused_since_;
+  int64_t completions_ = 0;
+  timer silence_;
   bool is_stopped_ = false;
   std::optional<fault> failure_;
 };

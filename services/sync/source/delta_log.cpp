@@ -169,7 +169,7 @@ future<void> delta_log::update(const served_tensors& tensors, int64_t version,
   scan_list work;
   for (const auto& [name, entry] : touched)
     work.add(entries_.at(name), tensors, entry, version);
-  SHARDWIRE_AWAIT(scanned, scan_in_background(transfers_, work.scans, work.now));
+  SHARDWIRE_AWAIT(scanned, scan_in_background(transfers_, work.scans, work.now, scratch_));
   if (!scanned) {
     for (const auto& [name, entry] : touched)
       entries_.erase(name);

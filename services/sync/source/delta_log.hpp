@@ -6,6 +6,7 @@
 #include "shardwire/services/sync/source/served_tensors.hpp"
 #include "shardwire/tensor/core/slabs.hpp"
 #include "shardwire/tensor/kernels/delta_scan.hpp"
+#include "shardwire/transport/device/background_delta.hpp"
 
 namespace shardwire::sync {
 
@@ -79,6 +80,7 @@ private:
 
   engine& transfers_;
   turn_queue turns_;
+  scan_scratch scratch_;
   std::map<key, entry_copy> entries_;
   int64_t newest_ = no_version;
   int64_t rounds_ = 0; ///< How many versions readers have asked about.
