@@ -48,7 +48,7 @@ expected<void> register_backend(std::string name, backend_maker make) {
       std::count(reserved.begin(), reserved.end(), name) > 0)
     return fail(errc::invalid_argument, "the name {} is taken; give the back end another", name);
   add_transport_name(name);
-  all.backends.insert(all.find("verbs"), {std::move(name), std::move(make)});
+  all.backends.insert(all.find("libfabric"), {std::move(name), std::move(make)});
   return {};
 }
 

@@ -43,10 +43,11 @@ public:
   /// After a post, since the provider may have work that no descriptor announces.
   void poll_soon();
 
+  /// One look at the queue, with no `after_turn`. False once the queue is empty.
+  bool take_completions();
+
 private:
   void poll();
-  /// False once the queue is empty.
-  bool take_completions();
 
   event_loop& loop_;
   std::shared_ptr<fabric_endpoint> endpoint_;

@@ -1,11 +1,32 @@
 #include "shardwire/transport/libfabric/fabric_initiator.hpp"
 
-#include <algorithm>
+#include <sys/socket.h>
 
+#include <algorithm>
+#include <filesystem>
+
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/libfabric/fabric_queue.hpp"
 
 namespace shardwire {
+namespace {
+
+/// Such a provider gives each channel an address of its own, so no other socket leads there.
+void shut_down_sockets_to(const std::map<std::string, fi_addr_t>& peers) {
+  std::error_code problem;
+  for (std::filesystem::directory_iterator entry{"/proc/self/fd", problem}, end;
+       !problem && entry != end; entry.increment(problem)) {
+    auto number = static_cast<int>(parse_integer(entry->path().filename().string()).value_or(-1));
+    sockaddr_storage peer{};
+    socklen_t size = sizeof peer;
+    if (::getpeername(number, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        peers.contains({reinterpret_cast<const char*>(&peer), size}))
+      ::shutdown(number, SHUT_RDWR);
+  }
+}
+
+} // namespace
 
 expected<std::shared_ptr<fabric_initiator>> fabric_initiator::open(
     event_loop& loop, worker_pool& closing, const std::shared_ptr<fabric_rail>& rail) {
@@ -52,8 +73,19 @@ void fabric_initiator::retire() {
   poll_soon();
 }
 
-void fabric_initiator::close() {
+/// The provider `tcp` of libfabric 1.17 frees a half-received read twice when its endpoint closes,
+/// and crashes. It copes with a connection that ends first, which only its socket can bring about.
+void fabric_initiator::stop_polling() {
+  if (poller_ && posted > 0 && !endpoint_->rail->is_hardware()) {
+    shut_down_sockets_to(peers_);
+    for (int turns = 0; posted > 0 && turns < 1000; ++turns)
+      poller_->take_completions();
+  }
   poller_.reset();
+}
+
+void fabric_initiator::close() {
+  stop_polling();
   closer_.post([self = shared_from_this(), ending = std::move(endpoint_)]() mutable {
     ending.reset();
     auto& loop = self->loop_;
@@ -62,7 +94,7 @@ void fabric_initiator::close() {
 }
 
 void fabric_initiator::close_at_once() {
-  poller_.reset();
+  stop_polling();
   endpoint_.reset();
   shared_from_this()->tell_queues();
 }

@@ -43,6 +43,7 @@ public:
 
 private:
   bool after_turn();
+  void stop_polling();
   void close();
   void tell_queues();
 
