@@ -9,6 +9,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/cli/commands.hpp"
 #include "shardwire/cli/own_runtime.hpp"
+#include "shardwire/net/auth/token.hpp"
 #include "shardwire/net/sockets/interfaces.hpp"
 #include "shardwire/runtime/member/job_settings.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
@@ -19,6 +20,7 @@ namespace shardwire {
 namespace {
 
 const std::string doctor_purpose = "doctor";
+constexpr int64_t fewest_words = 8 << 10;
 constexpr int64_t test_words = 8 << 20;
 
 /// Word `i` holds `i`. The first half is for reading, and the second for writing.
@@ -218,7 +220,7 @@ private:
     SHARDWIRE_TRY(half, remote.slice(0, way == direction::read ? 0 : test_words,
                                      (way == direction::read ? 1 : 2) * test_words));
     const transfer_options limits{4 * own.core().options.connect_timeout};
-    for (int64_t words = 8 << 10;; words *= 2) {
+    for (int64_t words = fewest_words;; words *= 2) {
       SHARDWIRE_TRY(there, half.slice(0, 0, std::min(words, test_words)));
       SHARDWIRE_TRY(here, whole.slice(0, 0, std::min(words, test_words)));
       std::vector<transfer_item> items(std::max<int64_t>(words / test_words, 1), {there, here});
@@ -234,8 +236,13 @@ private:
       SHARDWIRE_CHECK(finish(own.post(prepared, limits)));
       auto seconds = seconds_since(start);
       if (way == direction::write) {
-        std::ranges::fill(values, -1);
-        SHARDWIRE_CHECK(finish(own.read(there, here, limits)));
+        // Only its end is read back, since the other direction may be far slower.
+        SHARDWIRE_TRY(end_there,
+                      there.slice(0, std::ssize(values) - fewest_words, std::ssize(values)));
+        SHARDWIRE_TRY(end_here,
+                      here.slice(0, std::ssize(values) - fewest_words, std::ssize(values)));
+        std::ranges::fill(values.last(fewest_words), -1);
+        SHARDWIRE_CHECK(finish(own.read(end_there, end_here, limits)));
       }
       for (auto next = way == direction::write ? first : 0; auto value : values)
         if (value != next++)

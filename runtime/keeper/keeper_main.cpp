@@ -116,6 +116,10 @@ void kill_orphans() {
   }
 }
 
+/// In place of the SIGTERM that a launcher's death would send, which a scheduler's must differ
+/// from.
+constexpr int launcher_death = SIGPWR;
+
 /// Tells the keeper of signals, and of the end of standard input.
 class senses {
 public:
@@ -137,6 +141,8 @@ private:
       for (signalfd_siginfo one{}; ::read(signals_.get(), &one, sizeof one) > 0;)
         if (one.ssi_signo == SIGCHLD)
           service.reap_children();
+        else if (one.ssi_signo == launcher_death)
+          service.note_end_of_input();
         else if (one.ssi_signo == SIGHUP || one.ssi_signo == SIGINT)
           service.hurry();
         else if (one.ssi_signo != SIGPIPE)
@@ -174,11 +180,13 @@ expected<void> run_keeper() {
   auto parent = orders.forks ? fork_away() : unique_fd{};
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (int number : {SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGUSR1, SIGUSR2}) {
+  for (int number : {SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGUSR1, SIGUSR2, launcher_death}) {
     ::sigaddset(&signals, number);
     std::signal(number, SIG_DFL); // Ranks would inherit one that is ignored.
   }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  if (int asked = 0; ::prctl(PR_GET_PDEATHSIG, &asked) == 0 && asked == SIGTERM)
+    ::prctl(PR_SET_PDEATHSIG, launcher_death);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   auto probe = read_variable("SLURM_JOB_ID").empty() ? unique_fd{} : start_signal_probe();
   SHARDWIRE_TRY(office, standalone_endpoint::open(options));

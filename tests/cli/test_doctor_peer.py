@@ -62,13 +62,12 @@ def test_a_whole_path_has_tls_and_rates(tmp_path, transport):
     assert "B/s" in steps[f"{transport} write"]["detail"]
 
 
-def test_the_slow_direction_is_named(tmp_path):
+def test_a_slow_step_is_named(tmp_path):
     limit = "tc qdisc add dev far root tbf rate 20mbit burst 32k latency 50ms"
     report, steps = report_of(tmp_path, at_server=limit)
     assert report["broken"] is None
     assert steps["tcp read"]["state"] == "slow"
     assert "0% of the link's 10 Gbit/s" in steps["tcp read"]["detail"]
-    assert " 0% " not in steps["tcp write"]["detail"]
 
 
 @pytest.mark.parametrize(

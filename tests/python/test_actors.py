@@ -300,7 +300,7 @@ def test_a_large_result_is_freed_when_its_caller_is_lost(procs, spawn, tmp_path,
         def answer(_, caller=os.getpid()):
             os.kill(caller, signal.SIGSTOP)
             while not os.path.exists({str(tmp_path / "gate")!r}): time.sleep(0.01)
-            return bytes(1 << 20)
+            return bytes(5 << 20)
         pickle.load(sys.stdin.buffer).run.call_one(answer).get()"""
 
     def buffers():
