@@ -9,7 +9,7 @@ namespace shardwire::test {
 namespace {
 
 constexpr int64_t mebibyte = 1 << 20;
-const settings automatic{.token = "isolation"};
+const settings automatic{.token = "long enough for two networks"};
 
 class isolation : public ::testing::Test {
 protected:
