@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 import torch
+from cluster import Cluster
 from models import llama_tensors, save_model
 from processes import holders_of
 
@@ -48,3 +49,28 @@ def own_meshes(tmp_path, monkeypatch):
     for pid in holders_of(token):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def cluster_class():
+    return Cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(cluster_class, tmp_path_factory):
+    assert os.geteuid() == 0, "namespaces, sshd and Slurm need root"
+    with cluster_class(tmp_path_factory.mktemp("cluster")) as made:
+        made.connect()
+        yield made
+
+
+@pytest.fixture(scope="module")
+def ssh_config(cluster):
+    return cluster.start_sshd()
+
+
+@pytest.fixture(scope="module")
+def slurm(cluster):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(cluster.start_slurm()))
+        yield

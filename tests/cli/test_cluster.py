@@ -11,32 +11,11 @@ import time
 from pathlib import Path
 
 import pytest
-from cluster import Cluster
 from harness import BIN, PROGRAM, RANK, ROOT, wait_until
 from manual import block
 from processes import AWKWARD_WORDS, SHOW_WORDS, Terminal, holders_of, with_text_in
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("own_meshes")]
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    assert os.geteuid() == 0, "namespaces, sshd and Slurm need root"
-    with Cluster(tmp_path_factory.mktemp("cluster")) as made:
-        made.connect()
-        yield made
-
-
-@pytest.fixture(scope="module")
-def ssh_config(cluster):
-    return cluster.start_sshd()
-
-
-@pytest.fixture(scope="module")
-def slurm(cluster):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", str(cluster.start_slurm()))
-        yield
 
 
 @pytest.fixture(params=["ssh", "slurm"])

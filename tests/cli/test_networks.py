@@ -5,7 +5,6 @@ lists first, and an interface that stands for a public one.
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -33,23 +32,8 @@ class CrowdedCluster(Cluster):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    assert os.geteuid() == 0, "namespaces, sshd and Slurm need root"
-    with CrowdedCluster(tmp_path_factory.mktemp("cluster")) as made:
-        made.connect()
-        yield made
-
-
-@pytest.fixture(scope="module")
-def ssh_config(cluster):
-    return cluster.start_sshd()
-
-
-@pytest.fixture(scope="module")
-def slurm(cluster):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", str(cluster.start_slurm()))
-        yield
+def cluster_class():
+    return CrowdedCluster
 
 
 @pytest.fixture
