@@ -8,6 +8,7 @@
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
 #include "shardwire/runtime/messages.hpp"
+#include "shardwire/transport/device/device_context.hpp"
 
 namespace shardwire {
 
@@ -221,6 +222,10 @@ hosted_actor::hosted_actor(caf::actor_system& system, std::shared_ptr<rpc_endpoi
   }
   state_->actor = *actor;
   state_->post([own = state_, arguments = std::move(arguments)] {
+    // A thread starts on GPU 0. An actor can do without a driver, or GPU support.
+    if (auto index = own->context.device; index > 0)
+      static_cast<void>(device_context::of(device{device_kind::cuda, index})
+                            .and_then(std::mem_fn(&device_context::make_current)));
     try {
       own->object = own->type.make(own->context, arguments);
       if (own->type.of_object) {

@@ -5,6 +5,17 @@
 namespace shardwire::test {
 namespace {
 
+TEST_F(Mesh, AnActorRunsOnTheGpuOfItsRank) {
+  auto driver = std::filesystem::path{SHARDWIRE_TEST_RANK}.parent_path() / "../fake_cuda";
+  if (!exists(driver))
+    GTEST_SKIP() << "the build has no GPU support";
+  // This machine has no GPU for the keeper to hand out.
+  auto ranks =
+      probes("n=1", {.program = {"env", "SHARDWIRE_DEVICE=1", "LD_LIBRARY_PATH=" + driver.string(),
+                                 SHARDWIRE_TEST_RANK}});
+  EXPECT_EQ(done(ranks.call_one("gpu")), 1);
+}
+
 TEST_F(Mesh, AJoinThatWasRefusedCanBeTriedAgain) {
   scoped_variable rank{"RANK", "0"};
   scoped_variable size{"WORLD_SIZE", "1"};

@@ -2,6 +2,7 @@
 // the first and last ranks, prints what it found, and ends the mesh. With "settings", it joins
 // no mesh, and prints its GPU and its address.
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -37,6 +38,17 @@ public:
             {"generation", context_.generation},
             {"arguments", arguments_},
             {"cpus", allowed_cpus()}};
+  }
+
+  /// As the CUDA runtime has it, which takes GPU 0 on a thread with no context.
+  int gpu() const {
+    auto* driver = ::dlopen("libcuda.so.1", RTLD_NOW);
+    void* context = nullptr;
+    int index = 0;
+    reinterpret_cast<int (*)(void**)>(::dlsym(driver, "cuCtxGetCurrent"))(&context);
+    if (context != nullptr)
+      reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuCtxGetDevice"))(&index);
+    return index;
   }
 
   int64_t rank() const { return context_.rank; }
@@ -156,6 +168,7 @@ actor_types all_types() {
   });
   types.add<probe>("probe")
       .endpoint("who", &probe::who)
+      .endpoint("gpu", &probe::gpu)
       .endpoint("rank", &probe::rank)
       .endpoint("echo", &probe::echo, "value")
       .endpoint("bulk", &probe::bulk, "bytes")
