@@ -37,6 +37,23 @@ bool have_same_matrices(const dims& left, const dims& right) {
          std::equal(left.begin(), left.end() - 2, right.begin());
 }
 
+/// Keeps a few of the places where a batch could end, at which `elements` have been quantised.
+std::vector<quantised_share::batch> choose_batches(const std::vector<quantised_share::batch>& ends,
+                                                   const dims& elements, size_t least_items) {
+  // A smaller batch is quantised in about the time that its messages take.
+  constexpr int64_t least_elements = 8 << 20;
+  auto size = std::max<int64_t>(elements.back() / quantised_share::most_batches, least_elements);
+  std::vector<quantised_share::batch> chosen;
+  int64_t done = 0;
+  for (size_t i = least_items; i < ends.size(); ++i)
+    if (elements[i] - done >= size && elements.back() - elements[i] >= size / 2) {
+      chosen.push_back(ends[i]);
+      done = elements[i];
+    }
+  chosen.push_back(ends.back());
+  return chosen;
+}
+
 } // namespace
 
 expected<quantise_plan> quantise_plan::of(const quantised_targets& targets,
@@ -153,21 +170,27 @@ expected<void> quantise_plan::add_reads(const read_plan& reads) {
     if (auto item = offer.item_of(offer.contents.entries[entry].buffer))
       used[source].insert(*item);
   };
-  for (uint32_t source = 0; source < shares.size(); ++source)
-    for (const auto& read : reads.by_source[source])
-      use(source, read.source_entry);
   for (const auto& compared : reads.comparisons)
     for (auto [source, entry] : compared.replicas)
       use(source, entry);
-  for (size_t source = 0; source < shares.size(); ++source) {
+  for (uint32_t source = 0; source < shares.size(); ++source) {
     auto& share = shares[source];
     const auto& contents = *sources_[source];
+    int64_t last_compared = used[source].empty() ? -1 : int64_t{*used[source].rbegin()};
+    for (const auto& read : reads.by_source[source])
+      use(source, read.source_entry);
     share.items.assign(used[source].begin(), used[source].end());
+    std::vector<quantised_share::batch> ends(1);
+    dims elements{0};
     for (auto item : share.items) {
       const auto& [entry, rule] = share.offer->items[item];
       SHARDWIRE_TRY(place, place_of(contents.forms[entry.form], rule.format));
       add_needs(share, *numbering_.at(contents.names.get())[entry.name], place);
+      ends.push_back({ends.size(), share.needed_slots.size()});
+      elements.push_back(elements.back() + place.region.elements());
     }
+    share.batches = choose_batches(
+        ends, elements, std::ranges::upper_bound(share.items, last_compared) - share.items.begin());
   }
   for (uint32_t tensor = 0; tensor < tensors_.size(); ++tensor)
     if (auto added = add_measuring(tensor); !added)

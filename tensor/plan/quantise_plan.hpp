@@ -15,6 +15,18 @@ struct quantised_share {
   /// Where each value that it measures is merged, and where each that its items need comes from.
   std::vector<uint32_t> measured_slots;
   std::vector<uint32_t> needed_slots;
+
+  /// A leading part of `items`, and of `needed_slots`.
+  struct batch {
+    size_t items = 0;
+    size_t needed_slots = 0;
+  };
+
+  static constexpr size_t most_batches = 4;
+
+  /// A reader reads one batch while the source quantises the next. The first has every item whose
+  /// replicas are compared, and the last has all items.
+  std::vector<batch> batches;
 };
 
 /// A reader's plan for quantising at its sources. Trainers have no links to each other, so the

@@ -47,6 +47,65 @@ def test_a_pull_and_a_failed_one_each_leave_their_steps_and_transfers(tmp_path):
     assert late["steps"][-1]["name"] == "wait for the version"
 
 
+QUANTISED = """
+import torch, shardwire as sw
+weights = {f"{i}.weight": torch.randn(2048, 4096).bfloat16() for i in range(4)}
+def targets():
+    codes = {name: torch.zeros(2048, 4096, dtype=torch.float8_e4m3fn) for name in weights}
+    return codes | {name + "_scale_inv": torch.zeros(16, 32) for name in weights}
+publisher = sw.Publisher(weights, snapshot=False)
+publisher.publish(1)
+live = targets()
+subscriber = sw.Subscriber([publisher.handle], live, quantize={"*.weight": "fp8_block"})
+for version in (1, 2):
+    subscriber.pull(version).get()
+    subscriber.verify().get()
+    print(all(one.float().abs().max() > 0 for one in live.values()))
+    publisher.retract()
+    for one in weights.values():
+        one.normal_()
+    publisher.publish(version + 1)
+"""
+
+
+def test_a_source_quantises_the_later_tensors_while_the_earlier_ones_are_read(tmp_path):
+    said = run_script(QUANTISED, SHARDWIRE_TRACE_DIR=str(tmp_path), SHARDWIRE_TRANSPORT="tcp")
+    assert said == "True\nTrue\n"
+    tracks = spans_by_track(max(tmp_path.iterdir()))  # A first pull goes by stripes.
+    batches = [one for one in tracks["steps"] if "quantise the next" in one["name"]]
+    assert len(batches) == 3
+    assert tracks["transfers"][0]["ts"] < batches[1]["ts"]
+    assert sum(int(one["args"]["bytes"]) for one in tracks["transfers"]) == 4 * (2**23 + 2048)
+
+
+PARTLY_CHANGED = """
+import numpy as np, shardwire as sw
+weights = {name: np.ones(1 << 20, np.float32) for name in ("changed", "kept", "spoiled")}
+live = {name: np.zeros_like(one) for name, one in weights.items()}
+publisher = sw.Publisher(weights, snapshot=False)
+subscriber = sw.Subscriber([publisher.handle], live)
+publisher.publish(1)
+subscriber.pull().get()
+publisher.retract()
+weights["changed"] += 1
+live["spoiled"][5] = 9
+publisher.publish(2, unchanged=["kept", "spoiled"])
+subscriber.pull().get()
+print(all((live[name] == weights[name]).all() for name in live), subscriber.last_pull["attempts"])
+"""
+
+
+def test_what_is_kept_is_proved_while_the_rest_is_read(tmp_path):
+    said = run_script(PARTLY_CHANGED, SHARDWIRE_TRACE_DIR=str(tmp_path), SHARDWIRE_TRANSPORT="tcp")
+    assert said == "True 1\n"
+    tracks = spans_by_track(max(tmp_path.iterdir()))
+    steps = {one["name"]: one for one in tracks["steps"]}
+    assert (
+        steps["read"]["ts"] < steps["prove what is kept"]["ts"] + steps["prove what is kept"]["dur"]
+    )
+    assert sum(int(one["args"]["bytes"]) for one in tracks["transfers"]) == 8 << 20
+
+
 def test_a_folder_that_cannot_be_made_does_not_fail_the_pull(tmp_path):
     (tmp_path / "file").touch()
     folder = str(tmp_path / "file/traces")

@@ -1,7 +1,6 @@
 #include "shardwire/services/sync/reader/attempt.hpp"
 
 #include "shardwire/base/fail.hpp"
-#include "shardwire/services/sync/reader/quantising.hpp"
 #include "shardwire/services/sync/reader/replica_check.hpp"
 #include "shardwire/services/sync/reader/swarm_fetch.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
@@ -43,17 +42,21 @@ future<subscriber_state::staged_content> attempt::run() {
       fetch_.traced("wait for the version", [&] { return leases_.reach(own_.last_combined); }));
   if (leases_.is_leased_everywhere())
     SHARDWIRE_CO_CHECK(
-        fetch_.traced("quantise at the sources", [&] { return quantise_at_sources(leases_); }));
+        fetch_.traced("quantise at the sources", [&] { return quantising_.begin(); }));
   if (!has_same_version())
     SHARDWIRE_CO_CHECK(fetch_.traced(
         "compare replicas", [&] { return compare_replicas(own_.wanted.contents, leases_); }));
-  SHARDWIRE_CO_CHECK(fetch_.traced("prove what is kept", [&] { return choose_what_to_read(); }));
-  if (!was_held_) {
-    SHARDWIRE_AWAIT(written, overwrite());
-    if (!written)
-      own_.relay.withdraw_all();
-    SHARDWIRE_CO_CHECK(written);
-  }
+  needed_ = changed_buffers();
+  bool keeps_any = std::ranges::find(needed_, false) != needed_.end();
+  auto has_deltas = [](const source_plan& one) { return one.from()->about().has_deltas; };
+  if (keeps_any || std::ranges::any_of(plan_->shares, has_deltas))
+    SHARDWIRE_CO_CHECK(quantising_.finish());
+  SHARDWIRE_AWAIT(written, keeps_any && any(needed_) && leases_.is_leased_everywhere()
+                               ? fill_while_proving()
+                               : prove_and_fill());
+  if (!written && is_overwriting_)
+    own_.relay.withdraw_all();
+  SHARDWIRE_CO_CHECK(written);
   subscriber_state::staged_content filled{{plan_, leases_.version(), std::move(proved_)}};
   filled.has_all_digests = was_held_;
   if (was_held_)
@@ -67,13 +70,8 @@ future<subscriber_state::staged_content> attempt::run() {
   co_return filled;
 }
 
-future<void> attempt::choose_what_to_read() {
-  auto kept = kept_buffers();
-  needed_ = kept;
-  needed_.flip();
-  SHARDWIRE_CO_CHECK(
-      prove_or_mark(own_.live.memory(),
-                    {kept, has_same_version() ? fetch_.base.digests : entry_digests{}}, needed_));
+future<void> attempt::prove_and_fill() {
+  SHARDWIRE_CO_CHECK(fetch_.traced("prove what is kept", [&] { return prove_kept(needed_); }));
   was_held_ = has_same_version() && !any(needed_);
   if (has_same_version() && !was_held_) {
     own_.hold({}); // Also for a stage, since the weights are now known to be wrong.
@@ -81,6 +79,41 @@ future<void> attempt::choose_what_to_read() {
     if (fetch_.needs_leases)
       co_return fail(errc::version_gone, "the weights had changed, so they were fetched again");
   }
+  SHARDWIRE_CO_CHECK(settle_reads());
+  if (!was_held_)
+    SHARDWIRE_CO_CHECK(overwrite(lease_use::last));
+  co_return {};
+}
+
+future<void> attempt::fill_while_proving() {
+  buffer_mask refuted(needed_.size());
+  std::vector side_by_side{fetch_.traced("prove what is kept", [&] { return prove_kept(refuted); }),
+                           overwrite(lease_use::unconfirmed)};
+  SHARDWIRE_CO_CHECK(all_or_cancel(side_by_side));
+  for (size_t i = 0; i < needed_.size(); ++i)
+    needed_[i] = needed_[i] || refuted[i];
+  SHARDWIRE_CO_CHECK(settle_reads());
+  if (any(refuted))
+    SHARDWIRE_CO_CHECK(stop_relaying());
+  if (!fetch_.is_staging)
+    fetch_.touched = needed_;
+  SHARDWIRE_CO_CHECK(fetch_.traced("repair and confirm",
+                                   [&] { return read_from_publishers(refuted, lease_use::last); }));
+  co_return {};
+}
+
+future<void> attempt::prove_kept(buffer_mask& to_read) {
+  proof_terms terms{needed_, has_same_version() ? fetch_.base.digests : entry_digests{}};
+  terms.which.flip();
+  SHARDWIRE_CO_TRY(found, prove(own_.self.transfers(), own_.wanted.contents, own_.live.memory(),
+                                leases_, std::move(terms)));
+  for (size_t i = 0; i < to_read.size(); ++i)
+    to_read[i] = to_read[i] || found.differing[i];
+  proved_ = std::move(found.proved);
+  co_return {};
+}
+
+expected<void> attempt::settle_reads() {
   fetch_.report.skipped_bytes = 0;
   for (size_t i = 0; i < needed_.size(); ++i) {
     // The hook will run, and must find the sources' values in all that it may change.
@@ -95,12 +128,12 @@ future<void> attempt::choose_what_to_read() {
     if (!plan_->shares[i].reads_any(needed_))
       leases_.release(i);
     else if (!leases_.can_read(i))
-      co_return unexpected{mismatch_of(
+      return unexpected{mismatch_of(
           names_of_buffers(own_.wanted.contents, needed_),
           fmt::format("it has changed since version {} was pulled, and the sources no longer offer "
                       "that; pull a newer version",
                       leases_.version()))};
-  co_return {};
+  return {};
 }
 
 bool attempt::has_same_version() const {
@@ -108,8 +141,8 @@ bool attempt::has_same_version() const {
          !any(fetch_.touched);
 }
 
-/// The buffers that should hold the version already. Only a proof lets the pull skip them.
-buffer_mask attempt::kept_buffers() const {
+/// The other buffers should hold the version already. Only a proof lets the pull skip them.
+buffer_mask attempt::changed_buffers() const {
   buffer_mask changed(own_.wanted.buffers.size());
   if (!has_same_version()) {
     for (size_t i = 0; i < plan_->shares.size(); ++i)
@@ -117,21 +150,11 @@ buffer_mask attempt::kept_buffers() const {
     for (size_t i = 0; i < changed.size(); ++i)
       changed[i] = changed[i] || own_.hooked[i] || fetch_.touched[i];
   }
-  changed.flip();
   return changed;
 }
 
-future<void> attempt::prove_or_mark(const buffer_set& memory, proof_terms terms,
-                                    buffer_mask& to_read) {
-  SHARDWIRE_CO_TRY(
-      found, prove(own_.self.transfers(), own_.wanted.contents, memory, leases_, std::move(terms)));
-  for (size_t i = 0; i < to_read.size(); ++i)
-    to_read[i] = to_read[i] || found.differing[i];
-  proved_.merge(found.proved);
-  co_return {};
-}
-
-future<void> attempt::overwrite() {
+future<void> attempt::overwrite(lease_use use) {
+  is_overwriting_ = true;
   SHARDWIRE_CO_TRY(found, fetch_.traced("fetch deltas", [&] {
     return fetch_deltas(own_, fetch_.run, leases_, needed_);
   }));
@@ -156,9 +179,10 @@ future<void> attempt::overwrite() {
   auto missing = needed_;
   for (size_t i = 0; i < missing.size(); ++i)
     missing[i] = missing[i] && !deltas_.patched[i];
-  SHARDWIRE_CO_CHECK(fetch_.traced("read and confirm", [&] {
-    return own_.options.relay && plan_->meeting_point ? read_in_swarm(std::move(missing))
-                                                      : read_from_publishers(std::move(missing));
+  SHARDWIRE_CO_CHECK(fetch_.traced(use == lease_use::last ? "read and confirm" : "read", [&] {
+    return own_.options.relay && plan_->meeting_point
+               ? read_in_swarm(std::move(missing), use)
+               : read_from_publishers(std::move(missing), use);
   }));
   co_return {};
 }
@@ -217,28 +241,53 @@ future<void> attempt::stage_gpu_patches() {
   co_return {};
 }
 
-future<void> attempt::read_in_swarm(buffer_mask missing) {
+future<void> attempt::read_in_swarm(buffer_mask missing, lease_use use) {
   if (!plan_->stripes) {
     SHARDWIRE_CO_TRY(made, stripe_plan::of(*plan_, own_.wanted.contents));
     plan_->stripes = std::make_shared<stripe_plan>(std::move(made));
   }
   static_cast<void>(plan_->meeting_point->reach()); // It need not be a source that is read.
   swarm_fetch swarm{own_, fetch_.run, leases_, area_.memory(), missing};
-  SHARDWIRE_AWAIT(is_filled, swarm.run(start_relaying()));
-  fetch_.report.relayed_bytes = swarm.relayed_bytes;
-  SHARDWIRE_CO_CHECK(is_filled);
-  SHARDWIRE_CO_CHECK(read_from_publishers(*is_filled ? buffer_mask(missing.size()) : missing));
+  SHARDWIRE_CO_TRY(has_company, swarm.meet(start_relaying()));
+  if (has_company) {
+    SHARDWIRE_CO_CHECK(quantising_.finish());
+    SHARDWIRE_AWAIT(fetched, swarm.fetch());
+    fetch_.report.relayed_bytes = swarm.relayed_bytes;
+    SHARDWIRE_CO_CHECK(fetched);
+  }
+  SHARDWIRE_CO_CHECK(
+      read_from_publishers(has_company ? buffer_mask(missing.size()) : missing, use));
   swarm.announce();
   co_return {};
 }
 
-future<void> attempt::read_from_publishers(buffer_mask missing) {
+future<void> attempt::read_from_publishers(buffer_mask missing, lease_use use) {
   std::vector<future<void>> reads;
   for (size_t i = 0; i < plan_->shares.size(); ++i)
     if (auto* held = leases_.lease_of(i))
-      reads.push_back(read_leased(fetch_.run, plan_->shares[i], *held, area_.memory(), missing));
+      reads.push_back(quantising_.is_finished(i) ? read_leased(fetch_.run, plan_->shares[i], *held,
+                                                               area_.memory(), missing, use)
+                                                 : read_in_batches(i, missing, use));
   auto all = all_or_cancel(reads);
   co_return co_await all;
+}
+
+future<void> attempt::read_in_batches(size_t share, buffer_mask missing, lease_use use) {
+  auto read = [&](const buffer_mask& which, lease_use then) {
+    return read_leased(fetch_.run, plan_->shares[share], *leases_.lease_of(share), area_.memory(),
+                       which, then);
+  };
+  while (!quantising_.is_finished(share)) {
+    auto waiting = quantising_.waiting_buffers(share, missing.size());
+    auto ready = missing;
+    for (size_t i = 0; i < missing.size(); ++i)
+      (waiting[i] ? ready : missing)[i] = false;
+    SHARDWIRE_CO_CHECK(fetch_.traced("read a batch and quantise the next", [&] {
+      return quantising_.advance(share, read(ready, lease_use::unconfirmed));
+    }));
+  }
+  SHARDWIRE_CO_CHECK(read(missing, use));
+  co_return {};
 }
 
 std::vector<conversion> attempt::copies_to_commit() const {

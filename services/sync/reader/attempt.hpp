@@ -2,6 +2,8 @@
 
 #include "shardwire/base/system/timeline.hpp"
 #include "shardwire/services/sync/reader/delta_fetch.hpp"
+#include "shardwire/services/sync/reader/quantising.hpp"
+#include "shardwire/services/sync/reader/reading.hpp"
 #include "shardwire/services/sync/reader/subscriber_state.hpp"
 
 namespace shardwire::sync {
@@ -46,24 +48,28 @@ public:
   int64_t lowest_possible() const { return leases_.lowest_possible(); }
 
 private:
-  future<void> choose_what_to_read();
-  future<void> overwrite();
+  /// Proves what is kept, and only then reads.
+  future<void> prove_and_fill();
+  /// Reads what is known to have changed while it proves the rest, and then what the proof refutes.
+  future<void> fill_while_proving();
+  /// Sets the kept buffers that differ in `to_read`.
+  future<void> prove_kept(buffer_mask& to_read);
+  /// Settles which buffers are read, and releases the sources that have none of them.
+  expected<void> settle_reads();
+  future<void> overwrite(lease_use use);
   future<void> stop_relaying();
   future<void> read_pieces(std::vector<piece> pieces);
   /// Patching a GPU's memory goes through the host, which takes longer than a copy on the GPU. So a
   /// stage patches its own copy of such pieces, and the commit copies them.
   future<void> stage_gpu_patches();
-  future<void> read_in_swarm(buffer_mask missing);
-  /// Also confirms every lease that is left.
-  future<void> read_from_publishers(buffer_mask missing);
+  future<void> read_in_swarm(buffer_mask missing, lease_use use);
+  future<void> read_from_publishers(buffer_mask missing, lease_use use);
+  future<void> read_in_batches(size_t share, buffer_mask missing, lease_use use);
   /// What a commit copies from the staged memory.
   std::vector<conversion> copies_to_commit() const;
 
-  /// Sets the buffers that differ in `to_read`.
-  future<void> prove_or_mark(const buffer_set& memory, proof_terms terms, buffer_mask& to_read);
-
   bool has_same_version() const;
-  buffer_mask kept_buffers() const;
+  buffer_mask changed_buffers() const;
   /// Offers the memory to the swarm, unless it has nothing to serve.
   std::optional<relay_address> start_relaying();
   duration lease_term() const { return plan_->shares.front().from()->about().lease_term; }
@@ -73,9 +79,11 @@ private:
   destination& area_;
   std::shared_ptr<sync_plan> plan_;
   agreement leases_;
+  source_quantising quantising_{leases_};
   buffer_mask needed_;
   fetched_deltas deltas_;
   bool was_held_ = false;
+  bool is_overwriting_ = false;
   entry_digests proved_;
 };
 

@@ -63,8 +63,12 @@ future<void> read_and_confirm(execution& run, source_plan& part, lease& held,
                               const buffer_set& target, const buffer_mask& needed, lease_use use) {
   if (part.reads_any(needed))
     SHARDWIRE_CO_CHECK(read_needed(run, part, held, held.granted->memory_id, target, needed, {}));
-  SHARDWIRE_CO_CHECK(use == lease_use::last ? held.ask(confirm{})
-                                            : held.ask(confirm_part{0, part.source_buffers()}));
+  if (use == lease_use::last)
+    SHARDWIRE_CO_CHECK(held.ask(confirm{}));
+  else if (use == lease_use::goes_on)
+    SHARDWIRE_CO_CHECK(held.ask(confirm_part{0, part.source_buffers()}));
+  else if (part.packs_any())
+    give_ring_back(held);
   co_return {};
 }
 

@@ -6,15 +6,19 @@
 
 namespace shardwire::sync {
 
-enum class lease_use : uint8_t { last, goes_on };
+/// What follows a read.
+enum class lease_use : uint8_t {
+  last,        ///< The lease is confirmed, which ends it.
+  goes_on,     ///< What was read is confirmed.
+  unconfirmed, ///< Nothing, since a later read will have the lease confirmed.
+};
 
 // Every reference that these take must outlive them.
 
 /// The work's result, with the lease's source named in an error. `doing` is such as "read".
 future<void> blamed_on(lease& held, std::string_view doing, future<void> work);
 
-/// Fills the needed buffers from one source, whose lease must be granted, and has the lease
-/// confirmed after the last byte.
+/// Fills the needed buffers from one source, whose lease must be granted.
 future<void> read_leased(execution& run, source_plan& part, lease& held, const buffer_set& target,
                          const buffer_mask& needed, lease_use use = lease_use::last);
 

@@ -2,6 +2,7 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/services/sync/reader/lease.hpp"
+#include "shardwire/tensor/plan/quantise_plan.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 
 namespace shardwire::sync {
@@ -81,7 +82,7 @@ void source::mark_outdated() {
 }
 
 std::shared_ptr<source::handle_map> source::handles_of(uint64_t memory_id) {
-  constexpr size_t most_memories = 4;
+  constexpr size_t most_memories = 4 * quantised_share::most_batches;
   if (auto found = std::ranges::find(handles_, memory_id, &decltype(handles_)::value_type::first);
       found != handles_.end())
     handles_.splice(handles_.begin(), handles_, found);

@@ -1,6 +1,7 @@
 #include "shardwire/services/sync/reader/source_plan.hpp"
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/plan/quantise_plan.hpp"
 #include "shardwire/transport/engine/transfer.hpp"
 #include "shardwire/transport/executor/staging_plan.hpp"
 #include "shardwire/transport/shm/shm_channel.hpp"
@@ -99,6 +100,12 @@ void source_plan::mark_readers_of(const buffer_mask& of_source, bool value,
       targets[target_buffer(read)] = true;
 }
 
+void source_plan::mark_readers_from_item(uint32_t first, buffer_mask& targets) const {
+  for (const auto& read : reads())
+    if (quantised_->item_of(source_buffer(read)) >= first)
+      targets[target_buffer(read)] = true;
+}
+
 bool source_plan::reads_any(const buffer_mask& needed) const {
   return std::any_of(reads().begin(), reads().end(),
                      [&](const planned_read& read) { return needed[target_buffer(read)]; });
@@ -161,7 +168,7 @@ expected<std::shared_ptr<const prepared_reads>> source_plan::build(
   SHARDWIRE_TRY(casts, gpu_casts.finish());
   auto program = std::make_shared<prepared_reads>(
       prepared_reads{source_memory, target.id, needed, std::move(built), std::move(casts)});
-  constexpr size_t most_programs = 8;
+  size_t most_programs = 8 * (quantised_ ? quantised_share::most_batches : 1);
   programs_.push_front(program);
   programs_.resize(std::min(programs_.size(), most_programs));
   return program;

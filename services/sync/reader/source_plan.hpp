@@ -57,6 +57,9 @@ public:
   /// the source's has no flag set.
   void mark_readers_of(const buffer_mask& of_source, bool value, buffer_mask& targets) const;
 
+  /// Sets the buffers that it reads from this item of its quantised offer, or from a later one.
+  void mark_readers_from_item(uint32_t first, buffer_mask& targets) const;
+
   bool packs_any() const { return packs_any_; }
   bool reads_any(const buffer_mask& needed) const;
 

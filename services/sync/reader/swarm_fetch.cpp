@@ -26,7 +26,7 @@ swarm_fetch::holes swarm_fetch::holes_of(uint32_t stripe) const {
   return all;
 }
 
-future<bool> swarm_fetch::run(std::optional<relay_address> own_relay) {
+future<bool> swarm_fetch::meet(std::optional<relay_address> own_relay) {
   auto& plan = leases_.plan();
   join asked{0,           plan_->swarm,  leases_.version(), host_of(own_.own_relay.owner),
              plan.layout, plan_->samples};
@@ -46,13 +46,14 @@ future<bool> swarm_fetch::run(std::optional<relay_address> own_relay) {
   auto answer =
       ticket_.ask(std::move(asked)); // Even with nothing to read, since others may come here.
   if (unfetched_.empty())
-    co_return true;
+    co_return false;
   // Short enough that the leases at the publishers outlast it.
   SHARDWIRE_AWAIT(met, with_deadline(answer, ticket_.to().about().lease_term / 2, silent));
   SHARDWIRE_CO_CHECK(unless_cancelled());
-  if (!met || met->is_alone)
-    co_return false;
+  co_return (met && !met->is_alone);
+}
 
+future<void> swarm_fetch::fetch() {
   auto follow = [this](size_t worker, size_t) { return follow_orders(worker); };
   SHARDWIRE_AWAIT(followed, in_parallel(stripes_in_flight, stripes_in_flight, follow));
   if (digests_asked_) {
@@ -61,11 +62,11 @@ future<bool> swarm_fetch::run(std::optional<relay_address> own_relay) {
   }
   SHARDWIRE_CO_CHECK(followed);
   std::vector<uint32_t> left{unfetched_.begin(), unfetched_.end()};
-  auto fetch = [&](size_t index, size_t worker) {
+  auto read = [&](size_t index, size_t worker) {
     return read_from_publishers(holes_of(left[index]), worker);
   };
-  SHARDWIRE_CO_CHECK(in_parallel(left.size(), stripes_in_flight, fetch));
-  co_return true;
+  SHARDWIRE_CO_CHECK(in_parallel(left.size(), stripes_in_flight, read));
+  co_return {};
 }
 
 void swarm_fetch::announce() {

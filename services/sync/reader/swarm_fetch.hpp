@@ -28,9 +28,12 @@ public:
         plan_(leases.plan().stripes),
         packers_(leases.plan().shares.size()) {}
 
-  /// Gives false, with nothing read, if nobody else wants these bytes. The caller then reads them
-  /// as it likes, and calls `announce`. It confirms no lease.
-  future<bool> run(std::optional<relay_address> own_relay);
+  /// Joins the swarm. False if nobody else wants the missing bytes. The caller then reads them as
+  /// it likes, and calls `announce`.
+  future<bool> meet(std::optional<relay_address> own_relay);
+
+  /// Fills what is missing, once `meet` has found company. It confirms no lease.
+  future<void> fetch();
 
   /// Tells the tracker that it has everything.
   void announce();
