@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 shardwire_find_sources(sources native)
-nanobind_add_module(shardwire_python NB_SUPPRESS_WARNINGS ${sources})
+# A profile needs the symbols, which pip strips. Some loops here run for each tensor of each version.
+nanobind_add_module(shardwire_python NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${sources})
 target_compile_definitions(shardwire_python PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardwire_python PRIVATE shardwire::runtime)
 # Keeps this copy of Asio and the others apart from those of other extensions.

@@ -60,6 +60,10 @@ future<buffer_set_ptr> expose_buffer_set(engine& transfers, std::vector<view> vi
           opened, core.expose(made->views[i], {access_rights::read_only, made->names[i]}, pins[i]));
       made->is_held_by_pages |= is_held_by_pages(opened.handle().descriptor(), *pins[i]);
       made->exposed.push_back(std::move(opened));
+      for (const auto& part : pins[i]->parts)
+        if (auto home = part.home->range.shareable.lock();
+            home && (made->segments.empty() || made->segments.back().lock() != home))
+          made->segments.push_back(home);
     }
     return made;
   };
@@ -105,6 +109,8 @@ future<void> close_buffer_set(engine& transfers, const buffer_set_ptr& ended) {
 }
 
 future<bool> has_same_pages(engine& transfers, const buffer_set_ptr& kept, host_pages rule) {
+  if (std::ranges::any_of(kept->segments, &std::weak_ptr<shareable_segment>::expired))
+    return future<bool>::of(false);
   if (!kept->is_held_by_pages)
     return future<bool>::of(true);
   auto& core = transfers.core();

@@ -17,6 +17,8 @@ struct buffer_set {
   bool is_held_by_pages = false;
   /// Done once no registration, transfer or peer holds the exposed memory any more.
   future<void> released = future<void>::of({});
+  /// Those that it lies in. Another segment may come to have the address of one that has ended.
+  std::vector<std::weak_ptr<shareable_segment>> segments;
   std::vector<std::string> names; ///< Of the views, for errors. They may be blank.
 
   /// Whether to drop it before its owner may free the memory, and to expose the views anew later.

@@ -74,6 +74,7 @@ struct running {
 using runtime_object = own<running>;
 
 void bind_tensors(nb::module_& core);
+void bind_watches(nb::module_& core);
 void bind_waiting(nb::module_& core);
 void bind_transfers(nb::module_& core);
 void bind_sync(nb::module_& core);

@@ -1,20 +1,24 @@
 // Keeps PyTorch from freeing a storage's memory in place. A reference to a tensor keeps only the
 // storage object, and PyTorch has no call that holds the allocation, or that makes a storage
 // resizable again. So this changes two fields of `c10::StorageImpl`, and puts them back afterwards.
-// _storage.py finds them in the PyTorch that is loaded.
+// Giving a storage shareable memory changes the same fields for good. _storage.py finds them in the
+// PyTorch that is loaded.
 
 #include "storage_holds.hpp"
 
 #include <pthread.h>
 
+#include <memory_resource>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "objects.hpp"
+#include "shardwire/transport/shm/shareable.hpp"
+#include "shardwire/transport/shm/shareable_segment.hpp"
+
 namespace shardwire::python {
 namespace {
-
-namespace nb = nanobind;
 
 using storage_deleter = void (*)(void*);
 
@@ -41,6 +45,8 @@ public:
     }();
     return *all;
   }
+
+  static bool is_held(const storage_fields& storage) { return storage.deleter == delete_unless_held; }
 
   void hold(storage_fields& storage) {
     std::lock_guard lock{mutex_};
@@ -94,11 +100,13 @@ private:
   }
 
   std::mutex mutex_;
-  std::unordered_map<void*, allocation> by_context_;
+  std::pmr::unsynchronized_pool_resource nodes_; ///< `malloc` would take most of a hold's time.
+  std::pmr::unordered_map<void*, allocation> by_context_{&nodes_};
 };
 
 storage_fields& fields_of(nb::handle storage, size_t offset) {
-  return *reinterpret_cast<storage_fields*>(nb::cast<uintptr_t>(storage.attr("_cdata")) + offset);
+  static const nb::handle name = PyUnicode_InternFromString("_cdata");
+  return *reinterpret_cast<storage_fields*>(nb::cast<uintptr_t>(storage.attr(name)) + offset);
 }
 
 /// While it lives, memory that these storages give up is not freed.
@@ -149,8 +157,9 @@ public:
 
 private:
   /// Guarded by the GIL.
-  static std::unordered_map<storage_fields*, int64_t>& holds() {
-    static auto* all = new std::unordered_map<storage_fields*, int64_t>;
+  static std::pmr::unordered_map<storage_fields*, int64_t>& holds() {
+    static auto* all = new std::pmr::unordered_map<storage_fields*, int64_t>{
+        new std::pmr::unsynchronized_pool_resource};
     return *all;
   }
 
@@ -158,10 +167,50 @@ private:
   std::vector<storage_fields*> fixed_;
 };
 
+/// What a storage that has been moved owns.
+struct moved_memory {
+  std::shared_ptr<void> block;
+  std::shared_ptr<void> old;
+};
+
+/// Moves none if one is in use, and then gives that one's index.
+std::optional<size_t> move_to_shareable(const nb::list& storages, size_t offset) {
+  std::vector<storage_fields*> moving;
+  dims sizes;
+  for (size_t i = 0; i < storages.size(); ++i) {
+    auto& fields = fields_of(storages[i], offset);
+    if (shareable_segment::find(static_cast<std::byte*>(fields.data), fields.bytes))
+      continue;
+    if (held_allocations::is_held(fields))
+      return i;
+    moving.push_back(&fields);
+    sizes.push_back(fields.bytes);
+  }
+  if (moving.empty())
+    return std::nullopt;
+  auto blocks = or_raise(allocate_shareable_blocks(sizes));
+  // One at a time and under the GIL, so that only one exists twice and no thread sees it half moved.
+  for (size_t i = 0; i < moving.size(); ++i) {
+    auto& fields = *moving[i];
+    shareable_segment::prepare(static_cast<std::byte*>(blocks[i].get()), sizes[i]);
+    std::memcpy(blocks[i].get(), fields.data, sizes[i]);
+    auto* owned = new moved_memory{std::move(blocks[i])};
+    if (fields.context != nullptr)
+      owned->old = {fields.context, fields.deleter};
+    if (fields.is_resizable) // Otherwise a NumPy array may be using it.
+      owned->old.reset();
+    fields.data = owned->block.get();
+    fields.context = owned;
+    fields.deleter = [](void* context) { delete static_cast<moved_memory*>(context); };
+  }
+  return std::nullopt;
+}
+
 } // namespace
 
 void bind_storage_holds(nb::module_& core) {
-  nb::class_<kept_storages>(core, "KeptStorages").def(nb::init<const nb::list&, size_t>());
+  nb::class_<kept_storages>(core, "KeptStorages", nb::is_weak_referenceable()).def(nb::init<const nb::list&, size_t>());
+  core.def("move_to_shareable", move_to_shareable);
   nb::class_<fixed_storages>(core, "FixedStorages").def(nb::init<const nb::list&, size_t>());
 }
 

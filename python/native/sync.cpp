@@ -21,15 +21,6 @@ using checkpoint_object = own<checkpoint_source>;
 using subscriber_object = own<subscriber>;
 using stream_object = own<weight_stream>;
 
-/// A publisher reads its weights on the thread that calls it, where Python has just listed them.
-thread_local const weights* listed = nullptr;
-
-template <class Work>
-auto with_weights(const weight_list& given, Work work) {
-  listed = &*given;
-  return without_gil(work);
-}
-
 /// Each placement is a dimension and a split factor, or nothing for a replica.
 using cuts = std::vector<std::optional<std::pair<int64_t, int64_t>>>;
 
@@ -76,6 +67,13 @@ void bind_weights(nb::module_& core) {
       .def("__len__", [](const weight_list& self) { return self->size(); })
       .def("set_write_counter", set_write_counter)
       .def("write_count", write_count)
+      .def("set_owner",
+           [](const weight_list& self, nb::object owner) {
+             auto shared = with_release_under_gil(std::make_shared<nb::object>(std::move(owner)));
+             for (auto& one : *self)
+               one.memory.owner = shared;
+             release_objects();
+           })
       .def("add_whole",
            [](const weight_list& self, std::string name, const tensor_object& tensor) {
              self->push_back({std::move(name), tensor->memory});
@@ -107,28 +105,39 @@ publisher_object make_publisher(const runtime_object& runtime, const weight_list
       .rounded = std::move(rounded),
       .run = std::move(run),
       .deltas = deltas};
-  auto source = is_read_again ? weight_source{[] { return expected<weights>{*listed}; }}
+  // A function is called only now, since later versions come with their weights.
+  auto source = is_read_again ? weight_source{[&all = *first] { return expected<weights>{all}; }}
                               : weight_source{*first};
   auto mode = is_snapshot ? publish_mode::snapshot : publish_mode::zero_copy;
   const auto& wire = runtime->wire;
   return publisher_object{or_raise(
-      with_weights(first, [&] { return wire.make_publisher(std::move(source), mode, options); }))};
+      without_gil([&] { return wire.make_publisher(std::move(source), mode, options); }))};
 }
 
 void bind_publisher(nb::module_& core) {
   using self_type = const publisher_object&;
+  nb::class_<own<checked_weights>> checked{core, "CheckedWeights"};
   nb::class_<publisher_object>(core, "Publisher")
       .def_static("make", make_publisher, "runtime"_a, "first"_a, "is_read_again"_a,
                   "is_snapshot"_a, "dtype"_a.none(), "replicated"_a, "slots"_a, "name"_a,
                   "max_hold"_a.none(), "wide"_a, "rounded"_a, "run"_a, "deltas"_a)
       .def_prop_ro("handle", [](self_type self) { return to_bytes(self->handle().to_bytes()); })
-      .def("publish",
-           [](self_type self, int64_t version, const weight_list& now, const globs& unchanged,
-              intptr_t stream) {
-             const auto& open = *self;
-             return wrap(with_weights(
-                 now, [&] { return open.publish(version, unchanged, stream_at(stream)); }));
+      .def("check",
+           [](self_type self, const weight_list& now) {
+             return own{or_raise(without_gil([&open = *self, &all = *now] { return open.check(all); }))};
            })
+      .def(
+          "publish",
+          [](self_type self, int64_t version, const own<checked_weights>* now,
+             const globs& unchanged, intptr_t stream) {
+            const auto& open = *self;
+            auto tensors = now != nullptr ? **now : nullptr;
+            return wrap(without_gil([&] {
+              return tensors ? open.publish(tensors, version, unchanged, stream_at(stream))
+                             : open.publish(version, unchanged, stream_at(stream));
+            }));
+          },
+          "version"_a, "now"_a.none(), "unchanged"_a, "stream"_a)
       .def("retract", [](self_type self) { return wrap(self->retract()); })
       .def("close", [](self_type self) { return wrap(self->close()); });
   core.def("named_publisher", [](const std::string& address, const std::string& name) {

@@ -147,6 +147,7 @@ const view& writable(const tensor_object& tensor) {
 void bind_tensors(nb::module_& core) {
   using self_type = const tensor_object&;
   bind_storage_holds(core);
+  bind_watches(core);
   nb::class_<tensor_object>(core, "Tensor")
       .def_static("borrow", borrow_any)
       .def_static("allocate", allocate)

@@ -33,6 +33,7 @@ from ._offered import OfferedTensor, list_offered
 from ._runtime import init
 from ._scanner import Segment, release_idle_registrations, set_scanner, torch_segments
 from ._shardings import Sharding, Table, plan_from_torchrec
+from ._sharing import share
 from ._store import Store
 from ._sync import Publisher, PublisherHandle, Subscriber
 from ._tables import Tables, TableShard
@@ -92,6 +93,7 @@ __all__ = [
     "plan_from_torchrec",
     "release_idle_registrations",
     "set_scanner",
+    "share",
     "spawn_procs",
     "stream",
     "torch_segments",

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from . import _core, _runtime
 from ._futures import Future
-from ._storage import StorageHold
+from ._storage import StorageHold, Storages
 from ._tensors import borrow, current_stream, note_write
 
 
@@ -101,7 +101,7 @@ class Handle:
             note_write(local)
         if pending.wait(0):  # A small read needs no hold beyond this call.
             return Future(pending, cancels=True)
-        hold = StorageHold([local])
+        hold = StorageHold(Storages.of([local]))
         written = [] if is_write else [local]
 
         def finish(done: _core.Future) -> Any:
@@ -130,7 +130,7 @@ class Buffer:
     def __init__(self, tensor: Any, writable: bool = False, *, name: str = "") -> None:
         memory, gpu = borrow(tensor)
         runtime = _runtime.current().native
-        hold = StorageHold([tensor])
+        hold = StorageHold(Storages.of([tensor]))
         # The memory has the hold, since a peer that is writing keeps it beyond the drop.
         self._hold = weakref.ref(hold)
         memory = memory.keeping(hold)

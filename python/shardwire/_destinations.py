@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._errors import PlanError
+from ._unchanged import StorageWatch
 from ._weights import (
     Listing,
     LocalShard,
-    StorageWatch,
     is_dtensor,
     is_wrapper_subclass,
     local_tensor,
@@ -34,10 +34,10 @@ def needs_staging(value: Any) -> bool:
     return any(is_wrapper_subclass(local_tensor(part)) for part in parts_of(value))
 
 
-def count_writes_to(values: Iterable[Any]) -> None:
-    """Raises `Tensor._version` as `copy_` does, which caches and autograd go by."""
+def _counted_tensors(values: Iterable[Any]) -> list[Any]:
+    """Those whose `Tensor._version` a `copy_` to these values would raise."""
     if (torch := sys.modules.get("torch")) is None:
-        return
+        return []
     plain = torch.Tensor, torch.nn.Parameter
     tensors = []
     for value in values:
@@ -47,7 +47,17 @@ def count_writes_to(values: Iterable[Any]) -> None:
         for part in parts_of(value):
             if isinstance(local := local_tensor(part), torch.Tensor):
                 tensors += (local, part) if is_dtensor(part) else (local,)
-    torch.autograd.graph.increment_version(tensors)
+    return tensors
+
+
+def count_writes_to(values: Iterable[Any]) -> None:
+    _raise_versions(_counted_tensors(values))
+
+
+def _raise_versions(tensors: list[Any]) -> None:
+    """Caches and autograd go by `Tensor._version`."""
+    if tensors:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 class Destination:
@@ -56,13 +66,20 @@ class Destination:
     depends_on_sources = False
     """Whether `layout` must be asked before a pull."""
 
-    def __init__(self, read: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, read: Callable[[], Mapping[str, Any]], origin: Any = None) -> None:
+        """The arguments are those of `StorageWatch`."""
         self.gpus: set[int | None] = set()
         self.changes: list[str] = []
         """Globs of the names whose landed bytes `load` may change."""
         self.loads = 0
         """How many versions have been loaded."""
-        self._watch = StorageWatch(read, "Subscriber")
+        self._watch = StorageWatch(read, "Subscriber", origin)
+        self._counted: tuple[int, list[Any]] = 0, []
+
+    @property
+    def reads(self) -> int:
+        """While this stays the same, the weights are the same tensors with the same storages."""
+        return self._watch.reads
 
     def may_hold_codes(self, name: str) -> bool:
         """Whether a source's tensor that fits `quantize` is to arrive quantised."""
@@ -88,7 +105,12 @@ class Destination:
         return None
 
     def count_writes(self) -> None:
-        count_writes_to(self._watch.last_read.values())
+        if self._counted[0] != self.reads:
+            self._counted = self.reads, _counted_tensors(self._written_values())
+        _raise_versions(self._counted[1])
+
+    def _written_values(self) -> Iterable[Any]:
+        return self._watch.last_read.values()
 
     def load(self, staged: Mapping[str, Any]) -> bool:
         """Follows the last byte of a version. True if it ran any of the application's code."""

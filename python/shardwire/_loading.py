@@ -151,7 +151,8 @@ class ModuleDestination(StagingDestination):
         self._metadata = None
         self._left_alone: set[str] = set()
         self._hooked_late: str | None = None
-        super().__init__(self._direct_tensors)
+        self._has_adapters = False
+        super().__init__(self._direct_tensors, self._root)
         self.changes = [glob.escape(prefix) + "*" for prefix in sorted(self._deriving)]
         self._device = next((one.device for one in tensors.values() if not one.is_meta), "cpu")
         if self._runs_load:
@@ -209,7 +210,9 @@ class ModuleDestination(StagingDestination):
 
     def _direct_tensors(self) -> dict[str, Any]:
         found = dict(self._aliases)
+        self._hooked_late = None
         for path, part in parts_of_module(self._root):
+            self._has_adapters |= "merged_adapters" in vars(part)
             if (prefix := self._prefixes.get(path)) is None:
                 prefix = self._prefixes[path] = Names(self._root).prefix(path).text
             if self._runs_load and is_within(prefix, self._transforming):
@@ -226,7 +229,6 @@ class ModuleDestination(StagingDestination):
         return found
 
     def complaint(self) -> PlanError | None:
-        self._hooked_late = None
         complaint = super().complaint()
         if self._hooked_late is None:
             return complaint
@@ -288,7 +290,7 @@ class ModuleDestination(StagingDestination):
         return self._key_prefixes.get(prefix, "") + name.removeprefix(prefix)
 
     def load(self, staged: Mapping[str, Any]) -> bool:
-        for name in sorted(merged_adapters(self._root)):
+        for name in sorted(merged_adapters(self._root)) if self._has_adapters else ():
             if f"{name}weight" not in self._ignore:
                 raise plan_error(
                     f"{name}*",

@@ -5,15 +5,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _streams
+from . import _core, _streams
 from ._errors import ArgumentError, PlanError
 from ._lora_notes import BY_EXPERT, MARK, LoraNotes
+from ._storage import Storages
 from ._tensors import is_torch
+from ._unchanged import Proof, StorageWatch
 from ._weights import (
     EXTRA_STATE,
     Listing,
     LocalShard,
-    StorageWatch,
     Weights,
     as_mapping,
     is_dtensor,
@@ -26,10 +27,29 @@ from ._weights import (
     parts_of,
     state_of,
 )
-from ._wrappers import SPARE, is_module, is_within, merged_adapters
+from ._wrappers import SPARE, is_module, is_within, merged_adapters, unwrapped
 
 ALWAYS_REPLICATED = [EXTRA_STATE, f"*.{EXTRA_STATE}", f"*.{SPARE}", f"*{MARK}*", f"*{BY_EXPERT}"]
 """These cannot be sharded, so all ranks that offer one must agree on it."""
+
+_SAVING_HOOKS = "_state_dict_pre_hooks", "_state_dict_hooks"
+_SAVING_METHODS = "state_dict", "_save_to_state_dict", "get_extra_state"
+# Their hooks only reshard, or take their wrappers out of the keys.
+_PLAIN_HOOKS = {
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+}
+
+
+def _only_saves_its_tensors(part: Any) -> bool:
+    usual, own = sys.modules["torch"].nn.Module, vars(part)
+    hooks = [hook for name in _SAVING_HOOKS for hook in own[name].values()]
+    return (
+        "merged_adapters" not in own
+        and own.keys().isdisjoint(_SAVING_METHODS)
+        and all(getattr(type(part), name) is getattr(usual, name) for name in _SAVING_METHODS)
+        and all(getattr(one, "__module__", None) in _PLAIN_HOOKS for one in hooks)
+    )
 
 
 def _is_list_of_objects(value: Any) -> bool:
@@ -60,6 +80,8 @@ class Offer:
         self.has_copies = False
         """Some of it does not follow changes to the weights."""
         self.pickles: dict[str, bytearray] = {}
+        self.checked: _core.CheckedWeights | None = None
+        """Set by the first publish."""
         self._last_pickles = last_pickles
         self._is_of_module = is_of_module
         self._counts_writes = counts_writes and "torch" in sys.modules
@@ -83,6 +105,13 @@ class Offer:
 
             self.counters = WriteCounters(self.listing.native, self._counted)
             self._counted.clear()
+
+    def let_go_of_memory(self, owner: object) -> None:
+        """From now on the core keeps `owner` alive, which must hold the memory while it is read."""
+        self.listing.native.set_owner(owner)
+        self.listing.tensors.clear()
+        if self.counters:
+            self.counters.let_go_of_memory()
 
     def _add(self, name: str, part: Any, tensor: Any) -> None:
         try:
@@ -156,24 +185,54 @@ class WeightSource:
         self._weights = weights
         self._pickles: dict[str, bytearray] = {}
         self._captured: tuple[Offer, StorageWatch] | None = None
+        self._captured_storages: tuple[int, Storages] | None = None
+        self._kept: tuple[Offer, Proof] | None = None
+        self.holds: list[object] = []
+        """The core keeps this list alive for as long as it may read a module's memory."""
 
     @property
     def is_read_again(self) -> bool:
         return self._captured is None
 
-    def first(self) -> Offer:
-        offer, weights = self.read(), self._weights
+    def first(self) -> tuple[Offer, Storages]:
+        (offer, storages), weights = self.read(), self._weights
         # Other mappings may compute their values.
         if isinstance(weights, dict) and not offer.has_copies:
-            self._captured = offer, StorageWatch(lambda: weights, "Publisher")
-        return offer
+            self._captured = offer, StorageWatch(lambda: weights, "Publisher", weights)
+        return offer, storages
 
     def complaint(self) -> PlanError | None:
         return self._captured[1].complaint() if self._captured else None
 
-    def read(self) -> Offer:
+    def read(self) -> tuple[Offer, Storages]:
+        """The offer's memory lives for as long as the storages are held."""
         if self._captured:
-            return self._captured[0]
+            offer, watch = self._captured
+            if not self._captured_storages or self._captured_storages[0] != watch.reads:
+                self._captured_storages = watch.reads, Storages.of(offer.listing.tensors)
+            return offer, self._captured_storages[1]
+        if self._kept:
+            offer, proof = self._kept
+            is_current = not offer.counters or offer.counters.is_current()
+            if is_current and (storages := proof.storages()):
+                return offer, storages
+        self._kept = None
+        offer = self._read_in_full()
+        storages = Storages.of(offer.listing.tensors)
+        if is_module(self._weights) and not offer.has_copies:
+            self._keep(offer)
+        return offer, storages
+
+    def _keep(self, offer: Offer) -> None:
+        """For later versions, if the state dict is just the module's own tensors."""
+        if not all(map(_only_saves_its_tensors, unwrapped(self._weights).modules())):
+            return
+        if proof := Proof.of(self._weights, _SAVING_HOOKS, _SAVING_METHODS):
+            # A trainer that offloads its model between two versions wants that memory freed.
+            offer.let_go_of_memory(self.holds)
+            self._kept = offer, proof
+
+    def _read_in_full(self) -> Offer:
         is_of_module, counts_writes = is_module(self._weights), True
         notes: Mapping[str, bytearray] = {}
         if is_of_module:

@@ -82,8 +82,8 @@ def writing_to(values: Iterable[Any]) -> Iterator[None]:
 class StagingDestination(Destination):
     """The core can compare only the staging tensors, so this remembers what was made of them."""
 
-    def __init__(self, read: Callable[[], Mapping[str, Any]]) -> None:
-        super().__init__(read)
+    def __init__(self, read: Callable[[], Mapping[str, Any]], origin: Any = None) -> None:
+        super().__init__(read, origin)
         self._fingerprints: dict[str, bytes] = {}
 
     def _loaded_values(self) -> Mapping[str, Any]:

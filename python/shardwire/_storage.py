@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import operator
 import struct
 import sys
 import warnings
@@ -17,7 +19,7 @@ _FIELDS = struct.Struct("PPPQq??")
 
 
 @functools.cache
-def _fields_offset() -> int | None:
+def fields_offset() -> int | None:
     """Where those fields lie in this PyTorch's `c10::StorageImpl`, as two known storages show."""
     import torch
 
@@ -44,6 +46,12 @@ def _fields_offset() -> int | None:
     return None
 
 
+def storage_places() -> list[int]:
+    """Where a `c10::StorageImpl` has the address and the size of its memory. Empty if unknown."""
+    offset = fields_offset()
+    return [] if offset is None else [offset, offset + struct.calcsize("PPPQ")]
+
+
 def _numpy_owner(value: Any) -> Any:
     """The array that `resize` would reallocate, if there is one."""
     array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
@@ -58,6 +66,51 @@ def _numpy_owner(value: Any) -> Any:
             value = value.base
 
 
+class Storages:
+    """What has the memory of some tensors. Finding that out once serves many holds."""
+
+    def __init__(self, storages: list[Any], are_fixed: list[bool] | None = None) -> None:
+        self.all = storages
+        # A GPU's is shared.
+        self.are_fixed = [one.is_shared() for one in storages] if are_fixed is None else are_fixed
+        self.arrays: list[Any] = []
+        self._keeper: Callable[[], object] = lambda: None
+
+    @classmethod
+    def of(cls, tensors: Iterable[Any]) -> "Storages":
+        storages, arrays = [], []
+        for tensor in tensors:
+            if is_torch(tensor):
+                storages.append(tensor.untyped_storage())
+            elif (owner := _numpy_owner(tensor)) is not None:
+                arrays.append(owner)
+        found = cls(storages)
+        found.arrays = arrays
+        return found
+
+    def is_same_as(self, other: "Storages") -> bool:
+        mine, theirs = ([*map(id, one.all + one.arrays)] for one in (self, other))
+        return mine == theirs and self.are_fixed == other.are_fixed
+
+    def keep(self) -> object:
+        """While the result lives, memory that the ordinary ones give up is not freed."""
+        keeper = self._keeper()
+        if keeper is None and not all(self.are_fixed) and (offset := fields_offset()) is not None:
+            ordinary = itertools.compress(self.all, map(operator.not_, self.are_fixed))
+            keeper = _core.KeptStorages(list(ordinary), offset)
+            self._keeper = weakref.ref(keeper)
+        return keeper
+
+    def fix(self) -> list[object]:
+        """While the result lives, the others cannot be resized."""
+        # Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
+        refusals: list[object] = [weakref.ref(one) for one in self.arrays]
+        if any(self.are_fixed) and (offset := fields_offset()) is not None:
+            fixed = itertools.compress(self.all, self.are_fixed)
+            refusals.append(_core.FixedStorages(list(fixed), offset))
+        return refusals
+
+
 class StorageHold:
     """Until `release` or collection, the memory that these tensors have now stays valid.
 
@@ -66,24 +119,8 @@ class StorageHold:
     by their deleter, which keeping them alive would replace. NumPy refuses too.
     """
 
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        kept: list[Any] = []
-        fixed: list[Any] = []
-        self._kept: object = None
-        self._refusals: list[object] = []
-        for tensor in tensors:
-            if is_torch(tensor):
-                storage = tensor.untyped_storage()
-                (fixed if storage.is_shared() else kept).append(storage)  # A GPU's is shared.
-            elif (owner := _numpy_owner(tensor)) is not None:
-                # Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
-                self._refusals.append(weakref.ref(owner))
-        self._storages = kept + fixed
-        if self._storages and (offset := _fields_offset()) is not None:
-            if kept:
-                self._kept = _core.KeptStorages(kept, offset)
-            if fixed:
-                self._refusals.append(_core.FixedStorages(fixed, offset))
+    def __init__(self, storages: Storages) -> None:
+        self._storages, self._kept, self._refusals = storages.all, storages.keep(), storages.fix()
 
     def allow_resizing(self) -> None:
         """Ends the refusals. What is kept alive stays so."""
@@ -100,8 +137,8 @@ class YieldingHold(StorageHold):
     release the hold.
     """
 
-    def __init__(self, tensors: Iterable[Any], give_up: Callable[[], None]) -> None:
-        super().__init__(tensors)
+    def __init__(self, storages: Storages, give_up: Callable[[], None]) -> None:
+        super().__init__(storages)
         self.allow_resizing()
         self.give_up = give_up
         self.storage_ids = {id(one) for one in self._storages}  # PyTorch has one object for each.

@@ -16,7 +16,7 @@ from ._futures import Future
 from ._globs import as_globs
 from ._meshes import ProcMesh
 from ._messages import plain_readers
-from ._storage import StorageHold
+from ._storage import StorageHold, Storages
 from ._tensors import current_stream
 from ._weights import Listing, as_mapping, is_dtensor, offered, with_extra_state
 from ._wrappers import is_module
@@ -38,7 +38,7 @@ def _keys(keys: str | Iterable[str]) -> list[str]:
 
 
 def _hold(listings: Iterable[Listing]) -> StorageHold:
-    return StorageHold(tensor for one in listings for tensor in one.tensors)
+    return StorageHold(Storages.of(tensor for one in listings for tensor in one.tensors))
 
 
 def _stream(listings: Iterable[Listing]) -> int:

@@ -22,7 +22,7 @@ from ._offering import ALWAYS_REPLICATED, WeightSource
 from ._quantising import Fused, Quantising
 from ._renaming import Rename, Renaming
 from ._replanning import ReplanningSubscriber
-from ._storage import StorageHold, YieldingHold
+from ._storage import StorageHold, Storages, YieldingHold
 from ._tensors import current_stream, dtype_name
 from ._weights import Weights
 from ._wrappers import is_module
@@ -103,7 +103,7 @@ class Publisher:
         deltas: bool = False,
     ) -> None:
         self._weights = WeightSource(weights)
-        first = self._weights.first()
+        first, _storages = self._weights.first()
         self._native = _core.Publisher.make(
             _runtime.current().native,
             first.listing.native,
@@ -121,7 +121,7 @@ class Publisher:
         )
         self._step_watch: object = None
         self._is_zero_copy = not snapshot
-        self._holds: list[StorageHold] = []
+        self._holds = self._weights.holds
 
     @property
     def handle(self) -> PublisherHandle:
@@ -133,30 +133,32 @@ class Publisher:
         if complaint := self._weights.complaint():
             self.retract()
             raise complaint
-        offer = self._weights.read()
-        self._holds.append(StorageHold(offer.listing.tensors))
+        offer, storages = self._weights.read()
+        if self._weights.is_read_again and not offer.checked:
+            offer.checked = self._native.check(offer.listing.native)
+        self._holds.append(StorageHold(storages))
         try:
             pending = self._native.publish(
-                version, offer.listing.native, as_globs(unchanged), offer.listing.stream()
+                version, offer.checked, as_globs(unchanged), offer.listing.stream()
             )
             Future[None](pending, cancels=True).get()
         except Exception:  # After Ctrl-C the version may be published all the same.
             self._holds.pop()
             raise
-        self._holds = self._holds[-1:] if self._is_zero_copy else []
+        del self._holds[: -1 if self._is_zero_copy else None]
         if self._is_zero_copy and offer.counters:
             self._step_watch = offer.counters.watch_optimizers()
 
     def retract(self) -> None:
         """With no snapshots, call this before changing the tensors. It waits for readers."""
         Future[None](self._native.retract()).get()
-        self._holds = []
+        self._holds.clear()
         self._step_watch = None
 
     def close(self) -> None:
         """Fails every reader, and makes the handle stale."""
         Future[None](self._native.close()).get()
-        self._holds = []
+        self._holds.clear()
         self._step_watch = None
 
     def __enter__(self) -> Self:
@@ -196,7 +198,7 @@ def _destination_of(
         from ._staging import WrapperDestination
 
         return WrapperDestination(read)
-    return Destination(read)
+    return Destination(read, None if callable(weights) else weights)
 
 
 def _finish_version(
@@ -219,6 +221,27 @@ def _give_up_version(weak: "weakref.ref[Subscriber]") -> None:
     with contextlib.suppress(Error):  # A forked child has no version to give up.
         if (subscriber := weak()) and subscriber._last_write and subscriber._last_write.wait(0):
             subscriber.invalidate()
+
+
+class _Written:
+    """All that a pull writes to."""
+
+    def __init__(self) -> None:
+        self.replace([])
+
+    def replace(self, tensors: list[Any]) -> None:
+        self._tensors = tensors
+        self._found: tuple[object, int, Storages] | None = None
+
+    def storages(self, reads: int) -> Storages:
+        """They are looked up again only when the destination's `reads` has changed."""
+        tensors, found = self._tensors, self._found  # Another thread may be replacing them.
+        if not found or found[0] is not tensors or found[1] != reads:
+            now = Storages.of(tensors)
+            # The same object goes on sharing the hold of the version that the weights have.
+            is_same = found and found[2].is_same_as(now)
+            found = self._found = tensors, reads, found[2] if found and is_same else now
+        return found[2]
 
 
 class Subscriber:
@@ -279,14 +302,14 @@ class Subscriber:
         self._hook = hook
         self._hook_thread = threading.local()
         self._last_write: _core.Future | None = None
-        self._written: list[Any] = []
+        self._written = _Written()
         self._version_hold: YieldingHold | None = None
         changes = [*(as_globs(hook_changes) if hook else []), *destination.changes]
         weak, written = weakref.ref(self), self._written
 
         def make(sources: list[bytes], layout: Layout) -> _core.Subscriber:
             landing = destination.prepare(layout)
-            written[:] = landing.listing.tensors
+            written.replace(landing.listing.tensors)
             gpus = [one for one in destination.gpus | landing.listing.gpus if one is not None]
             finish = functools.partial(
                 _finish_version, weak, landing.staged, min(gpus, default=None)
@@ -338,7 +361,7 @@ class Subscriber:
     def pull(self, version: int | None = None, timeout: float | None = None) -> Future[int]:
         """Fills every weight from one version; by default the newest that every source offers."""
         self._check_storage()
-        hold = StorageHold(self._written)
+        hold = StorageHold(self._storages())
         pending = self._native.pull(_number(version), timeout, self._stream())
         return self._wait_on_write(pending, hold)
 
@@ -350,7 +373,7 @@ class Subscriber:
     def commit(self) -> int:
         """Applies the staged version, and gives its number."""
         self._check_storage()
-        hold = StorageHold(self._written)
+        hold = StorageHold(self._storages())
         return self._wait_on_write(self._native.commit(self._stream()), hold).get()
 
     def verify(self, timeout: float | None = None) -> Future[int]:
@@ -359,7 +382,7 @@ class Subscriber:
         It moves no tensor data. If they differ it raises `MismatchError`, and gives up the version.
         """
         self._check_storage(checks_values=False)
-        hold = StorageHold(self._written)
+        hold = StorageHold(self._storages())
         pending = self._native.verify(timeout, self._stream())
 
         def finish(done: _core.Future) -> int:
@@ -417,6 +440,9 @@ class Subscriber:
                 "this would wait for the hook that called it; call it after the pull"
             )
 
+    def _storages(self) -> Storages:
+        return self._written.storages(self._destination.reads)
+
     def _stream(self) -> int:
         return current_stream(self._destination.gpus)
 
@@ -462,7 +488,7 @@ class Subscriber:
         destination.remember()
         if self._version_hold is None:
             give_up = functools.partial(_give_up_version, weakref.ref(self))
-            self._version_hold = YieldingHold(self._written, give_up)
+            self._version_hold = YieldingHold(self._storages(), give_up)
         return None
 
     def _wait_on_write(self, pending: _core.Future, hold: StorageHold) -> Future[int]:

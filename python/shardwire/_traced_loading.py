@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ._destinations import Destination, Landing, Layout, Offered, count_writes_to
+from ._destinations import Destination, Landing, Layout, Offered
 from ._errors import PlanError, plan_error
 from ._globs import GlobSet
 from ._placeholders import Placeholder
 from ._tensors import why_not_plain
 from ._tracing import Trace, storage_of, unfilled
-from ._weights import EXTRA_STATE, StorageWatch, live
+from ._unchanged import StorageWatch
+from ._weights import EXTRA_STATE, live
 from ._wrappers import SPARE, is_module
 
 _SAMPLES = 64
@@ -120,9 +121,9 @@ class TracedDestination(Destination):
         self._repacked = next((name for name, one in samples if one.is_repacked()), None)
         return self.complaint() if self._repacked else None
 
-    def count_writes(self) -> None:
+    def _written_values(self) -> Iterable[Any]:
         now = self._watch.last_read
-        count_writes_to(now[name] for name in self._written if name in now)
+        return (now[name] for name in self._written if name in now)
 
     def load(self, staged: Mapping[str, Any]) -> bool:
         first, again = self._trace, self._trace.again()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._errors import ArgumentError, PlanError, plan_error
+from ._errors import ArgumentError, plan_error
 from ._placements import placement_of
 from ._tensors import Borrowed, borrow, current_stream, is_torch
 from ._wrappers import Names, is_instance, is_module, may_have_wrappers, unwrapped
@@ -275,33 +275,3 @@ def places_of(value: Any) -> list[object]:
     if type(tensor).__name__ in _PLAIN_NAMES and is_torch(tensor):
         return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)]
     return [place_of(part) for part in parts_of(value)]
-
-
-class StorageWatch:
-    """Notices when tensors come, go, or are no longer in the memory that they had at first."""
-
-    def __init__(self, read: Callable[[], Mapping[str, Any]], maker: str) -> None:
-        self._read = read
-        self._maker = maker
-        self.last_read = read()
-        self._places = {name: places_of(value) for name, value in self.last_read.items()}
-
-    def _first_moved(self) -> str | None:
-        now = self.last_read = self._read()
-        # One at a time: keeping objects for every tensor would set off the garbage collector.
-        for name, value in now.items():
-            if places_of(value) != self._places.get(name):
-                return name
-        if len(now) == len(self._places):
-            return None
-        return next(name for name in self._places if name not in now)
-
-    def complaint(self) -> PlanError | None:
-        if (name := self._first_moved()) is None:
-            return None
-        change = "its storage has been replaced" if name in self._places else "it has been added"
-        return plan_error(
-            name,
-            f"{change} since the {self._maker} was made; change tensors in "
-            f"place, or make a new {self._maker}",
-        )

@@ -81,9 +81,8 @@ def _broadcast_storages() -> set[int]:
     return {_storage_of(one) for part in list(_data_parallel_modules()) for one in part.buffers()}
 
 
-def _with_own_counters(tensors: Iterable[tuple[int, Any, Any]]) -> Iterator[tuple[int, Any, int]]:
+def _with_own_counters(tensors: Iterable[tuple[int, Any, Any]], left_out: set[int]) -> Iterator[tuple[int, Any, int]]:
     """Those whose counters rise only if published bytes are written, each with its storage."""
-    left_out = _broadcast_storages()
     views: dict[tuple[int, int], list[tuple[int, Any, Any]]] = defaultdict(list)
     for index, written, memory in tensors:
         storage = memory.untyped_storage()
@@ -146,13 +145,26 @@ class WriteCounters:
     def __init__(self, listed: _core.Weights, tensors: Iterable[tuple[int, Any, Any]]) -> None:
         """Each is an index in `listed`, the tensor that programs write to, and its memory."""
         self._by_storage: dict[int, Any] = {}
+        self._aliases: list[Any] = []
+        self._left_out = _broadcast_storages()
         if (offsets := counter_offsets()) is None:
             return
         with torch.inference_mode(False):
-            for index, written, storage in _with_own_counters(tensors):
+            for index, written, storage in _with_own_counters(tensors, self._left_out):
                 # Unlike a parameter, this alias is sure to keep its counter.
                 alias = self._by_storage[storage] = written.detach()
                 listed.set_write_counter(index, alias, alias._cdata + offsets[0], offsets[1])
+                self._aliases.append(alias)
+
+    def is_current(self) -> bool:
+        return self._left_out == _broadcast_storages()
+
+    def let_go_of_memory(self) -> None:
+        """A tensor that is given other data keeps its counter."""
+        with torch.inference_mode(False):
+            nothing = torch.empty(0, device="cpu")
+            for alias in self._aliases:
+                local_tensor(alias).data = nothing
 
     def watch_optimizers(self) -> object:
         """Keep the result for as long as the version is offered."""

@@ -190,8 +190,9 @@ struct renew {
 
 struct release {
   uint64_t ticket = 0;
+  bool has_cut_reads = false; ///< Requests for their bytes may then still be on the way.
 
-  static void fields(auto& self, auto& visit) { visit(self.ticket); }
+  static void fields(auto& self, auto& visit) { visit(self.ticket, self.has_cut_reads); }
 };
 
 /// Ends a lease, and asks whether it has held until now.

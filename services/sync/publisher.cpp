@@ -124,17 +124,28 @@ const publisher_handle& publisher::handle() const {
   return state_->handle;
 }
 
+expected<checked_weights> publisher::check(const weights& tensors) const {
+  return catalog_now(tensors, state_->how);
+}
+
 future<void> publisher::publish(int64_t version, std::vector<std::string> unchanged,
                                 gpu_stream stream) const {
-  if (auto fine = sync::check_version_to_publish(version); !fine)
-    return future<void>::of(fine);
   auto tensors = state_->reader ? catalog_now(*state_->reader, state_->how) : state_->captured;
   if (!tensors)
     return future<void>::of(unexpected{tensors.error()});
-  auto ready = work_queued_on(stream, (*tensors)->buffers);
+  return publish(std::move(*tensors), version, std::move(unchanged), stream);
+}
+
+future<void> publisher::publish(checked_weights tensors, int64_t version,
+                                std::vector<std::string> unchanged, gpu_stream stream) const {
+  if (auto fine = sync::check_version_to_publish(version); !fine)
+    return future<void>::of(fine);
+  if (!tensors)
+    return failed_future<void>({errc::invalid_argument, "the weights are empty; call check"});
+  auto ready = work_queued_on(stream, tensors->buffers);
   // Each step ends in bounded time, and only then may the tensors change.
   return uncancellable(state_->actor->run<sync::publishing>(
-      [next = sync::publishing::step{std::move(*tensors), version, std::move(unchanged), ready}](
+      [next = sync::publishing::step{std::move(tensors), version, std::move(unchanged), ready}](
           auto& self) mutable { return self.publish(std::move(next)); }));
 }
 

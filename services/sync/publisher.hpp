@@ -59,6 +59,11 @@ struct publisher_status {
   int64_t quantised_elements = 0; ///< Total, since its tensors last changed shape.
 };
 
+struct weight_catalog;
+
+/// Weights that one publisher has checked and listed. They keep their memory alive.
+using checked_weights = std::shared_ptr<const weight_catalog>;
+
 /// Offers one trainer rank's weights, version by version. Make one with `runtime.make_publisher`.
 /// Thread-safe. Copies share it, and it closes with the last one.
 class publisher {
@@ -70,6 +75,12 @@ public:
   /// them. Nothing is read or offered until the stream's work is done.
   future<void> publish(int64_t version, std::vector<std::string> unchanged = {},
                        gpu_stream stream = {}) const;
+
+  /// For a caller who knows that many versions will lie in the same memory. Publishing the result
+  /// takes less time than reading the weights again.
+  expected<checked_weights> check(const weights& tensors) const;
+  future<void> publish(checked_weights tensors, int64_t version,
+                       std::vector<std::string> unchanged = {}, gpu_stream stream = {}) const;
 
   /// Once this is done, the tensors may change. It waits for readers, but no longer than
   /// `max_hold`. In snapshot mode it does nothing.

@@ -14,7 +14,7 @@ OPTIMIZERS = [{"foreach": False}, {"foreach": True}, {"fused": True}]
 
 class Counts:
     def __init__(self, weights):
-        self.offer = WeightSource(weights).first()
+        self.offer = WeightSource(weights).first()[0]
         self.watch = self.offer.counters.watch_optimizers()
         self._before = self.now()
 

@@ -49,4 +49,18 @@ expected<view> allocate_shareable(dtype type, dims shape) {
   return view::dense(memory.get(), type, std::move(shape), memory);
 }
 
+expected<std::vector<std::shared_ptr<void>>> allocate_shareable_blocks(const dims& sizes) {
+  size_t total = 0;
+  for (auto size : sizes)
+    total += arena::rounded(size);
+  SHARDWIRE_TRY(segment, shareable_segment::create(total));
+  auto home = std::make_shared<arena>(std::move(segment));
+  std::vector<std::shared_ptr<void>> blocks;
+  blocks.reserve(sizes.size());
+  for (auto size : sizes)
+    blocks.push_back(home->take(arena::rounded(size)));
+  home->retire();
+  return blocks;
+}
+
 } // namespace shardwire

@@ -9,4 +9,8 @@ namespace shardwire {
 /// can read it, and its writes stay its own.
 expected<view> allocate_shareable(dtype type, dims shape);
 
+/// Blocks of so many bytes, one after another in a segment of their own. Each gives its pages back
+/// when it ends.
+expected<std::vector<std::shared_ptr<void>>> allocate_shareable_blocks(const dims& sizes);
+
 } // namespace shardwire

@@ -73,7 +73,7 @@ void lease::renew_after(moment progress) {
 
 void lease::give_up(const error& reason) {
   if (needs_release_ && !failure && !is_confirmed)
-    to_->client_->send(release{id_});
+    to_->client_->send(release{id_, has_cut_reads});
   fail(to_->blame(reason));
 }
 

@@ -55,6 +55,7 @@ public:
   std::optional<group_state> group_news;
   std::optional<error> failure;
   bool is_confirmed = false; ///< It has then ended, and can no longer fail.
+  bool has_cut_reads = false;
   moment last_heard = now();
 
 private:

@@ -88,6 +88,7 @@ future<void> blamed_on(lease& held, std::string_view doing, future<void> work) {
   SHARDWIRE_AWAIT(done, held.guard(std::move(work)));
   if (done)
     co_return {};
+  held.has_cut_reads = true;
   if (is_overdue(done.error()) && held.granted)
     done = fail(errc::deadline,
                 "version {} is still being {}; check that it is running, or allow more time",

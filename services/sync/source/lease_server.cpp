@@ -234,8 +234,10 @@ future<T> lease_server::under_lease(uint64_t ticket, Start start) {
 
 void lease_server::lose(client_id client) {
   for (const auto& [ticket, one] : std::map{leases_.all()})
-    if (one.client == client)
+    if (one.client == client) {
+      has_stray_readers_ = true;
       end(ticket);
+    }
   std::erase_if(waiting_, [&](const auto& entry) { return entry.second.client == client; });
   last_read_.erase(client);
   packer_.forget(client);
@@ -264,6 +266,7 @@ expected<void> lease_server::handle(client_id, renew asked) {
 }
 
 void lease_server::handle(client_id client, release asked) {
+  has_stray_readers_ = has_stray_readers_ || asked.has_cut_reads;
   tracker_.end_fetch(client, asked.ticket);
   waiting_.erase(asked.ticket);
   groups_.leave(asked.ticket);
@@ -455,6 +458,7 @@ void lease_server::revoke(uint64_t ticket, const error& reason) {
   self_.notify(found->second.client, ended{ticket, reason});
   end(ticket);
   ++revoked_;
+  has_stray_readers_ = true;
 }
 
 } // namespace shardwire::sync

@@ -60,6 +60,9 @@ public:
   /// Rising, and without those that are being retracted.
   std::vector<int64_t> offered() const;
 
+  /// Whether a lease has ended under a reader that was reading, since this was last asked.
+  bool take_stray_readers() { return std::exchange(has_stray_readers_, false); }
+
   bool is_lending() const { return !offers_.empty(); }
   int64_t least_missed() const { return leases_.least_missed(offered(), now()); }
   int64_t latest() const { return latest_; }
@@ -154,6 +157,7 @@ private:
   timer next_review_;
   int64_t latest_ = no_version;
   int64_t revoked_ = 0;
+  bool has_stray_readers_ = false;
   version_rate rate_;
   std::map<client_id, int64_t> last_read_; ///< The version that each reader has last been granted.
 };

@@ -83,7 +83,9 @@ future<void> publishing::retract() {
   SHARDWIRE_CO_CHECK(leases_.retract());
   SHARDWIRE_CO_CHECK(leases_.quiet());
   // The trainer may now free the memory, and get other pages at the same addresses.
-  if (!slots_.empty() && slots_.front().memory->may_go_stale())
+  // A reader that was cut off may also still ask for bytes, which must then fail as stale.
+  bool has_stray_readers = leases_.take_stray_readers();
+  if (!slots_.empty() && (has_stray_readers || slots_.front().memory->may_go_stale()))
     SHARDWIRE_CO_CHECK(drop_slots());
   co_return {};
 }
@@ -114,7 +116,8 @@ future<void> publishing::publish(step next) {
     self_.transfers().core().with_deadline(next.ready);
   SHARDWIRE_CO_TRY(turn, steps_.take());
   SHARDWIRE_CO_CHECK(check_step(next.version));
-  SHARDWIRE_CO_CHECK(prepare_slots(*next.tensors));
+  SHARDWIRE_CO_CHECK(prepare_slots(*next.tensors, last_tensors_.lock() == next.tensors));
+  last_tensors_ = next.tensors;
   SHARDWIRE_CO_CHECK(next.ready);
   note_changes(next);
   auto& target = take_slot();
@@ -154,14 +157,14 @@ future<void> publishing::fill(slot& target, const step& next, offer& made) {
   return convert_in_background(self_.transfers(), std::move(work));
 }
 
-future<void> publishing::prepare_slots(const weight_catalog& tensors) {
+future<void> publishing::prepare_slots(const weight_catalog& tensors, bool is_as_before) {
   bool copies = mode_ == publish_mode::snapshot;
   if (!copies && !slots_.empty()) {
     SHARDWIRE_CO_TRY(is_same, has_same_pages(self_.transfers(), slots_.front().memory));
     if (!is_same)
       drop_slots();
   }
-  if (slots_suit(tensors))
+  if (is_as_before ? !slots_.empty() : slots_suit(tensors))
     co_return {};
   std::vector<slot> made;
   for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
@@ -192,6 +195,8 @@ bool publishing::slots_suit(const weight_catalog& tensors) const {
 }
 
 void publishing::note_changes(const step& next) {
+  if (next.unchanged.empty())
+    return changed_in_.assign(next.tensors->buffers.size(), next.version);
   changed_in_.resize(next.tensors->buffers.size(), next.version);
   glob_set unchanged{next.unchanged};
   auto changed = next.tensors->buffers_named(

@@ -50,7 +50,7 @@ private:
   };
 
   expected<void> check_step(int64_t version);
-  future<void> prepare_slots(const weight_catalog& tensors);
+  future<void> prepare_slots(const weight_catalog& tensors, bool is_as_before);
   bool slots_suit(const weight_catalog& tensors) const;
   future<void> drop_slots();
 
@@ -65,6 +65,7 @@ private:
   publish_mode mode_;
   publisher_options options_;
   std::shared_ptr<const weight_catalog> captured_;
+  std::weak_ptr<const weight_catalog> last_tensors_; ///< Those that the slots were made for.
   lease_server leases_;
   catalog contents_;
   std::vector<slot> slots_;
