@@ -7,10 +7,11 @@ import argparse
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from comparison import report
@@ -18,15 +19,42 @@ from comparison.exiting import end_process
 from comparison.heats import Heat
 from comparison.suites import Suites
 
+DEFAULT_CONGESTION_CONTROL = "/proc/sys/net/ipv4/tcp_congestion_control"
 ROOT = Path(__file__).resolve().parents[1]
-SUITES: dict[str, Callable[[Suites], list[Heat]]] = {
+Suite = Callable[[Suites], list[Heat]]
+ON_EACH_PATH: dict[str, Suite] = {
     "reference": Suites.reference,
     "narrowing": Suites.narrowing,
     "reads": Suites.reads,
-    "scaling": Suites.scaling,
-    "pull": Suites.idle_pull,
-    "verbs": Suites.verbs,
 }
+ON_ONE_HOST: dict[str, Suite] = {"first": Suites.first_pull, "scaling": Suites.scaling}
+SUITES = [*ON_EACH_PATH, *ON_ONE_HOST, "verbs"]
+PATHS = ["host", "bbr", "cubic"]
+
+
+def use_congestion_control(name: str) -> None:
+    """For new connections over loopback. A namespace may not choose every algorithm by sysctl."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise SystemExit(
+            "this changes a route, so it needs a network of its own; use ./dev compare"
+        )
+    route = ["ip", "route", "replace", "local", "127.0.0.1", "dev", "lo", "table", "local"]
+    subprocess.run([*route, "congctl", name], check=True, env={"PATH": "/sbin:/bin"})
+
+
+def run_suite(name: str, suites: Suites, options: argparse.Namespace) -> list[Heat]:
+    if name == "verbs":
+        return in_vm(options)
+    if name in ON_ONE_HOST:
+        return ON_ONE_HOST[name](suites)
+    heats = []
+    for path in options.paths:
+        if path != "host":
+            use_congestion_control(path)
+        found = ON_EACH_PATH[name](replace(suites, path="host" if path == "host" else "tcp"))
+        heats += [replace(one, path=path) for one in found]
+        use_congestion_control(Path(DEFAULT_CONGESTION_CONTROL).read_text().strip())
+    return heats
 
 
 def in_vm(options: argparse.Namespace) -> list[Heat]:
@@ -37,8 +65,8 @@ def in_vm(options: argparse.Namespace) -> list[Heat]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--paths", nargs="+", choices=["host", "tcp"], default=["host", "tcp"])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=PATHS, help="one host, or TCP")
     parser.add_argument("--peers", nargs="+", help="only these, such as gloo NIXL memcpy")
     parser.add_argument("--layers", type=int, default=28, help="of the reference model")
     parser.add_argument("--rounds", type=int, default=7)
@@ -50,7 +78,7 @@ def main() -> None:
         parser.error("--rounds and --layers must be at least 1")
     # The VM cannot make a token file, since the home folder is read-only there.
     os.environ.setdefault("SHARDWIRE_TOKEN", secrets.token_hex(32))
-    suites = Suites(options.build, options.paths, options.peers, options.layers, options.rounds)
+    suites = Suites(options.build, "host", options.peers, options.layers, options.rounds)
     if options.in_vm:
         print(json.dumps([*map(asdict, suites.verbs())]))
         return
@@ -62,7 +90,7 @@ def main() -> None:
     with open(os.dup(1), "w") as output:
         os.dup2(2, 1)  # The peers log to standard output, also as they exit.
         for name in options.suites:
-            heats += in_vm(options) if name == "verbs" else SUITES[name](suites)
+            heats += run_suite(name, suites, options)
             report.write(heats, options.build, options.out)
         print(report.table(heats), f"These and a plot are in {options.out}.", sep="\n", file=output)
 

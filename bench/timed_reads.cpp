@@ -29,6 +29,15 @@ struct job {
   /// A batch reads every other row, so that no two reads can be joined.
   int64_t source_rows() const { return count > 1 ? 2 * count : 1; }
 
+  /// Which of the source's rows each row of the target gets.
+  dims choose_rows() const {
+    dims rows;
+    for (int64_t row = 0; row < source_rows(); row += 2)
+      rows.push_back(row);
+    std::shuffle(rows.begin(), rows.end(), std::mt19937_64{std::random_device{}()});
+    return rows;
+  }
+
   expected<view> allocate(int64_t rows) const {
     SHARDWIRE_TRY(made, is_shareable ? allocate_shareable(dtype::i64, {rows, words})
                                      : view::allocate(dtype::i64, {rows, words}));
@@ -57,19 +66,25 @@ expected<void> take_turns(const view& target, const dims& rows, const Move& move
   return {};
 }
 
-/// On as many threads as an engine copies with.
+/// One `memcpy` for each row, or for each share of a single row, on as many threads as an engine
+/// copies with.
 expected<void> copy_plainly(const job& work) {
-  SHARDWIRE_TRY(source, work.allocate(1));
-  SHARDWIRE_TRY(target, work.allocate(1));
+  SHARDWIRE_TRY(source, work.allocate(work.source_rows()));
+  SHARDWIRE_TRY(target, work.allocate(work.count));
+  auto rows = work.choose_rows();
   cpu_set_t cores;
   ::sched_getaffinity(0, sizeof cores, &cores);
-  auto bytes = source.geometry.bytes();
+  auto bytes = target.geometry.bytes();
   SHARDWIRE_TRY(options, settings::from_environment());
   auto most = options.copy_threads > 0 ? options.copy_threads : std::min(CPU_COUNT(&cores), 8);
   auto threads = std::clamp<int64_t>(bytes >> 20, 1, most);
   auto copy_share = [=, from = source.data(), to = target.data()](int64_t index) {
-    auto begin = bytes * index / threads;
-    std::memcpy(to + begin, from + begin, bytes * (index + 1) / threads - begin);
+    auto row_bytes = bytes / work.count;
+    if (auto begin = bytes * index / threads; work.count == 1)
+      std::memcpy(to + begin, from + begin, bytes * (index + 1) / threads - begin);
+    else
+      for (auto i = work.count * index / threads; i < work.count * (index + 1) / threads; ++i)
+        std::memcpy(to + i * row_bytes, from + rows[i] * row_bytes, row_bytes);
   };
   auto gate = std::make_shared<std::barrier<>>(threads);
   for (int64_t index = 1; index < threads; ++index)
@@ -79,7 +94,7 @@ expected<void> copy_plainly(const job& work) {
         copy_share(index);
       }
     }}.detach();
-  return take_turns(target, {0}, [&] {
+  return take_turns(target, rows, [&] {
     if (threads > 1)
       gate->arrive_and_wait();
     copy_share(0);
@@ -103,10 +118,7 @@ expected<void> read(engine& transfers, const job& work, int socket) {
   bytes.resize(std::max<ssize_t>(::recv(socket, bytes.data(), bytes.size(), 0), 0));
   SHARDWIRE_TRY(source, handle::from_bytes(bytes));
   SHARDWIRE_TRY(target, work.allocate(work.count));
-  dims rows;
-  for (int64_t row = 0; row < work.source_rows(); row += 2)
-    rows.push_back(row);
-  std::shuffle(rows.begin(), rows.end(), std::mt19937_64{std::random_device{}()});
+  auto rows = work.choose_rows();
   std::vector<transfer_item> items;
   for (auto row : rows) {
     SHARDWIRE_TRY(there, source.slice(0, row, row + 1));

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardwire/base/async/polling.hpp"
 #include "shardwire/base/fail.hpp"
 
 namespace shardwire::detail {
 namespace {
 
 thread_local bool waiting_forbidden = false;
+thread_local idle_poller result_poller;
 
 } // namespace
 
@@ -26,16 +28,22 @@ expected<void> future_core::wait() const {
   if (waiting_forbidden)
     return fail(errc::invalid_argument,
                 "a callback waited for a future, which would hang; use on_done there");
-  std::unique_lock lock{mutex_};
-  changed_.wait(lock, [this] { return done(); });
+  while (!wait_for(std::chrono::hours{1})) {
+  }
   return {};
 }
 
 bool future_core::wait_for(duration timeout) const {
   constexpr duration longest = std::chrono::years{100}; // Keeps the clock from overflowing.
-  std::unique_lock lock{mutex_};
-  return changed_.wait_for(lock, waiting_forbidden ? duration{} : std::min(timeout, longest),
-                           [this] { return done(); });
+  if (done_ || waiting_forbidden || timeout <= duration{})
+    return done_;
+  auto is_done = [this] { return done(); };
+  if (timeout < poll_time || !result_poller.poll(is_done)) {
+    std::unique_lock lock{mutex_};
+    changed_.wait_for(lock, std::min(timeout, longest), is_done);
+  }
+  result_poller.note_work();
+  return done_;
 }
 
 void future_core::on_done(std::function<void()> callback) {

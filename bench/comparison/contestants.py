@@ -42,8 +42,8 @@ def _hosted(crew: str, kind: str, ranks: int, settings: dict[str, Any]) -> Conte
     return made
 
 
-def shardwire_in_python(path: str, ranks: int, memory: str) -> PlainCrew:
-    kind = "with_shardwire.Read" if ranks == 2 else "with_shardwire.Sync"
+def shardwire_in_python(path: str, ranks: int, memory: str, sync: str = "Sync") -> PlainCrew:
+    kind = f"with_shardwire.{'Read' if ranks == 2 else sync}"
     variables = _variables(_transport(path), ranks)
     return PlainCrew(kind, ranks, {"memory": memory, "environment": variables})
 

@@ -15,7 +15,7 @@ from typing import Any
 from .heats import Heat
 
 PACKAGES = ["torch", "nixl-cu12", "mooncake-transfer-engine-non-cuda", "torchmonarch", "torchstore"]
-PATHS = {"host": "one host", "tcp": "TCP"}
+PATHS = {"host": "one host", "bbr": "TCP under BBR"}
 
 
 def _versions(build: Path) -> dict[str, str]:
@@ -113,7 +113,6 @@ def write(heats: list[Heat], build: Path, folder: Path) -> None:
     results = {
         "processor": processor[0] if processor else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
-        "congestion_control": Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip(),
         "versions": _versions(build),
         "heats": [*map(asdict, heats)],
     }

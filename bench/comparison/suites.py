@@ -1,7 +1,6 @@
 """Which jobs are run, and who meets whom."""
 
-import json
-import subprocess
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,33 +34,57 @@ class OtherJob:
         self._crew.close()
 
 
+class FirstPull:
+    """In new processes each time. Making the publishers and the subscribers is timed too."""
+
+    def __init__(self, memory: str) -> None:
+        self._memory = memory
+
+    def load(self, job: Job) -> None:
+        self._job = job
+
+    def turn(self, repeat: int) -> float:
+        with closing(shardwire_in_python("host", 4, self._memory, "FirstSync")) as crew:
+            crew.load(self._job)
+            return crew.turn(1)
+
+    def close(self) -> None:
+        pass
+
+
 @dataclass
 class Suites:
     build: Path
-    paths: list[str]
+    path: str
     peers: list[str] | None
     layers: int
     rounds: int
 
     def reference(self) -> list[Heat]:
-        job, heats = self._reference_job(), []
-        for path in self.paths:
-            ours = {
-                f"Shardwire, {memory}": partial(shardwire_in_python, path, 4, memory)
-                for memory in (MEMORIES if path == "host" else ["ordinary"])
-            }
-            peers = contestants.libraries(path, 4, job.bytes)
-            peers |= contestants.limit(self.build, path) if path == "host" else {}
-            heats += run_heats([job], path, {**ours}, self._chosen(peers), self.rounds)
+        job, path = self._reference_job(), self.path
+        ours: Makers = {
+            f"Shardwire, {memory}": partial(shardwire_in_python, path, 4, memory)
+            for memory in ([*MEMORIES, "shared"] if path == "host" else ["ordinary"])
+        }
+        peers = contestants.libraries(path, 4, job.bytes)
+        peers |= contestants.limit(self.build, path) if path == "host" else {}
+        return run_heats([job], path, ours, self._chosen(peers), self.rounds)
+
+    def first_pull(self) -> list[Heat]:
+        heats = []
+        for memory in MEMORIES:
+            ours: Makers = {f"Shardwire, {memory}": partial(FirstPull, memory)}
+            warm: Makers = {"a warm pull": partial(shardwire_in_python, "host", 4, memory)}
+            job = replace(self._reference_job(), name="first pull")
+            heats += run_heats([job], "host", ours, warm, self.rounds)
         return heats
 
     def narrowing(self) -> list[Heat]:
         plain = self._reference_job()
         narrowed = replace(plain, name="fp32 source", is_narrowed=True)
         return [
-            self._against_itself(plain, narrowed, path, memory)
-            for path in self.paths
-            for memory in (MEMORIES if path == "host" else ["ordinary"])
+            self._against_itself(plain, narrowed, self.path, memory)
+            for memory in (MEMORIES if self.path == "host" else ["ordinary"])
         ]
 
     def scaling(self) -> list[Heat]:
@@ -81,23 +104,17 @@ class Suites:
         ]
 
     def reads(self) -> list[Heat]:
-        singles, batch, heats = [*map(jobs.one_read, SIZES)], jobs.batch(10_000, 4096), []
-        for path in self.paths:
-            ours = contestants.shardwire_in_cpp(self.build, path)
-            peers = contestants.libraries(path, 2, SIZES[-1]) | contestants.ucx(self.build, path)
-            limit = self._chosen(contestants.limit(self.build, path))
-            heats += run_heats([*singles, batch], path, ours, self._chosen(peers), self.rounds)
-            heats += run_heats(singles[-1:], path, ours, limit, self.rounds)
-            python: Makers = {"Python": partial(shardwire_in_python, path, 2, "ordinary")}
-            heats += run_heats(singles, path, ours, self._chosen(python), self.rounds)
-        return heats
-
-    def idle_pull(self) -> list[Heat]:
-        command = [str(self.build / "bin/shardwire"), "bench", "pull", "--json"]
-        figures = json.loads(subprocess.check_output(command, timeout=600))
-        peer = "CAF round trip"
-        seconds = {"Shardwire": [figures["pull_seconds"]], peer: [figures["bare_caf_seconds"]]}
-        return [Heat("pull with no change", "host", peer, 0, seconds)]
+        singles, batch, path = [*map(jobs.one_read, SIZES)], jobs.batch(10_000, 4096), self.path
+        ours = contestants.shardwire_in_cpp(self.build, path)
+        peers = contestants.libraries(path, 2, SIZES[-1]) | contestants.ucx(self.build, path)
+        limit = self._chosen(contestants.limit(self.build, path))
+        limited = [singles[-1], batch] if path == "host" else singles[-1:]
+        python: Makers = {"Python": partial(shardwire_in_python, path, 2, "ordinary")}
+        return [
+            *run_heats([*singles, batch], path, ours, self._chosen(peers), self.rounds),
+            *run_heats(limited, path, ours, limit, self.rounds),
+            *run_heats(singles, path, ours, self._chosen(python), self.rounds),
+        ]
 
     def verbs(self) -> list[Heat]:
         """Inside the VM, where a turn must be long to outlast the emulator's jitter."""

@@ -30,13 +30,18 @@ class Read(_Memory):
 
 
 class Sync(_Memory):
-    def offer(self) -> Any:
+    def describe_weights(self) -> None:
         shards = zip(self.tensors, self.job.shards[self.rank], strict=True)
         self.weights = {
             str(index): sw.LocalShard(tensor, shard.whole, shard.offset)
             for index, (tensor, shard) in enumerate(shards)
         }
+        if self.settings["memory"] == "shared":
+            sw.share(self.weights)
         self.version = 0
+
+    def offer(self) -> Any:
+        self.describe_weights()
         if not self.is_source:
             return None
         self.publisher = sw.Publisher(self.weights, snapshot=False)
@@ -51,7 +56,7 @@ class Sync(_Memory):
         if self.is_source:
             self.publisher.retract()
 
-    def send(self) -> None:
+    def send(self) -> Any:
         self.version += 1
         self.publisher.publish(self.version)
 
@@ -64,3 +69,28 @@ class Sync(_Memory):
         with os.scandir("/proc/self/fd") as files:
             own = [one for one in files if "memfd:shardwire" in os.path.realpath(one)]
         return sum({one.stat().st_ino: one.stat().st_size for one in own}.values())
+
+
+class FirstSync(Sync):
+    """The readers start once the sources have published, and the two times are added."""
+
+    sends_first = True
+
+    def offer(self) -> Any:
+        sw.init()
+        self.describe_weights()
+
+    def connect(self, offers: list[Any]) -> None:
+        pass
+
+    def poison(self) -> None:
+        Rank.poison(self)
+
+    def send(self) -> Any:
+        self.publisher = sw.Publisher(self.weights, snapshot=False)
+        self.publisher.publish(1)
+        return self.publisher.handle
+
+    def receive(self) -> None:
+        self.subscriber = sw.Subscriber(self.sent, self.weights)
+        self.subscriber.pull(1).get()

@@ -24,7 +24,10 @@ constexpr int64_t row_length = 1024;
 class echo {
 public:
   explicit echo(const actor_context& context)
-      : system_(context.self->system()), wire_(context.wire), rank_(context.rank) {}
+      : system_(context.self->system()),
+        wire_(context.wire),
+        rank_(context.rank),
+        ranks_(context.peers.size()) {}
   echo(const echo&) = delete;
   ~echo() { stop_actor(bare_); }
 
@@ -41,21 +44,36 @@ public:
 
   int64_t keeper_pid() const { return ::getppid(); }
 
-  /// One row of a matrix, in one version.
-  expected<publisher_handle> publish_row() {
-    SHARDWIRE_TRY(row, view::allocate(dtype::f32, {1, row_length}));
-    SHARDWIRE_TRY(made, wire_.make_publisher(
-                            weights{weight::shard_at("w", row, {sources, row_length}, {rank_, 0})},
-                            publish_mode::zero_copy));
-    publisher_ = made;
-    return made.publish(1).get().map([&] { return publisher_->handle(); });
+  /// Its share of the rows of a matrix, each from a publisher of its own.
+  expected<std::vector<publisher_handle>> publish_rows(int64_t rows) {
+    auto& group = publishers_[rows];
+    std::vector<publisher_handle> handles;
+    for (auto number = rank_; number < rows; number += ranks_) {
+      SHARDWIRE_TRY(row, view::allocate(dtype::f32, {1, row_length}));
+      SHARDWIRE_TRY(made, wire_.make_publisher(
+                              weights{weight::shard_at("w", row, {rows, row_length}, {number, 0})},
+                              publish_mode::zero_copy));
+      handles.push_back(group.emplace_back(made).handle());
+    }
+    return publish_next(rows).map([&] { return handles; });
+  }
+
+  expected<void> publish_next(int64_t rows) {
+    ++version_;
+    for (const auto& one : publishers_[rows]) {
+      SHARDWIRE_CHECK(one.retract().get());
+      SHARDWIRE_CHECK(one.publish(version_).get());
+    }
+    return {};
   }
 
 private:
   caf::actor_system& system_;
   runtime_ref wire_;
   int64_t rank_;
-  std::optional<publisher> publisher_;
+  int64_t ranks_;
+  std::map<int64_t, std::vector<publisher>> publishers_; ///< By the rows of their matrix.
+  int64_t version_ = 0;
   caf::actor bare_;
 };
 
@@ -205,6 +223,32 @@ void print_fan_out(const json& figures) {
   print_table(rows);
 }
 
+expected<subscriber> subscribe_to_rows(const runtime_ref& wire, const actor_mesh& all,
+                                       int64_t rows) {
+  SHARDWIRE_TRY(by_rank, finish(all.call("publish_rows", rows))
+                             .and_then(&call_results::values<std::vector<publisher_handle>>));
+  std::vector<publisher_handle> handles;
+  for (const auto& some : by_rank)
+    handles.insert(handles.end(), some.begin(), some.end());
+  SHARDWIRE_TRY(matrix, view::allocate(dtype::f32, {rows, row_length}));
+  return wire.make_subscriber(handles, {{"w", matrix}});
+}
+
+/// Pulls of a new version from 128 and from 1,024 publishers, of which each process has eight.
+expected<std::vector<double>> measure_many_publishers(const runtime_ref& wire) {
+  std::vector<trial> trials;
+  for (int rows : {128, 1024}) {
+    SHARDWIRE_TRY(all, launch(wire, rows / 8));
+    SHARDWIRE_TRY(reader, subscribe_to_rows(wire, all, rows));
+    trials.emplace_back([all = all, rows] {
+      return all.call("publish_next", rows).get().and_then(&call_results::check);
+    });
+    trials.emplace_back([in = reader] { return in.pull().get().map([](int64_t) {}); });
+  }
+  SHARDWIRE_TRY(seconds, compare(trials, 25, 1));
+  return std::vector{seconds[1], seconds[3]};
+}
+
 } // namespace
 
 expected<void> run_bench_rank() {
@@ -212,7 +256,8 @@ expected<void> run_bench_rank() {
   types.add<echo>("echo")
       .endpoint("back", &echo::back, "value")
       .endpoint("publish_bare", &echo::publish_bare)
-      .endpoint("publish_row", &echo::publish_row)
+      .endpoint("publish_rows", &echo::publish_rows, "rows")
+      .endpoint("publish_next", &echo::publish_next, "rows")
       .endpoint("keeper_pid", &echo::keeper_pid);
   add_table_trainer(types);
   return serve_mesh(std::move(types));
@@ -223,19 +268,24 @@ expected<void> run_bench_pull(const settings& options, bool as_json) {
   SHARDWIRE_TRY(all, launch(host.wire, sources));
   SHARDWIRE_TRY(one, launch(host.wire, 1));
   SHARDWIRE_TRY(round_trip, bare_call(host.system, one));
-  SHARDWIRE_TRY(handles,
-                finish(all.call("publish_row")).and_then(&call_results::values<publisher_handle>));
-  SHARDWIRE_TRY(matrix, view::allocate(dtype::f32, {sources, row_length}));
-  SHARDWIRE_TRY(reader, host.wire.make_subscriber(handles, {{"w", matrix}}));
+  SHARDWIRE_TRY(reader, subscribe_to_rows(host.wire, all, sources));
   auto pull = [in = reader] { return in.pull().get().map([](int64_t) {}); };
   SHARDWIRE_TRY(seconds, compare({pull, round_trip}, 20, 100));
+  SHARDWIRE_TRY(many, measure_many_publishers(host.wire));
   if (as_json)
-    std::cout << dump({{"pull_seconds", seconds[0]}, {"bare_caf_seconds", seconds[1]}}) << '\n';
+    std::cout << dump({{"pull_seconds", seconds[0]},
+                       {"bare_caf_seconds", seconds[1]},
+                       {"from_128_seconds", many[0]},
+                       {"from_1024_seconds", many[1]}})
+              << '\n';
   else
     print_table({{"", "measured", "ratio"},
                  {"bare CAF request", micros(seconds[1])},
                  {"a pull that finds nothing new at 4 sources", micros(seconds[0]),
-                  fmt::format("{:.2f}x", seconds[0] / seconds[1])}});
+                  fmt::format("{:.2f}x", seconds[0] / seconds[1])},
+                 {"a pull from 128 publishers", micros(many[0])},
+                 {"a pull from 1,024 publishers", micros(many[1]),
+                  fmt::format("{:.1f}x", many[1] / many[0])}});
   return {};
 }
 

@@ -13,6 +13,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 
+#include "shardwire/base/async/polling.hpp"
 #include "shardwire/base/fail.hpp"
 
 namespace shardwire {
@@ -51,7 +52,11 @@ event_loop::event_loop() : context_(std::make_unique<asio::io_context>()) {
     detail::forbid_waiting_on_this_thread();
     current_ = this;
     auto busy = asio::make_work_guard(*context_);
-    context_->run();
+    for (idle_poller poller; !context_->stopped(); poller.note_work()) {
+      context_->poll();
+      if (!poller.poll([this] { return context_->poll_one() > 0 || context_->stopped(); }))
+        context_->run_one();
+    }
     // Handlers of closed descriptors still hold their owners.
     context_->restart();
     context_->poll();

@@ -39,6 +39,13 @@ void tune(const unique_fd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30000);
 }
 
+/// A connection within one host has no congestion to control. BBR would pace it all the same, and
+/// its timers would take a third of the CPU. Every user may choose Reno.
+void stop_pacing_if_local(const unique_fd& socket) {
+  if (constexpr std::string_view reno = "reno"; path_within_host(socket.get(), 0) != 0)
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
+}
+
 asio::local::stream_protocol::endpoint abstract_address(const std::string& name) {
   return {'\0' + name};
 }
@@ -74,6 +81,7 @@ private:
       wait();
       if (socket) {
         tune(socket);
+        stop_pacing_if_local(socket);
         accepted_(closed_in_forks(std::move(socket)));
       }
     });
@@ -180,8 +188,10 @@ private:
       int problem = EBADF;
       socklen_t size = sizeof problem;
       ::getsockopt(connected.get(), SOL_SOCKET, SO_ERROR, &problem, &size);
-      if (problem == 0)
+      if (problem == 0) {
+        stop_pacing_if_local(connected);
         return finish(dialled_socket{std::move(connected), index});
+      }
       note_failure(problem);
       try_next();
     });

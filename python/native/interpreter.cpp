@@ -13,6 +13,8 @@ namespace {
 
 PyObject* error_types = nullptr;
 
+thread_local bool releases_at_once = false;
+
 struct release_list {
   std::mutex mutex;
   std::vector<std::shared_ptr<void>> objects;
@@ -79,12 +81,20 @@ released_gil::~released_gil() {
 std::shared_ptr<void> with_release_under_gil(std::shared_ptr<void> object) {
   auto* address = object.get();
   return {address, [object = std::move(object)](void*) mutable {
+            if (std::exchange(releases_at_once, false))
+              return object.reset();
             auto& list = of_this_process<release_list>();
             std::lock_guard lock{list.mutex};
             list.objects.push_back(std::move(object));
             if (list.objects.size() == 1 && list.wake)
               list.wake();
           }};
+}
+
+void release_now(std::shared_ptr<void> owner) {
+  releases_at_once = true;
+  owner.reset();
+  releases_at_once = false;
 }
 
 void release_objects() {

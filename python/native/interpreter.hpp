@@ -56,6 +56,9 @@ auto without_gil(const Work& work) {
 std::shared_ptr<void> with_release_under_gil(std::shared_ptr<void> object);
 void release_objects();
 
+/// Lets go of an owner under the GIL. If it is the last, its object ends at once.
+void release_now(std::shared_ptr<void> owner);
+
 /// `wake` runs on any thread, when the list is no longer empty.
 void on_objects_to_release(std::function<void()> wake);
 

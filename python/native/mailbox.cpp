@@ -54,8 +54,18 @@ void mailbox::post(request next) {
   waiting_.push_back(std::move(next));
   bool was_empty = waiting_.size() == 1;
   lock.unlock();
-  if (was_empty)
-    ::eventfd_write(fd(), 1);
+  if (!was_empty)
+    return;
+  ::eventfd_write(fd(), 1);
+  has_requests_ = true;
+}
+
+void mailbox::wait() {
+  poller_.poll([this] { return has_requests_.load(); });
+  for (eventfd_t count = 0; ::eventfd_read(fd(), &count) != 0 && errno == EINTR;) {
+  }
+  has_requests_ = false;
+  poller_.note_work();
 }
 
 std::vector<request> mailbox::take() {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <list>
 
+#include "shardwire/base/async/polling.hpp"
 #include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/runtime/calls/attachments.hpp"
 
@@ -31,6 +32,9 @@ public:
   /// For threads that exist to run a user's code, though they may not wait for a future.
   expected<json> ask_and_wait(json value, duration timeout = std::chrono::years{50});
 
+  /// For the Python thread, which must not hold the GIL. Blocks until there is news.
+  void wait();
+
   std::vector<request> take();
   bool is_closed() const { return is_closed_; }
 
@@ -43,6 +47,8 @@ private:
   unique_fd bell_;
   std::mutex mutex_;
   std::vector<request> waiting_;
+  std::atomic<bool> has_requests_ = false;
+  idle_poller poller_;
   std::list<future<json>> unanswered_;
   size_t next_sweep_ = 0;
   error reason_; ///< Set once, before `is_closed_`.

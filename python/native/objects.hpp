@@ -15,7 +15,14 @@
 
 namespace shardwire::python {
 
+/// Only threads with the GIL make and destroy one.
 struct tensor_memory {
+  explicit(false) tensor_memory(view all, bool is_constant = false)
+      : memory(std::move(all)), is_read_only(is_constant) {}
+  tensor_memory(const tensor_memory&) = default;
+  tensor_memory(tensor_memory&&) = default;
+  ~tensor_memory() { release_now(std::move(memory.owner)); }
+
   view memory;
   bool is_read_only = false;
 };

@@ -46,7 +46,9 @@ public:
     return *all;
   }
 
-  static bool is_held(const storage_fields& storage) { return storage.deleter == delete_unless_held; }
+  static bool is_held(const storage_fields& storage) {
+    return storage.deleter == delete_unless_held;
+  }
 
   void hold(storage_fields& storage) {
     std::lock_guard lock{mutex_};
@@ -189,7 +191,8 @@ std::optional<size_t> move_to_shareable(const nb::list& storages, size_t offset)
   if (moving.empty())
     return std::nullopt;
   auto blocks = or_raise(allocate_shareable_blocks(sizes));
-  // One at a time and under the GIL, so that only one exists twice and no thread sees it half moved.
+  // One at a time and under the GIL, so that only one exists twice and no thread sees it half
+  // moved.
   for (size_t i = 0; i < moving.size(); ++i) {
     auto& fields = *moving[i];
     shareable_segment::prepare(static_cast<std::byte*>(blocks[i].get()), sizes[i]);
@@ -209,7 +212,8 @@ std::optional<size_t> move_to_shareable(const nb::list& storages, size_t offset)
 } // namespace
 
 void bind_storage_holds(nb::module_& core) {
-  nb::class_<kept_storages>(core, "KeptStorages", nb::is_weak_referenceable()).def(nb::init<const nb::list&, size_t>());
+  nb::class_<kept_storages>(core, "KeptStorages", nb::is_weak_referenceable())
+      .def(nb::init<const nb::list&, size_t>());
   core.def("move_to_shareable", move_to_shareable);
   nb::class_<fixed_storages>(core, "FixedStorages").def(nb::init<const nb::list&, size_t>());
 }

@@ -110,8 +110,8 @@ publisher_object make_publisher(const runtime_object& runtime, const weight_list
                               : weight_source{*first};
   auto mode = is_snapshot ? publish_mode::snapshot : publish_mode::zero_copy;
   const auto& wire = runtime->wire;
-  return publisher_object{or_raise(
-      without_gil([&] { return wire.make_publisher(std::move(source), mode, options); }))};
+  return publisher_object{
+      or_raise(without_gil([&] { return wire.make_publisher(std::move(source), mode, options); }))};
 }
 
 void bind_publisher(nb::module_& core) {
@@ -124,7 +124,8 @@ void bind_publisher(nb::module_& core) {
       .def_prop_ro("handle", [](self_type self) { return to_bytes(self->handle().to_bytes()); })
       .def("check",
            [](self_type self, const weight_list& now) {
-             return own{or_raise(without_gil([&open = *self, &all = *now] { return open.check(all); }))};
+             return own{
+                 or_raise(without_gil([&open = *self, &all = *now] { return open.check(all); }))};
            })
       .def(
           "publish",

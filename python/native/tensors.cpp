@@ -82,6 +82,23 @@ tensor_object borrow_any(nb::handle source) {
       "convert it first");
 }
 
+/// A PyTorch tensor, from what Python says about it, which is far quicker than DLPack. It gives
+/// nothing if the tensor reaches beyond its storage.
+std::optional<tensor_object> borrow_from_storage(nb::object storage, uintptr_t address,
+                                                 int64_t storage_bytes, int type, dims shape,
+                                                 dims strides, int64_t offset, int gpu_index) {
+  geometry layout{static_cast<dtype>(type), std::move(shape), std::move(strides)};
+  auto first = offset * size_of(layout.type);
+  if (layout.elements() > 0 && first + or_raise(layout.hull()).end > storage_bytes)
+    return std::nullopt;
+  view memory{address != 0 ? reinterpret_cast<std::byte*>(address + first) : nullptr,
+              std::move(layout),
+              with_release_under_gil(std::make_shared<nb::object>(std::move(storage))),
+              gpu_index < 0 ? device{} : device{device_kind::cuda, gpu_index}};
+  or_raise(check_readable(memory));
+  return tensor_object{{std::move(memory)}};
+}
+
 /// In shareable host memory, for a `gpu_index` of -1.
 tensor_object allocate(const std::string& type_name, const dims& shape, int gpu_index) {
   auto type = or_raise(parse_dtype(type_name));
@@ -150,6 +167,7 @@ void bind_tensors(nb::module_& core) {
   bind_watches(core);
   nb::class_<tensor_object>(core, "Tensor")
       .def_static("borrow", borrow_any)
+      .def_static("of_storage", borrow_from_storage)
       .def_static("allocate", allocate)
       .def_prop_ro("shape", [](self_type self) { return self->memory.geometry.shape; })
       .def_prop_ro(
@@ -181,6 +199,10 @@ void bind_tensors(nb::module_& core) {
       .def_static("from_bytes", from_row_major_bytes)
       .def("to_bytes", row_major_bytes)
       .def("overlaps", overlap);
+  core.def("dtype_number", [](const std::string& name) {
+    auto type = parse_dtype(name);
+    return type ? std::optional{static_cast<int>(*type)} : std::nullopt;
+  });
   core.def("has_dtype", [](const std::string& name) { return parse_dtype(name).has_value(); });
   core.def("dtype_name", [](const std::string& any) {
     return to_text(traits_of(or_raise(parse_dtype(any))).torch_name);

@@ -78,14 +78,37 @@ future_object expose(const runtime_object& runtime, const tensor_object& tensor,
               [](buffer made) { return nb::cast(buffer_object{std::move(made)}); });
 }
 
-future_object transfer(const runtime_object& runtime, bool is_write, const handle& remote,
-                       const tensor_object& local, std::optional<double> timeout, intptr_t stream) {
+nb::dict dict_of(const transfer_report& report) {
+  static const auto keys = [] {
+    std::vector<nb::handle> all;
+    for (const auto* one : {"bytes_by_transport", "requests", "useful_bytes", "wire_bytes"})
+      all.emplace_back(PyUnicode_InternFromString(one));
+    return all;
+  }();
+  nb::dict by_transport;
+  for (const auto& [name, bytes] : report.bytes_by_transport)
+    by_transport[to_text(name)] = bytes;
+  nb::dict all;
+  all[keys[0]] = by_transport;
+  all[keys[1]] = report.requests;
+  all[keys[2]] = report.useful_bytes;
+  all[keys[3]] = report.wire_bytes;
+  return all;
+}
+
+/// Gives the report if it has succeeded already, as a small read does, and else a future of it.
+nb::object transfer(const runtime_object& runtime, bool is_write, const handle& remote,
+                    const tensor_object& local, std::optional<double> timeout, intptr_t stream) {
   transfer_options options{.timeout = to_duration(timeout), .stream = stream_at(stream)};
   const auto& wire = runtime->wire;
   const auto& memory = is_write ? local->memory : writable(local);
-  return wrap(without_gil([&] {
+  auto pending = without_gil([&] {
     return is_write ? wire.write(remote, memory, options) : wire.read(remote, memory, options);
-  }));
+  });
+  if (pending.done())
+    if (auto report = pending.get())
+      return dict_of(*report);
+  return nb::cast(wrap(pending, dict_of));
 }
 
 void set_scanner(const runtime_object& runtime, const mailbox_object* box, bool counts_releases) {

@@ -65,8 +65,10 @@ void bind_mailbox(nb::module_& core) {
            })
       .def_prop_ro("is_closed", [](const mailbox_object& self) { return (*self)->is_closed(); })
       .def("take", [](const mailbox_object& self) {
+        auto& box = **self;
+        without_gil([&] { box.wait(); });
         nb::list all;
-        for (auto& one : (*self)->take())
+        for (auto& one : box.take())
           all.append(request_object{std::move(one)});
         return all;
       });

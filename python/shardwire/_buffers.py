@@ -3,7 +3,7 @@ import weakref
 from typing import Any, Self
 
 from . import _core, _runtime
-from ._futures import Future
+from ._futures import Finished, Future
 from ._storage import StorageHold, Storages
 from ._tensors import borrow, current_stream, note_write
 
@@ -95,12 +95,12 @@ class Handle:
     ) -> Future[dict[str, Any]]:
         memory, gpu = borrow(local)
         runtime = _runtime.current().native
-        stream = current_stream([gpu])
+        stream = 0 if gpu is None else current_stream([gpu])
         pending = _core.transfer(runtime, is_write, self._native, memory, timeout, stream)
         if not is_write:
             note_write(local)
-        if pending.wait(0):  # A small read needs no hold beyond this call.
-            return Future(pending, cancels=True)
+        if isinstance(pending, dict):  # A small read needs no hold beyond this call.
+            return Finished(pending)
         hold = StorageHold(Storages.of([local]))
         written = [] if is_write else [local]
 

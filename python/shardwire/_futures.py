@@ -26,6 +26,11 @@ def _log_unread_error(done: _core.Future) -> None:
         logging.getLogger("shardwire").error("nobody read this result: %s", failure)
 
 
+def _check_timeout(timeout: float) -> None:
+    if not timeout >= 0:
+        raise ArgumentError(f"timeout is {timeout}; give seconds from 0 up, or None")
+
+
 class Future(Generic[T]):
     """The result of an operation under way. It can be awaited.
 
@@ -76,8 +81,8 @@ class Future(Generic[T]):
         If that expires or Ctrl-C comes, a transfer or a pull is cancelled, and this raises once its
         memory is quiet. A call goes on, and can be waited for again.
         """
-        if timeout is not None and not timeout >= 0:
-            raise ArgumentError(f"timeout is {timeout}; give seconds from 0 up, or None")
+        if timeout is not None:
+            _check_timeout(timeout)
         try:
             is_done = self._wait(math.inf if timeout is None else timeout)
         except BaseException:
@@ -110,7 +115,7 @@ class Future(Generic[T]):
                     with contextlib.suppress(asyncio.CancelledError):
                         yield from arrived.wait().__await__()
                 raise
-        elif self._cancels:  # A small read is done at once, and a loop of them must let others run.
+        elif self._cancels:  # A loop of quick operations must let other tasks run.
             yield
         return self._result()
 
@@ -139,3 +144,27 @@ class Future(Generic[T]):
         with self._lock:
             self._value = self._value or (self._finish(self._native),)
             return self._value[0]
+
+
+class Finished(Future[T]):
+    """The future of an operation that succeeded before it returned."""
+
+    _is_unread = False
+
+    def __init__(self, value: T) -> None:
+        self._known = value
+
+    def done(self) -> bool:
+        return True
+
+    def cancel(self) -> None:
+        pass
+
+    def get(self, timeout: float | None = None) -> T:
+        if timeout is not None:
+            _check_timeout(timeout)
+        return self._known
+
+    def __await__(self) -> Generator[Any, None, T]:
+        yield  # A loop of small reads must let other tasks run.
+        return self._known

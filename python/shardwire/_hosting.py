@@ -167,7 +167,7 @@ class _Host:
         is_over = asyncio.Event()
 
         def take() -> None:
-            for request in _runtime.waiting_in(self.box):
+            for request in self.box.take():
                 if (call := _next_call(request)) is None:
                     self._last_request = request
                     last = asyncio.gather(*running, return_exceptions=True)

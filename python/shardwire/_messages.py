@@ -23,6 +23,7 @@ INLINE_LIMIT = 256 << 10
 # A pickle stays on the link up to this size, since only the link is always encrypted.
 _LARGEST_PICKLE_ON_LINK = 4 << 20
 _SMALLEST_BUFFER_APART = 1024
+_ATOMS = {type(None), bool, int, float, str, bytes}
 
 
 class Packed(NamedTuple):
@@ -118,6 +119,23 @@ def _is_this_host(address: str) -> bool:
     return True
 
 
+def _is_simple(value: Any, depth: int = 3) -> bool:
+    """Whether it has nothing but a few numbers and strings, which plain `pickle` is quicker with."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return True
+    if kind is dict:
+        value = (*value, *value.values()) if len(value) <= 16 else None
+    elif kind not in (tuple, list) or len(value) > 32:
+        return False
+    if value is None or depth == 0:
+        return False
+    for one in value:  # noqa: SIM110, since a generator would take twice as long.
+        if not _is_simple(one, depth - 1):
+            return False
+    return True
+
+
 def pack(
     value: object,
     inline_limit: int = INLINE_LIMIT,
@@ -125,6 +143,8 @@ def pack(
     to: _core.ActorMesh | _core.ProcMesh | None = None,
 ) -> Packed:
     """Copies, so the tensors may change as soon as this returns."""
+    if _is_simple(value) and len(simple := pickle.dumps(value, 5)) <= _LARGEST_PICKLE_ON_LINK:
+        return Packed({"$python": simple})
     pickled, apart = pickle_apart(value)
     if not apart and len(pickled) <= _LARGEST_PICKLE_ON_LINK:
         return Packed({"$python": bytes(pickled)})

@@ -13,15 +13,9 @@ from . import _core
 from ._errors import ArgumentError, LimitError
 
 
-def waiting_in(box: _core.Mailbox) -> list[_core.Request]:
-    """Blocks until there is news, which may be that it has closed."""
-    os.eventfd_read(box.fileno())
-    return box.take()
-
-
 def requests_of(box: _core.Mailbox) -> Iterator[_core.Request]:
     while not box.is_closed:
-        yield from waiting_in(box)
+        yield from box.take()
 
 
 def report_exception(request: _core.Request, failure: BaseException, detail: bytes = b"") -> None:

@@ -189,7 +189,7 @@ class Tables:
             while not pending.wait(0.05 if self._box.is_closed else 0):
                 try:
                     if not self._box.is_closed:
-                        for request in _runtime.waiting_in(self._box):
+                        for request in self._box.take():
                             self._answer(request, raised)
                 except BaseException as interruption:
                     # It still has to get back to one plan, and run the hook for that.

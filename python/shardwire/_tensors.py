@@ -1,5 +1,6 @@
 """Other libraries' tensors as Shardwire's, and back, with no copy."""
 
+import functools
 import importlib.util
 import operator
 import sys
@@ -24,6 +25,8 @@ class Borrowed(NamedTuple):
 
 
 def borrow(tensor: Any) -> Borrowed:
+    if (found := _borrow_usual(tensor)) is not None:
+        return found
     if isinstance(tensor, Borrowed):
         return tensor
     if is_torch(tensor):
@@ -42,6 +45,44 @@ def borrow(tensor: Any) -> Borrowed:
     except (TypeError, ValueError):
         raise TypeError(reason) from None
     return Borrowed(_core.Tensor.borrow(memory))
+
+
+@functools.cache
+def _dtype_number(dtype: Any) -> int | None:
+    return _core.dtype_number(str(dtype).removeprefix("torch."))
+
+
+def _borrow_usual(tensor: Any) -> Borrowed | None:
+    """For PyTorch's own classes. It leaves whatever needs an explanation to the general way."""
+    torch, kind = sys.modules.get("torch"), type(tensor)
+    if torch is None or (kind is not torch.Tensor and kind is not torch.nn.Parameter):
+        return None
+    if tensor.is_cpu:
+        gpu = None
+    elif tensor.is_cuda:
+        gpu = tensor.get_device()
+    else:
+        return None
+    if (
+        tensor.layout is not torch.strided
+        or (number := _dtype_number(tensor.dtype)) is None
+        or tensor.is_nested
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return None
+    storage = tensor.untyped_storage()
+    memory = _core.Tensor.of_storage(
+        storage,
+        storage.data_ptr(),
+        storage.nbytes(),
+        number,
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
+        -1 if gpu is None else gpu,
+    )
+    return None if memory is None else Borrowed(memory, gpu)
 
 
 def _capsule_of(tensor: Any) -> object:

@@ -41,7 +41,10 @@ def _sees_every_change(places: list[int]) -> bool:
         lambda one: one.as_strided((4, 4), (4, 1), 1),
     ]
     for change in changes:
-        tensor, watch = torch.empty(5, 4, dtype=torch.float32, device="cpu")[:4], _core.Watch(places)
+        tensor, watch = (
+            torch.empty(5, 4, dtype=torch.float32, device="cpu")[:4],
+            _core.Watch(places),
+        )
         watch.add_tensor(tensor, True)
         tensor.data = change(tensor)
         if watch.is_unchanged():

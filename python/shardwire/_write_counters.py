@@ -81,7 +81,9 @@ def _broadcast_storages() -> set[int]:
     return {_storage_of(one) for part in list(_data_parallel_modules()) for one in part.buffers()}
 
 
-def _with_own_counters(tensors: Iterable[tuple[int, Any, Any]], left_out: set[int]) -> Iterator[tuple[int, Any, int]]:
+def _with_own_counters(
+    tensors: Iterable[tuple[int, Any, Any]], left_out: set[int]
+) -> Iterator[tuple[int, Any, int]]:
     """Those whose counters rise only if published bytes are written, each with its storage."""
     views: dict[tuple[int, int], list[tuple[int, Any, Any]]] = defaultdict(list)
     for index, written, memory in tensors:

@@ -8,8 +8,9 @@
 #include "shardwire/runtime/calls/gather.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"
 #include "shardwire/runtime/mesh/json_values.hpp"
+#include "shardwire/transport/device/block_pool.hpp"
 #include "shardwire/transport/device/device_context.hpp"
-#include "shardwire/transport/device/gpu_block_pool.hpp"
+#include "shardwire/transport/shm/huge_pages.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire {
@@ -38,9 +39,23 @@ struct label {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(piece, block, position, gpu, type, shape)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(label, blocks, pieces, sizes, id, pickup)
 
+constexpr byte_range pooled_on_host{huge_page, 256 << 20};
+
+expected<view> allocate_block(int gpu, int64_t bytes) {
+  return gpu < 0 ? allocate_shareable(dtype::u8, {bytes})
+                 : allocate_on_gpu(gpu, dtype::u8, {bytes});
+}
+
+expected<view> allocate_host_landing(int, int64_t bytes) {
+  auto memory = bytes >= pooled_on_host.begin ? map_new_huge_pages(bytes) : nullptr;
+  return memory ? view::dense(memory.get(), dtype::u8, {bytes}, memory)
+                : view::allocate(dtype::u8, {bytes});
+}
+
 /// Room for each piece. Small ones on a GPU share one allocation, since each takes long to make and
 /// its free waits for the whole GPU. A large one has its own, so that no other keeps it alive.
-expected<std::vector<view>> allocate_landings(const std::vector<piece>& pieces, int own_gpu) {
+expected<std::vector<view>> allocate_landings(block_pool& on_host, const std::vector<piece>& pieces,
+                                              int own_gpu) {
   constexpr int64_t small_bytes = 1 << 20;
   constexpr int64_t alignment = 3 * 256; // As `cudaMalloc`'s, and for elements of three bytes.
   std::vector<view> made(pieces.size());
@@ -61,9 +76,8 @@ expected<std::vector<view>> allocate_landings(const std::vector<piece>& pieces, 
       shared_bytes[gpu] += (bytes + alignment - 1) / alignment * alignment;
       continue;
     }
-    SHARDWIRE_TRY(
-        own, is_on_gpu ? allocate_on_gpu(gpu, type, sent.shape) : view::allocate(type, sent.shape));
-    made[i] = std::move(own);
+    SHARDWIRE_TRY(own, is_on_gpu ? allocate_block(gpu, bytes) : on_host.take(-1, bytes));
+    made[i] = own.with(geometry::dense(type, sent.shape));
   }
   for (const auto& [gpu, places] : sharers) {
     SHARDWIRE_TRY(block, allocate_on_gpu(gpu, dtype::u8, {shared_bytes[gpu]}));
@@ -107,7 +121,8 @@ expected<void> copy_to_keeper(const runtime_ref& wire, const label& contents,
 }
 
 expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const label& contents,
-                                             const cached_attachment& cached, int gpu) {
+                                             const cached_attachment& cached, block_pool& on_host,
+                                             int gpu) {
   std::vector<view> blocks;
   int64_t start = 0;
   for (auto size : contents.sizes) {
@@ -124,7 +139,7 @@ expected<std::vector<view>> copy_from_keeper(const runtime_ref& wire, const labe
     blocks.push_back(std::move(block));
     start += size;
   }
-  SHARDWIRE_TRY(tensors, allocate_landings(contents.pieces, gpu));
+  SHARDWIRE_TRY(tensors, allocate_landings(on_host, contents.pieces, gpu));
   for (size_t i = 0; const auto& one : contents.pieces) {
     const auto& landing = tensors[i++];
     auto source = dense_at(blocks.at(one.block), one.position, landing.geometry.type, one.shape);
@@ -157,7 +172,21 @@ attachment_service::attachment_service(runtime_ref wire, const mesh_host& host,
       calls_(host.calls),
       options_(host.options),
       may_listen_widely_(may_listen_widely),
-      gpu_blocks_(std::make_shared<gpu_block_pool>()) {}
+      gpu_blocks_(std::make_shared<block_pool>(allocate_block, byte_range{0, 16 << 20}, 64 << 20)),
+      host_blocks_(
+          std::make_shared<block_pool>(allocate_block, pooled_on_host, pooled_on_host.end)),
+      landings_(std::make_shared<block_pool>(allocate_host_landing, pooled_on_host,
+                                             pooled_on_host.end)) {}
+
+void attachment_service::rest_later() {
+  calls_->loop().post([self = shared_from_this()] {
+    if (!self->is_closed_)
+      self->rest_ = {self->calls_->loop(), std::chrono::seconds{2}, [&own = *self] {
+                       own.host_blocks_->rest();
+                       own.landings_->rest();
+                     }};
+  });
+}
 
 expected<std::shared_ptr<attachment_service>> attachment_service::open(const runtime_ref& wire,
                                                                        bool may_listen_widely) {
@@ -214,10 +243,10 @@ expected<attachment> attachment_service::pack(
   }
   std::vector<view> blocks;
   for (size_t i = 0; i < gpus.size(); ++i) {
-    SHARDWIRE_TRY(block, gpus[i] < 0 ? allocate_shareable(dtype::u8, {sizes[i]})
-                                     : gpu_blocks_->take(gpus[i], sizes[i]));
+    SHARDWIRE_TRY(block, (gpus[i] < 0 ? host_blocks_ : gpu_blocks_)->take(gpus[i], sizes[i]));
     blocks.push_back(std::move(block));
   }
+  rest_later();
   std::vector<future<void>> copies;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [tensor, stream] = tensors[i];
@@ -271,7 +300,8 @@ future<message> attachment_service::unpack(expected<json> value, int gpu) {
 expected<future<message>> attachment_service::fetch(json value, int gpu) {
   SHARDWIRE_TRY(contents, value_as<label>(value[key]));
   value.erase(key);
-  SHARDWIRE_TRY(landings, allocate_landings(contents.pieces, gpu));
+  SHARDWIRE_TRY(landings, allocate_landings(*landings_, contents.pieces, gpu));
+  rest_later();
   auto whole = std::make_shared<message>(message{std::move(value), std::move(landings)});
   std::vector<transfer_item> items;
   for (const auto& one : contents.pieces) {
@@ -301,7 +331,8 @@ expected<message> attachment_service::unpack_and_cache(const json& value, int gp
   cached_attachment cached{*calls_, cache, contents.id};
   SHARDWIRE_TRY(kept, cached.ask("hold").get().and_then(value_as<int64_t>));
   if (is_restarted && kept == std::reduce(contents.sizes.begin(), contents.sizes.end())) {
-    SHARDWIRE_TRY(tensors, copy_from_keeper(wire_, contents, cached, gpu));
+    SHARDWIRE_TRY(tensors, copy_from_keeper(wire_, contents, cached, *landings_, gpu));
+    rest_later();
     message whole{value, std::move(tensors)};
     whole.value.erase(key);
     return whole;
@@ -322,10 +353,12 @@ void attachment_service::finish_closing() {
   auto allocator = std::move(allocator_);
   lock.unlock();
   allocator.reset();
-  gpu_blocks_->close();
+  for (const auto& pool : {gpu_blocks_, host_blocks_, landings_})
+    pool->rest();
   calls_->loop().run_and_wait([this] {
     is_closed_ = true;
     held_.clear();
+    rest_ = {};
   });
   std::lock_guard outward_lock{outward_mutex_};
   outward_.reset();

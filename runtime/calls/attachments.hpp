@@ -8,7 +8,7 @@
 
 namespace shardwire {
 
-class gpu_block_pool;
+class block_pool;
 
 struct message {
   json value;
@@ -82,11 +82,16 @@ private:
 
   expected<future<message>> fetch(json value, int gpu);
 
+  /// Frees the pools of host memory once no attachment has come or gone for a while.
+  void rest_later();
+
   runtime_ref wire_;
   std::shared_ptr<rpc_endpoint> calls_;
   settings options_;
   bool may_listen_widely_;
-  std::shared_ptr<gpu_block_pool> gpu_blocks_;
+  std::shared_ptr<block_pool> gpu_blocks_; ///< These two hold what is sent.
+  std::shared_ptr<block_pool> host_blocks_;
+  std::shared_ptr<block_pool> landings_;
   /// It listens on every address, and starts with the first attachment that needs it.
   std::shared_ptr<engine> outward_;
   std::mutex outward_mutex_;
@@ -95,6 +100,7 @@ private:
   std::mutex allocator_mutex_;
   /// For the loop alone.
   std::map<uint64_t, held_answer> held_;
+  timer rest_;
   bool is_closed_ = false;
 };
 

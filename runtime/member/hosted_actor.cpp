@@ -3,6 +3,7 @@
 #include "shardwire/actors/await.hpp"
 #include "shardwire/actors/inline_actor.hpp"
 #include "shardwire/actors/spawn.hpp"
+#include "shardwire/base/async/polling.hpp"
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/runtime/calls/gather.hpp"
@@ -166,9 +167,11 @@ public:
     });
     state_->context.self = this;
     return {[this](const actor_task_ptr& task) {
+              poller_.note_work();
               auto own = state_;
               task->run();
-              --own->unfinished_tasks;
+              if (--own->unfinished_tasks == 0)
+                poller_.poll([this] { return !mailbox().empty(); });
             },
             [this](const endpoint_call& call) { return take(call); }};
   }
@@ -206,6 +209,7 @@ public:
 
 private:
   std::shared_ptr<state> state_;
+  idle_poller poller_;
 };
 
 } // namespace

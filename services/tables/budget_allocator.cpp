@@ -2,15 +2,8 @@
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/shm/shareable.hpp"
-#include "shardwire/transport/shm/shareable_segment.hpp"
 
 namespace shardwire::tables {
-
-expected<view> allocate_to_fill(int64_t bytes) {
-  SHARDWIRE_TRY(block, allocate_shareable(dtype::u8, {bytes}));
-  shareable_segment::prepare(block.base, bytes);
-  return block;
-}
 
 budget_allocator::budget_allocator(device_context home, int64_t budget) : home_(home) {
   // New host pages cost more than the copy into them. Past the budget, there are only gaps.
@@ -23,7 +16,7 @@ expected<view> budget_allocator::allocate_bytes(int64_t bytes) {
   if (!home_.is_host())
     return home_.allocate(bytes);
   if (!pool_)
-    return allocate_to_fill(bytes);
+    return allocate_shareable(dtype::u8, {bytes});
   SHARDWIRE_TRY(memory, pool_->take(bytes));
   return view::dense(memory.get(), dtype::u8, {bytes}, memory);
 }

@@ -5,9 +5,6 @@
 
 namespace shardwire::tables {
 
-/// Shareable host memory, as U8.
-expected<view> allocate_to_fill(int64_t bytes);
-
 /// A rank's device memory. Bytes count until the device has them back, which may be well after
 /// their last view has gone. Thread-safe, with one thread at a time in `allocate`.
 class budget_allocator : public std::enable_shared_from_this<budget_allocator> {

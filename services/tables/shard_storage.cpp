@@ -5,6 +5,7 @@
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 #include "shardwire/transport/device/device_context.hpp"
+#include "shardwire/transport/shm/shareable.hpp"
 
 namespace shardwire::tables {
 namespace {
@@ -148,9 +149,11 @@ expected<pinned_memory> shard_storage::host_block(int64_t bytes) {
   // Some to spare, or each slightly larger offload would begin again.
   auto size = std::max(bytes, std::min(bytes + bytes / 8, budget_));
   auto home = room->home();
-  SHARDWIRE_TRY(block, !home.is_host() ? home.allocate_on_host(size).get(wire_.timeout)
-                                       : allocate_to_fill(size).map(
-                                             [](const view& host) { return pinned_memory{host}; }));
+  SHARDWIRE_TRY(block, !home.is_host()
+                           ? home.allocate_on_host(size).get(wire_.timeout)
+                           : allocate_shareable(dtype::u8, {size}).map([](const view& host) {
+                               return pinned_memory{host};
+                             }));
   return host_block_ = block;
 }
 

@@ -46,6 +46,21 @@ void stream_runs(const std::byte* source, std::byte* target, const copy_pattern&
   hwy::FlushStream();
 }
 
+void stream_each(std::span<const plain_copy> all) {
+  for (size_t i = 0; i < all.size(); ++i) {
+    auto [source, target, length] = all[i];
+    // The cut is at a line of the target, which would otherwise be written in two parts.
+    auto head = length - prefetch_distance;
+    head -= static_cast<int64_t>(reinterpret_cast<uintptr_t>(target + head) % cache_line);
+    if (head > 0)
+      stream_run(source, target, head, source + prefetch_distance);
+    head = std::max<int64_t>(head, 0);
+    stream_run(source + head, target + head, length - head,
+               all[std::min(i + 1, all.size() - 1)].source);
+  }
+  hwy::FlushStream();
+}
+
 } // namespace shardwire::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -53,10 +68,28 @@ HWY_AFTER_NAMESPACE();
 namespace shardwire {
 
 HWY_EXPORT(stream_runs);
+HWY_EXPORT(stream_each);
+
+namespace {
+
+constexpr int64_t shortest_streamed_run = 256;
+
+} // namespace
+
+void copy_each(std::span<const plain_copy> all, store_kind stores) {
+  int64_t bytes = 0;
+  for (const auto& one : all)
+    bytes += one.length;
+  if (stores == store_kind::streaming && bytes >= std::ssize(all) * shortest_streamed_run)
+    return HWY_DYNAMIC_DISPATCH(stream_each)(all);
+  for (size_t i = 0; i < all.size(); ++i) {
+    hwy::Prefetch(all[std::min(i + 4, all.size() - 1)].source);
+    std::memcpy(all[i].target, all[i].source, all[i].length);
+  }
+}
 
 void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
                byte_range range, store_kind stores) {
-  constexpr int64_t shortest_streamed_run = 256;
   if (stores == store_kind::streaming && pattern.run >= shortest_streamed_run)
     return HWY_DYNAMIC_DISPATCH(stream_runs)(source, target, pattern, range);
   if (pattern.loops.empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "shardwire/tensor/core/view.hpp"
 #include "shardwire/tensor/kernels/copy_pattern.hpp"
@@ -20,6 +21,15 @@ inline store_kind stores_for(int64_t bytes) {
 /// Copies a range of a pattern's bytes. `source` and `target` point at the first elements.
 void copy_runs(const std::byte* source, std::byte* target, const copy_pattern& pattern,
                byte_range range, store_kind stores);
+
+struct plain_copy {
+  const std::byte* source = nullptr;
+  std::byte* target = nullptr;
+  int64_t length = 0;
+};
+
+/// Makes each copy, and fetches the next one's source meanwhile.
+void copy_each(std::span<const plain_copy> all, store_kind stores);
 
 /// Copies the source side of a range of a pattern's bytes to contiguous memory.
 void pack_runs(const std::byte* source, const copy_pattern& pattern, byte_range range,

@@ -1,4 +1,8 @@
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
 #include "shardwire/net/sockets/interfaces.hpp"
+#include "shardwire/net/sockets/sockets.hpp"
 #include "support/expect.hpp"
 #include "transport/agent.hpp"
 
@@ -39,6 +43,26 @@ TEST(token, a_short_one_is_refused_before_it_leaves_loopback) {
   // An address for documentation, to which nothing is sent since the refusal comes first.
   EXPECT_TRUE(fails_with(own->locate(must(peer_id::parse("192.0.2.77:9/1"))).get(), errc::auth,
                          "fewer than 16 characters"));
+}
+
+TEST(sockets, a_connection_within_a_host_is_not_paced_at_either_end) {
+  auto loop = must(event_loop::start());
+  std::array<promise<std::string>, 2> algorithms;
+  auto note = [&](size_t end, const unique_fd& socket) {
+    std::array<char, 16> name{};
+    socklen_t size = name.size();
+    ::getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+    algorithms.at(end).set(name.data());
+  };
+  std::shared_ptr<listener> door;
+  loop->run_and_wait([&] {
+    door = must(listener::on_tcp(*loop, {"127.0.0.1", 0}, [&](unique_fd one) { note(0, one); }));
+    dial_tcp(*loop, door->endpoints, std::chrono::seconds{20},
+             [&](const expected<dialled_socket>& made) { note(1, made.value().socket); });
+  });
+  for (const auto& one : algorithms)
+    EXPECT_EQ(must(one.get_future().get()), "reno");
+  loop->run_and_wait([&] { door.reset(); });
 }
 
 } // namespace

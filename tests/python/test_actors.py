@@ -432,3 +432,22 @@ def test_attaching_again_and_again_keeps_nothing_and_shows_output_once(capsys):
         assert "".join(shown) == "[0] first\n[0] second\n"
     finally:
         procs.stop()
+
+
+class Collector(sw.Actor):
+    def __init__(self):
+        self.kept = []
+
+    @sw.endpoint
+    def take(self, tensor, keeps):
+        self.kept += [tensor] * keeps
+        return [(float(one.min()), float(one.max())) for one in (*self.kept, tensor)]
+
+
+def test_a_large_argument_keeps_its_values_while_later_ones_come(spawn, procs):
+    collector, kept = spawn(Collector, on=procs.slice(dp=0, tp=0)), []
+    for value in range(9):
+        keeps = value % 3 == 0
+        kept += [(value, value)] * keeps
+        tensor = torch.full([1 << 20], float(value))
+        assert collector.take.call_one(tensor, keeps).get() == [*kept, (value, value)]

@@ -37,8 +37,9 @@ TO_TENSORS = {
     "new data": set_data(lambda one: one + 1),
     "transposed": set_data(torch.t),
     "narrowed": set_data(lambda one: one[:2]),
-    "other dtype": lambda model: model.requires_grad_(False)
-    and set_data(lambda one: one.view(torch.int32))(model),
+    "other dtype": lambda model: (
+        model.requires_grad_(False) and set_data(lambda one: one.view(torch.int32))(model)
+    ),
     "reallocated": reallocate,
     "swapped": lambda model: torch.utils.swap_tensors(
         model[0].weight, torch.nn.Parameter(torch.ones(4, 4))

@@ -101,5 +101,26 @@ TEST(copy, any_split_of_any_strides_matches_a_per_element_copy) {
   }
 }
 
+TEST(copy_each, writes_exactly_the_bytes_of_each_copy_at_any_alignment) {
+  std::vector<uint8_t> source(1 << 17);
+  auto random = seeded_random();
+  std::ranges::generate(source, [&] { return random() | 1; });
+  for (auto stores : {store_kind::cached, store_kind::streaming}) {
+    std::vector<uint8_t> target(1 << 20);
+    auto wanted = target;
+    std::vector<plain_copy> all;
+    for (int64_t place = 0; int64_t length : {0, 1, 63, 300, 4095, 4096, 4097, 4200, 9000, 70001}) {
+      for (int i = 0; i < 9; ++i, place += length + static_cast<int64_t>(random() % 70)) {
+        const auto* first = &source[random() % 50000];
+        std::copy_n(first, length, &wanted[place]);
+        all.push_back({reinterpret_cast<const std::byte*>(first),
+                       reinterpret_cast<std::byte*>(&target[place]), length});
+      }
+    }
+    copy_each(all, stores);
+    EXPECT_TRUE(target == wanted);
+  }
+}
+
 } // namespace
 } // namespace shardwire::test

@@ -27,7 +27,7 @@ shardwire_test_options(conformance_outside)
 
 shardwire_add_test_program(registry_test SOURCES registry_test.cpp LIBRARIES shardwire::transport)
 shardwire_add_test_program(transport_test
-  SOURCES background_digest_test.cpp remap_test.cpp
+  SOURCES background_digest_test.cpp huge_pages_test.cpp remap_test.cpp
           engine_test.cpp libfabric_test.cpp poll_window_test.cpp released_test.cpp segment_map_test.cpp staging_pool_test.cpp
           tcp_streams_test.cpp verbs_fabrics_test.cpp verbs_test.cpp
   LIBRARIES fake_verbs test_agent)

@@ -1,5 +1,6 @@
 // Small reads that have been repeated until the caller's own thread makes them.
 
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/engine/engine_core.hpp"
 #include "transport/conformance.hpp"
 
@@ -99,6 +100,29 @@ TEST_P(remote_conformance, a_late_answer_to_a_small_read_lands_nowhere) {
   for (int i = 0; i < 100; ++i)
     ASSERT_TRUE(reads_as(second, 2));
   EXPECT_EQ(bytes_of(target), quiet);
+}
+
+TEST_P(remote_conformance, many_small_reads_with_narrow_gaps_are_right_each_time_and_then_stale) {
+  constexpr int64_t rows = 1500;
+  auto source = expose({rows, 3000}, 1);
+  auto whole = on_host(dtype::u8, {rows, 3000}, 1);
+  auto room = on_host(dtype::u8, {rows, 3000});
+  auto wanted = on_host(dtype::u8, {rows, 3000});
+  std::vector<transfer_item> items;
+  for (int64_t row = 0; row < rows; ++row) {
+    dims first{row, row % 7};
+    dims size{1, 2990 - row};
+    items.push_back({must(source.block(first, size)), must(room.block(first, size))});
+    must(copy(must(whole.block(first, size)), must(wanted.block(first, size))));
+  }
+  auto prepared = must(batch::prepare(direction::read, items));
+  for (int post = 0; post < 2; ++post) {
+    must(copy(on_host(dtype::u8, {rows, 3000}), room));
+    must(own->post(prepared).get());
+    ASSERT_TRUE(elements_of(room) == elements_of(wanted));
+  }
+  owner->drop(source);
+  EXPECT_TRUE(fails_with(own->post(prepared).get(), errc::stale_handle));
 }
 
 } // namespace

@@ -1,5 +1,7 @@
 #include "shardwire/transport/tcp/poll_window.hpp"
 
+#include <thread>
+
 #include <gtest/gtest.h>
 
 namespace shardwire {
@@ -64,6 +66,23 @@ TEST_F(owner_polling, is_rare_while_other_work_takes_the_core) {
   EXPECT_LT(polls, 30);
   count_polls(1100, 10us);
   EXPECT_EQ(count_polls(1000, 10us), 1000);
+}
+
+TEST(idle_poller, polls_only_while_waits_are_short) {
+  idle_poller poller;
+  auto polls = [&poller](duration wait) {
+    bool has_polled = poller.poll([] { return true; });
+    std::this_thread::sleep_for(wait);
+    poller.note_work();
+    return has_polled;
+  };
+  for (int i = 0; i < 20; ++i)
+    EXPECT_FALSE(polls(10 * poll_time));
+  int64_t tries = 0;
+  while (!polls({}))
+    ASSERT_LT(++tries, 1'000'000);
+  polls(10 * poll_time);
+  EXPECT_FALSE(polls({}));
 }
 
 } // namespace

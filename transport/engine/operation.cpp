@@ -123,20 +123,29 @@ void operation::begin() {
   auto self = shared_from_this();
   has_begun_ = true;
   last_old_region_ = core_.segments->last_region();
-  for (const auto& piece : batch_->pieces)
-    if (overlaps_itself(piece))
-      return abort({errc::invalid_argument,
-                    "source and destination overlap; go through a copy",
-                    {},
-                    piece.buffer().name});
-  for (size_t i = 0; !failure_ && i < batch_->by_peer.size(); ++i)
-    route({batch_->by_peer[i]});
+  for (const auto& pieces : batch_->by_peer)
+    if (pieces.front()->remote.owner().incarnation == core_.door.self().incarnation)
+      for (const auto* piece : pieces)
+        if (overlaps_itself(*piece))
+          return abort({errc::invalid_argument,
+                        "source and destination overlap; go through a copy",
+                        {},
+                        piece->buffer().name});
+  auto& memos = batch_->memos;
+  for (auto i = memos.size(); i < batch_->by_peer.size(); ++i)
+    memos.push_back({batch_->by_peer[i].size()});
+  for (size_t i = 0; !failure_ && i < batch_->by_peer.size(); ++i) {
+    const auto& pieces = batch_->by_peer[i];
+    bool is_plain_read = batch_->way == direction::read && batch_->homes.empty() &&
+                         !pieces.front()->buffer().is_on_gpu();
+    route({.pieces = pieces, .memo = is_plain_read ? &memos[i] : nullptr});
+  }
   finish_if_quiet();
 }
 
 bool operation::overlaps_itself(const transfer_piece& piece) const {
   const auto& buffer = piece.buffer();
-  if (buffer.owner.incarnation != core_.door.self().incarnation || piece.pattern.run == 0)
+  if (piece.pattern.run == 0)
     return false;
   auto record = core_.buffers->lend(buffer.id, buffer.generation, direction::read);
   auto there = *piece.remote.geometry().hull();
@@ -186,7 +195,7 @@ void operation::pass_over(leg next, error reason) {
                                  ? "; let both sides choose with SHARDWIRE_TRANSPORT=auto"
                                  : "");
   route({std::move(next.pieces), next.backend + 1, 0, std::move(reason),
-         std::move(next.why_no_rdma)});
+         std::move(next.why_no_rdma), false, next.memo});
 }
 
 void operation::fence_then_route(leg next) {
@@ -210,6 +219,10 @@ void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
     return;
   if (chosen.needs_local_registration() && !pin_from_cache(next))
     return register_then_route(std::move(next));
+  if (chosen.needs_local_registration())
+    next.memo = nullptr;
+  if (next.is_whole_group() && next.memo->path.lock() == path)
+    return launch(std::move(next), path);
 
   auto rest = next;
   rest.pieces.clear();
@@ -222,6 +235,8 @@ void operation::use_channel(leg next, const std::shared_ptr<channel>& path) {
       (is_direct ? to_stage : rest).pieces.push_back(piece);
     return !is_direct.value_or(false);
   });
+  if (next.is_whole_group())
+    *next.memo = {next.pieces.size(), path};
   if (!next.pieces.empty())
     launch(std::move(next), path);
   if (!to_stage.pieces.empty())
@@ -268,6 +283,7 @@ void operation::launch(leg next, const std::shared_ptr<channel>& path) {
   if (where.transport == tcp_name)
     core_.fallback.note_transfer(origin.peer(), origin.why_no_rdma);
   work->backend = origin.backend;
+  work->memo = origin.is_whole_group() ? &origin.memo->of_channel : nullptr;
   work->chunk_bytes = where.chunk_bytes;
   work->parallelism = where.parallelism;
   if (progress_)
@@ -313,6 +329,8 @@ void operation::transfer_ended(std::list<running>::iterator entry, const expecte
            {"outcome", outcome ? "ok" : outcome.error().cause}});
   auto probe = std::move(entry->probe);
   running_.erase(entry);
+  if (!outcome && origin.memo != nullptr)
+    origin.memo->path.reset();
   if (!outcome)
     probe.undo();
   else if (auto found = probe.check(origin.pieces); !found.pieces.empty() && !failure_)

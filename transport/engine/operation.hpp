@@ -41,7 +41,9 @@ private:
     error passed_over; ///< Why the last back end was not used.
     std::string why_no_rdma;
     bool has_checked_pins = false;
+    route_memo* memo = nullptr; ///< That of the group which they are from, if it may have one.
 
+    bool is_whole_group() const { return memo != nullptr && memo->pieces == pieces.size(); }
     const peer_id& peer() const { return pieces.front()->remote.owner(); }
   };
 

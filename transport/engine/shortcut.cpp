@@ -1,30 +1,10 @@
 #include "shardwire/transport/engine/shortcut.hpp"
 
 #include <algorithm>
-#include <thread>
 
 #include "shardwire/tensor/kernels/copy.hpp"
 
 namespace shardwire {
-
-bool give_way() {
-  auto before = std::chrono::steady_clock::now();
-  std::this_thread::yield();
-  return std::chrono::steady_clock::now() - before < 4 * poll_time;
-}
-
-bool shortcut_pacing::note(bool has_worked) {
-  reads_to_skip_ = has_worked ? 0 : next_pause_;
-  next_pause_ = has_worked ? 1 : std::min(2 * next_pause_, longest_pause);
-  if (has_worked && busy_pause_ > 0)
-    --busy_pause_;
-  return has_worked;
-}
-
-void shortcut_pacing::note_busy_core() {
-  reads_to_skip_ = std::max(reads_to_skip_, busy_pause_);
-  busy_pause_ = std::min(2 * busy_pause_ + 16, longest_pause);
-}
 
 void unpack_into(const batch::content& work, const std::byte* packed) {
   for (const auto& piece : work.pieces) {

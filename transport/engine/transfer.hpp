@@ -26,11 +26,22 @@ struct transfer_piece {
   const buffer_descriptor& buffer() const { return remote.descriptor(); }
 };
 
+class channel;
+
+/// What one post of a batch has found out about one peer's pieces, for the next. Looking at each of
+/// many small pieces again would take longer than copying them. It belongs to the loop.
+struct route_memo {
+  size_t pieces = 0;
+  std::weak_ptr<channel> path; ///< It took them all.
+  std::shared_ptr<void> of_channel;
+};
+
 struct batch::content {
   direction way = direction::read;
   std::vector<transfer_piece> pieces;
   /// A peer that has buffers on the host and on GPUs comes twice.
   std::vector<std::vector<transfer_piece*>> by_peer;
+  std::vector<route_memo> memos;    ///< For each of `by_peer`, once it has been posted.
   std::vector<cuda::context> homes; ///< Each once.
   int64_t bytes = 0;
   bool lacks_owner = false; ///< Whether some local memory has nothing to keep it alive.
@@ -74,6 +85,9 @@ public:
   std::atomic<bool> abandoned = false;
   /// Released when the transfer ends.
   std::vector<std::shared_ptr<const void>> held;
+
+  /// If it is set, the channel may leave something there for its next read of these same pieces.
+  std::shared_ptr<void>* memo = nullptr;
 
   std::shared_ptr<std::atomic<int64_t>> progress; ///< May be null. `count` adds to it too.
 

@@ -11,6 +11,7 @@ namespace shardwire {
 class iovec_list {
 public:
   bool full() const { return size_ == parts_.size(); }
+  size_t room() const { return parts_.size() - size_; }
   size_t size() const { return size_; }
   iovec* data() { return parts_.data(); }
 

@@ -37,7 +37,21 @@ void use_huge_pages(std::byte* begin, size_t size) {
   for (size_t at = 0; at < size; at += huge_page)
     if (::madvise(begin + at, 1, populate) != 0)
       return;
+  collapse_pages(begin, size);
+}
+
+void collapse_pages(std::byte* begin, size_t size) {
   ::madvise(begin, size, collapse);
+}
+
+std::shared_ptr<void> map_new_huge_pages(size_t size) {
+  auto mapped = size + huge_page;
+  void* room = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED)
+    return nullptr;
+  auto* first = static_cast<std::byte*>(room) + -reinterpret_cast<uintptr_t>(room) % huge_page;
+  ::madvise(first, size / huge_page * huge_page, MADV_HUGEPAGE);
+  return {first, [room, mapped](void*) { ::munmap(room, mapped); }};
 }
 
 } // namespace shardwire

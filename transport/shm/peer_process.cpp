@@ -96,6 +96,10 @@ expected<void> peer_process::probe(uint64_t address, uint64_t value) const {
 }
 
 expected<void> peer_process::copy(direction way, std::span<stretch> all) const {
+  // The kernel looks up the pages of each remote range anew, which takes as long as copying a few
+  // kilobytes. So a read takes narrow gaps along. None has a page of its own that could be missing.
+  std::array<std::byte, 2048> unwanted; // NOLINT(*-member-init): it is never read.
+  bool joins = way == direction::read;
   for (int64_t count = 0;;) {
     // The kernel may have stopped anywhere.
     for (; !all.empty() && count >= all.front().range.size(); all = all.subspan(1))
@@ -108,18 +112,34 @@ expected<void> peer_process::copy(direction way, std::span<stretch> all) const {
       return unexpected{connection_lost()};
     iovec_list local;
     iovec_list remote;
-    for (auto one = all.begin(); one != all.end() && !local.full() && !remote.full(); ++one) {
+    int64_t wanted_bytes = 0;
+    int64_t gap_bytes = 0;
+    std::byte* remote_end = nullptr;
+    auto has_room = [&] { return local.room() >= 2 && remote.room() >= 1; };
+    for (auto one = all.begin(); one != all.end() && has_room(); ++one) {
       auto* remote_base = reinterpret_cast<std::byte*>(one->buffer) + one->piece->remote_offset;
-      for (run_cursor cursor{one->piece->pattern, one->range};
-           !cursor.done() && !local.full() && !remote.full();) {
+      for (run_cursor cursor{one->piece->pattern, one->range}; !cursor.done() && has_room();) {
         auto run = cursor.peek();
+        auto gap = remote_end != nullptr ? remote_base + run.source - remote_end : 0;
+        if (joins && gap > 0 && gap <= std::ssize(unwanted)) {
+          local.add(unwanted.data(), gap);
+          remote.add(remote_end, gap);
+          gap_bytes += gap;
+        }
         local.add(one->piece->local.data() + run.target, run.length);
         remote.add(remote_base + run.source, run.length);
+        remote_end = remote_base + run.source + run.length;
+        wanted_bytes += run.length;
         cursor.advance(run.length);
       }
     }
     auto* call = way == direction::read ? ::process_vm_readv : ::process_vm_writev;
     count = call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (gap_bytes > 0) { // If it stopped early, a read without the gaps finds out why.
+      joins = count == wanted_bytes + gap_bytes;
+      count = joins ? wanted_bytes : 0;
+      continue;
+    }
     if (count <= 0 && errno == ESRCH)
       return unexpected{connection_lost()};
     if (count <= 0)

@@ -1,5 +1,7 @@
 #include "shardwire/transport/shm/shareable.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "shardwire/base/fail.hpp"
@@ -46,6 +48,9 @@ expected<std::shared_ptr<void>> allocate(size_t size) {
 expected<view> allocate_shareable(dtype type, dims shape) {
   SHARDWIRE_TRY(size, byte_count(type, shape));
   SHARDWIRE_TRY(memory, allocate(arena::rounded(size)));
+  // One that could hardly be filled is left to take pages as it is used.
+  if (size < ::sysconf(_SC_PHYS_PAGES) / 2 * ::sysconf(_SC_PAGESIZE))
+    shareable_segment::prepare(static_cast<std::byte*>(memory.get()), size);
   return view::dense(memory.get(), type, std::move(shape), memory);
 }
 

@@ -4,6 +4,7 @@
 
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/tensor/kernels/copy.hpp"
 #include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/device/parallel_copy.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
@@ -17,19 +18,24 @@ struct location {
   std::byte* mapped = nullptr; ///< Null for ordinary memory.
   uint64_t address = 0;        ///< Of ordinary memory, in the owner.
   uint64_t* guard = nullptr;
+  uint64_t generation = 0;
+  plain_copy plain; ///< Set for a read of mapped bytes that are contiguous on both sides.
+
+  bool is_live() const { return std::atomic_ref{*guard}.load() == generation; }
+};
+
+/// Where all the pieces of a transfer are, for as long as these segments stay mapped.
+struct locations : std::vector<location> {
+  std::vector<std::pair<uint64_t, std::weak_ptr<segment_mapping>>> segments;
 };
 
 const buffer_route& route_of(const buffer_descriptor& buffer) {
   return *buffer.route(shm_name);
 }
 
-bool is_live(const location& where, const buffer_descriptor& buffer) {
-  return std::atomic_ref{*where.guard}.load() == buffer.generation;
-}
-
-expected<void> check_generations(const transfer& work, const std::vector<location>& locations) {
-  for (size_t i = 0; i < locations.size(); ++i)
-    if (!is_live(locations[i], work.pieces[i]->buffer()))
+expected<void> check_generations(const transfer& work, const locations& places) {
+  for (size_t i = 0; i < places.size(); ++i)
+    if (!places[i].is_live())
       return stale(work.pieces[i]->buffer());
   return {};
 }
@@ -202,71 +208,99 @@ private:
   }
 
   void map_then_copy(const std::shared_ptr<transfer>& work) {
+    auto places =
+        work->memo != nullptr ? std::static_pointer_cast<locations>(*work->memo) : nullptr;
+    if (!places || !hold(*work, *places)) {
+      if (!are_mapped_or_request(*work))
+        return waiting_.push_back(work);
+      auto found = locate(*work);
+      if (!found)
+        return work->end(unexpected{found.error()});
+      places = std::make_shared<locations>(std::move(*found));
+      hold(*work, *places);
+      if (work->memo != nullptr)
+        *work->memo = places;
+    }
+    if (auto live = check_generations(*work, *places); !live)
+      return work->end(live);
+    copy(work, places);
+  }
+
+  bool are_mapped_or_request(const transfer& work) {
     bool ready = true;
-    for (const auto* piece : work->pieces) {
+    for (const auto* piece : work.pieces) {
       const auto& route = route_of(piece->buffer());
       ready &= is_mapped_or_request(segment_of(route.guard));
       if (auto segment = data_segment_of(route); segment != ordinary_memory_key)
         ready &= is_mapped_or_request(segment);
     }
-    if (!ready)
-      return waiting_.push_back(work);
-    auto locations = locate(*work);
-    auto live =
-        locations.and_then([&](const auto& found) { return check_generations(*work, found); });
-    if (!live)
-      return work->end(live);
-    copy(work, std::make_shared<const std::vector<location>>(std::move(*locations)));
+    return ready;
   }
 
-  std::byte* hold(transfer& work, uint64_t segment, uint64_t offset, uint64_t length,
-                  direction way) {
-    const auto& mapped = memory_->find(segment);
-    if (std::find(work.held.rbegin(), work.held.rend(), mapped) == work.held.rend())
+  /// False if one of the segments is no longer mapped as it was.
+  bool hold(transfer& work, const locations& places) {
+    return std::ranges::all_of(places.segments, [&](const auto& one) {
+      const auto& mapped = memory_->find(one.first);
       work.held.push_back(mapped);
-    return mapped->locate(offset, length, way);
+      return mapped && mapped == one.second.lock();
+    });
   }
 
-  expected<std::vector<location>> locate(transfer& work) {
-    std::vector<location> locations;
-    locations.reserve(work.pieces.size());
+  expected<locations> locate(const transfer& work) const {
+    locations places;
+    places.reserve(work.pieces.size());
+    std::set<uint64_t> used;
+    auto find = [&](uint64_t segment, uint64_t offset, uint64_t length, direction way) {
+      const auto& mapped = memory_->find(segment);
+      if (used.insert(segment).second)
+        places.segments.emplace_back(segment, mapped);
+      return mapped->locate(offset, length, way);
+    };
     for (const auto* piece : work.pieces) {
       const auto& buffer = piece->buffer();
       const auto& route = route_of(buffer);
-      auto& where = locations.emplace_back();
+      auto& where = places.emplace_back();
       where.guard = reinterpret_cast<uint64_t*>(
-          hold(work, segment_of(route.guard), route.guard.base, sizeof(uint64_t), direction::read));
+          find(segment_of(route.guard), route.guard.base, sizeof(uint64_t), direction::read));
+      where.generation = buffer.generation;
       where.address = route.extents.empty() ? 0 : route.extents.front().base;
       auto segment = data_segment_of(route);
       if (segment != ordinary_memory_key)
-        where.mapped = hold(work, segment, where.address, buffer.size, work.way);
+        where.mapped = find(segment, where.address, buffer.size, work.way);
       if (where.guard == nullptr || (segment != ordinary_memory_key && where.mapped == nullptr))
         return refused(errc::access, buffer);
+      if (where.mapped != nullptr && work.way == direction::read && !piece->is_cast() &&
+          piece->pattern.loops.empty())
+        where.plain = {where.mapped + piece->remote_offset, piece->local.data()};
     }
-    return locations;
+    return places;
   }
 
-  void copy(const std::shared_ptr<transfer>& work,
-            const std::shared_ptr<const std::vector<location>>& locations) {
-    auto copier = [work, locations,
+  void copy(const std::shared_ptr<transfer>& work, const std::shared_ptr<const locations>& places) {
+    auto copier = [work, places,
                    process = process_](std::span<const piece_range> parts) -> expected<void> {
       std::vector<peer_process::stretch> ordinary;
+      std::vector<plain_copy> plain;
       for (const auto& one : parts) {
-        const auto& where = (*locations)[one.piece];
+        const auto& where = (*places)[one.piece];
         const auto* piece = work->pieces[one.piece];
-        if (!is_live(where, piece->buffer()))
+        if (!where.is_live())
           return stale(piece->buffer());
-        if (const auto* next = &one + 1; next != parts.data() + parts.size())
-          prefetch_mapped(*work, *next, (*locations)[next->piece].mapped);
-        if (where.mapped == nullptr)
+        if (auto [begin, end] = one.range; where.plain.source != nullptr) {
+          plain.push_back({where.plain.source + begin, where.plain.target + begin, end - begin});
+        } else if (where.mapped == nullptr) {
           ordinary.push_back({piece, where.address, one.range});
-        else
+        } else {
+          if (const auto* next = &one + 1; next != parts.data() + parts.size())
+            prefetch_mapped(*work, *next, (*places)[next->piece].mapped);
           SHARDWIRE_CHECK(copy_mapped(*work, one, where.mapped));
+        }
       }
+      copy_each(plain, stores_for(work->size));
       return process->copy(work->way, ordinary);
     };
-    auto finish = [self = shared_from_this(), work, locations](const expected<void>& copied) {
-      auto live = check_generations(*work, *locations);
+    auto finish = [self = shared_from_this(), work, places](const expected<void>& copied) {
+      auto live = check_generations(*work, *places);
       // A dead owner's words keep their values, so they alone prove nothing.
       if (live && !self->process_->alive()) {
         self->close(connection_lost());
@@ -277,10 +311,9 @@ private:
     if (!is_on_gpu(*work))
       return copy_in_parallel(context_, work, copier, finish);
     // One piece in turn, since all of them for each batch would cost their number squared.
-    auto check_one = [&same = *work, locations, turn = size_t{0}]() mutable -> expected<void> {
-      auto index = turn++ % locations->size();
-      const auto& buffer = same.pieces[index]->buffer();
-      return is_live((*locations)[index], buffer) ? expected<void>{} : stale(buffer);
+    auto check_one = [&same = *work, places, turn = size_t{0}]() mutable -> expected<void> {
+      auto index = turn++ % places->size();
+      return (*places)[index].is_live() ? expected<void>{} : stale(same.pieces[index]->buffer());
     };
     imports_->open(work, [this, work, check_one, finish](const auto& buffers) {
       copy_on_gpu(context_, work, buffers, check_one, finish);

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <utility>
 
-#include "shardwire/transport/engine/shortcut.hpp"
+#include "shardwire/base/async/polling.hpp"
 
 namespace shardwire {
 
@@ -32,7 +32,7 @@ public:
   }
 
 private:
-  shortcut_pacing pacing_{0};
+  poll_pacing pacing_{0};
   time_point last_request_;
   bool is_polling_ = false;
 };

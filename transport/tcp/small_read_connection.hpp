@@ -36,7 +36,7 @@ private:
   bool is_closed_ = false;
   bool is_core_busy_ = false;
   duration patience_{};
-  shortcut_pacing pacing_;
+  poll_pacing pacing_;
   std::string answer_; ///< Here and not in the caller's memory, since it may come too late.
   size_t received_ = 0;
 };

@@ -49,7 +49,7 @@ private:
 
   std::function<void()> ask_;
   std::mutex mutex_;
-  shortcut_pacing pacing_;
+  poll_pacing pacing_;
   bool is_connecting_ = false;
   bool is_closed_ = false;
   bool is_in_flight_ = false;

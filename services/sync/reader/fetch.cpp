@@ -202,6 +202,8 @@ future<int64_t> fetch(subscriber_state& own, bool is_staging, std::optional<int6
   SHARDWIRE_AWAIT(filled, within(limit, steps.fill_and_hook(), [&] { steps.note_deadline(); }));
   if (filled)
     own.note_taken(*filled);
+  if (filled && filled->fetched && !is_staging)
+    own.live_pages.note_use(own.self.transfers().core().workers, own.wanted.buffers);
   if (!is_staging)
     filled ? own.hold(*filled) : own.hold_nothing();
   else if (filled)

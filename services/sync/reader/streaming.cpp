@@ -1,7 +1,5 @@
 #include "shardwire/services/sync/reader/streaming.hpp"
 
-#include <sys/mman.h>
-
 #include <cstdlib>
 
 #include "shardwire/base/fail.hpp"
@@ -11,18 +9,6 @@
 
 namespace shardwire::sync {
 namespace {
-
-/// Every byte of a stream lands in new memory, where faults on small pages would take longer than
-/// the copy. A mapping also goes back to the system as soon as the consumer drops the tensor.
-std::shared_ptr<void> map_new_huge_pages(size_t size) {
-  auto mapped = size + huge_page;
-  void* room = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED)
-    return nullptr;
-  auto* first = static_cast<std::byte*>(room) + -reinterpret_cast<uintptr_t>(room) % huge_page;
-  ::madvise(first, size / huge_page * huge_page, MADV_HUGEPAGE);
-  return {first, [room, mapped](void*) { ::munmap(room, mapped); }};
-}
 
 expected<view> allocate_streamed(const stream_layout::item& wanted, device where) {
   if (where.kind == device_kind::cuda)

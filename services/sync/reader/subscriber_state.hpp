@@ -11,6 +11,7 @@
 #include "shardwire/services/sync/subscriber.hpp"
 #include "shardwire/transport/device/background_copy.hpp"
 #include "shardwire/transport/device/background_delta.hpp"
+#include "shardwire/transport/memory/huge_page_upgrade.hpp"
 
 namespace shardwire::sync {
 
@@ -92,6 +93,7 @@ struct subscriber_state {
   int64_t failed_pulls = 0;
   version_rate rate;
   double pull_rate = 0; ///< Bytes per second, of the last pull that moved any.
+  huge_page_upgrade live_pages;
   std::optional<staged_content> staged;
   std::shared_ptr<const shared_hook> hook; ///< Null if there is none.
   worker_pool hook_thread{1};

@@ -80,6 +80,7 @@ future<void> publishing::retract() {
   SHARDWIRE_CO_TRY(turn, steps_.take());
   if (mode_ == publish_mode::snapshot)
     co_return {};
+  bool was_offered = leases_.is_lending();
   SHARDWIRE_CO_CHECK(leases_.retract());
   SHARDWIRE_CO_CHECK(leases_.quiet());
   // The trainer may now free the memory, and get other pages at the same addresses.
@@ -87,6 +88,8 @@ future<void> publishing::retract() {
   bool has_stray_readers = leases_.take_stray_readers();
   if (!slots_.empty() && (has_stray_readers || slots_.front().memory->may_go_stale()))
     SHARDWIRE_CO_CHECK(drop_slots());
+  if (was_offered && !slots_.empty())
+    slots_.front().pages.note_use(self_.transfers().core().workers, slots_.front().memory->views);
   co_return {};
 }
 

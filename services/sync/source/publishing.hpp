@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwire/services/sync/source/lease_server.hpp"
+#include "shardwire/transport/memory/huge_page_upgrade.hpp"
 
 namespace shardwire::sync {
 
@@ -47,6 +48,7 @@ private:
     buffer_set_ptr memory;
     int64_t content = no_version;
     write_check::sample_plan samples; ///< For the tensors themselves.
+    huge_page_upgrade pages;
   };
 
   expected<void> check_step(int64_t version);

@@ -223,6 +223,24 @@ TEST(publisher, retract_waits_for_a_reader_until_max_hold_ends_its_lease) {
   EXPECT_TRUE(fails_with(pull.get(), errc::version_gone, "max_hold"));
 }
 
+TEST(publisher, memory_that_a_reader_was_cut_off_from_is_stale_once_it_may_be_freed) {
+  trainer ahead{start_node(), zero_copy, {0, 2}, {.max_hold = 600ms}};
+  trainer behind{start_node(), zero_copy, {1, 2}};
+  generator reader{start_node(), {ahead.out.handle(), behind.out.handle()}};
+  auto buffers = [&] { return ahead.node->statistics().buffers; };
+  ahead.step(1);
+  must(ahead.out.retract().get());
+  EXPECT_GT(buffers(), 0);
+  ahead.step(2);
+  auto pull = reader.in.pull(2);
+  ASSERT_TRUE(eventually([&] { return ahead.status().leases == 1; }));
+  must(ahead.out.retract().get());
+  EXPECT_EQ(buffers(), 0);
+  ahead.step(3);
+  behind.step(3);
+  EXPECT_TRUE(reader.gets(reader.in.pull(3), 3));
+}
+
 TEST(publisher, snapshots_keep_a_leased_version_and_never_wait) {
   trainer ahead{start_node(), snapshot, {0, 2}, {.max_hold = 1h}};
   trainer behind{start_node(), snapshot, {1, 2}};
