@@ -60,12 +60,13 @@ void mailbox::post(request next) {
   has_requests_ = true;
 }
 
-void mailbox::wait() {
+bool mailbox::wait() {
   poller_.poll([this] { return has_requests_.load(); });
-  for (eventfd_t count = 0; ::eventfd_read(fd(), &count) != 0 && errno == EINTR;) {
-  }
+  if (eventfd_t count = 0; ::eventfd_read(fd(), &count) != 0 && errno == EINTR)
+    return false;
   has_requests_ = false;
   poller_.note_work();
+  return true;
 }
 
 std::vector<request> mailbox::take() {

@@ -32,8 +32,9 @@ public:
   /// For threads that exist to run a user's code, though they may not wait for a future.
   expected<json> ask_and_wait(json value, duration timeout = std::chrono::years{50});
 
-  /// For the Python thread, which must not hold the GIL. Blocks until there is news.
-  void wait();
+  /// For the Python thread, which must not hold the GIL. Blocks until there is news, and is
+  /// false if a signal came first.
+  bool wait();
 
   std::vector<request> take();
   bool is_closed() const { return is_closed_; }

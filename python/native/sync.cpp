@@ -67,11 +67,11 @@ void bind_weights(nb::module_& core) {
       .def("__len__", [](const weight_list& self) { return self->size(); })
       .def("set_write_counter", set_write_counter)
       .def("write_count", write_count)
-      .def("set_owner",
-           [](const weight_list& self, nb::object owner) {
-             auto shared = with_release_under_gil(std::make_shared<nb::object>(std::move(owner)));
+      .def("disown",
+           [](const weight_list& self) {
+             auto nothing = std::make_shared<int>(); // A buffer must have some owner.
              for (auto& one : *self)
-               one.memory.owner = shared;
+               one.memory.owner = nothing;
              release_objects();
            })
       .def("add_whole",
@@ -130,15 +130,15 @@ void bind_publisher(nb::module_& core) {
       .def(
           "publish",
           [](self_type self, int64_t version, const own<checked_weights>* now,
-             const globs& unchanged, intptr_t stream) {
+             const globs& unchanged, intptr_t stream, nb::object owner) {
             const auto& open = *self;
             auto tensors = now != nullptr ? **now : nullptr;
+            auto kept = with_release_under_gil(std::make_shared<nb::object>(std::move(owner)));
             return wrap(without_gil([&] {
-              return tensors ? open.publish(tensors, version, unchanged, stream_at(stream))
-                             : open.publish(version, unchanged, stream_at(stream));
+              return open.publish(tensors, version, unchanged, stream_at(stream), std::move(kept));
             }));
           },
-          "version"_a, "now"_a.none(), "unchanged"_a, "stream"_a)
+          "version"_a, "now"_a.none(), "unchanged"_a, "stream"_a, "owner"_a)
       .def("retract", [](self_type self) { return wrap(self->retract()); })
       .def("close", [](self_type self) { return wrap(self->close()); });
   core.def("named_publisher", [](const std::string& address, const std::string& name) {

@@ -66,7 +66,9 @@ void bind_mailbox(nb::module_& core) {
       .def_prop_ro("is_closed", [](const mailbox_object& self) { return (*self)->is_closed(); })
       .def("take", [](const mailbox_object& self) {
         auto& box = **self;
-        without_gil([&] { box.wait(); });
+        while (!without_gil([&] { return box.wait(); }))
+          if (PyErr_CheckSignals() != 0)
+            throw nb::python_error{};
         nb::list all;
         for (auto& one : box.take())
           all.append(request_object{std::move(one)});

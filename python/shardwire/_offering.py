@@ -106,9 +106,9 @@ class Offer:
             self.counters = WriteCounters(self.listing.native, self._counted)
             self._counted.clear()
 
-    def let_go_of_memory(self, owner: object) -> None:
-        """From now on the core keeps `owner` alive, which must hold the memory while it is read."""
-        self.listing.native.set_owner(owner)
+    def let_go_of_memory(self) -> None:
+        """From now on only the owner that comes with each version keeps it alive."""
+        self.listing.native.disown()
         self.listing.tensors.clear()
         if self.counters:
             self.counters.let_go_of_memory()
@@ -187,8 +187,6 @@ class WeightSource:
         self._captured: tuple[Offer, StorageWatch] | None = None
         self._captured_storages: tuple[int, Storages] | None = None
         self._kept: tuple[Offer, Proof] | None = None
-        self.holds: list[object] = []
-        """The core keeps this list alive for as long as it may read a module's memory."""
 
     @property
     def is_read_again(self) -> bool:
@@ -229,7 +227,7 @@ class WeightSource:
             return
         if proof := Proof.of(self._weights, _SAVING_HOOKS, _SAVING_METHODS):
             # A trainer that offloads its model between two versions wants that memory freed.
-            offer.let_go_of_memory(self.holds)
+            offer.let_go_of_memory()
             self._kept = offer, proof
 
     def _read_in_full(self) -> Offer:

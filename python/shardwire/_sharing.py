@@ -56,7 +56,7 @@ def share(weights: T) -> T:
     Peers on this host then map them, which is the fastest path. Values, ties and all views are
     kept, so optimizers and wrappers go on working. Call it before making a Publisher, a Subscriber
     or a Buffer for them. Tensors on a GPU, in pinned memory or in PyTorch's shared memory stay
-    where they are. A NumPy array on a tensor's old memory no longer follows the tensor.
+    where they are. As after `share_memory_()`, export tensors to other libraries anew.
     """
     found: dict[int, tuple[str, Any]] = {}
     for name, value in _named_tensors(weights):

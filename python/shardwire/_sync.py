@@ -121,7 +121,7 @@ class Publisher:
         )
         self._step_watch: object = None
         self._is_zero_copy = not snapshot
-        self._holds = self._weights.holds
+        self._refusals: list[object] = []
 
     @property
     def handle(self) -> PublisherHandle:
@@ -136,29 +136,33 @@ class Publisher:
         offer, storages = self._weights.read()
         if self._weights.is_read_again and not offer.checked:
             offer.checked = self._native.check(offer.listing.native)
-        self._holds.append(StorageHold(storages))
+        self._refusals.append(storages.fix())
         try:
             pending = self._native.publish(
-                version, offer.checked, as_globs(unchanged), offer.listing.stream()
+                version,
+                offer.checked,
+                as_globs(unchanged),
+                offer.listing.stream(),
+                (storages, storages.keep(), offer.listing.tensors),
             )
             Future[None](pending, cancels=True).get()
         except Exception:  # After Ctrl-C the version may be published all the same.
-            self._holds.pop()
+            self._refusals.pop()
             raise
-        del self._holds[: -1 if self._is_zero_copy else None]
+        del self._refusals[: -1 if self._is_zero_copy else None]
         if self._is_zero_copy and offer.counters:
             self._step_watch = offer.counters.watch_optimizers()
 
     def retract(self) -> None:
         """With no snapshots, call this before changing the tensors. It waits for readers."""
         Future[None](self._native.retract()).get()
-        self._holds.clear()
+        self._refusals.clear()
         self._step_watch = None
 
     def close(self) -> None:
         """Fails every reader, and makes the handle stale."""
         Future[None](self._native.close()).get()
-        self._holds.clear()
+        self._refusals.clear()
         self._step_watch = None
 
     def __enter__(self) -> Self:

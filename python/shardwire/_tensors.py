@@ -54,8 +54,10 @@ def _dtype_number(dtype: Any) -> int | None:
 
 def _borrow_usual(tensor: Any) -> Borrowed | None:
     """For PyTorch's own classes. It leaves whatever needs an explanation to the general way."""
-    torch, kind = sys.modules.get("torch"), type(tensor)
-    if torch is None or (kind is not torch.Tensor and kind is not torch.nn.Parameter):
+    if not is_torch(tensor):
+        return None
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         return None
     if tensor.is_cpu:
         gpu = None

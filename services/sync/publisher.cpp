@@ -137,16 +137,20 @@ future<void> publisher::publish(int64_t version, std::vector<std::string> unchan
 }
 
 future<void> publisher::publish(checked_weights tensors, int64_t version,
-                                std::vector<std::string> unchanged, gpu_stream stream) const {
+                                std::vector<std::string> unchanged, gpu_stream stream,
+                                std::shared_ptr<void> owner) const {
   if (auto fine = sync::check_version_to_publish(version); !fine)
     return future<void>::of(fine);
+  tensors = tensors ? tensors : state_->captured;
   if (!tensors)
     return failed_future<void>({errc::invalid_argument, "the weights are empty; call check"});
   auto ready = work_queued_on(stream, tensors->buffers);
   // Each step ends in bounded time, and only then may the tensors change.
   return uncancellable(state_->actor->run<sync::publishing>(
-      [next = sync::publishing::step{std::move(tensors), version, std::move(unchanged), ready}](
-          auto& self) mutable { return self.publish(std::move(next)); }));
+      [next = sync::publishing::step{std::move(tensors), version, std::move(unchanged), ready,
+                                     std::move(owner)}](auto& self) mutable {
+        return self.publish(std::move(next));
+      }));
 }
 
 future<void> publisher::retract() const {

@@ -61,7 +61,7 @@ struct publisher_status {
 
 struct weight_catalog;
 
-/// Weights that one publisher has checked and listed. They keep their memory alive.
+/// Weights that one publisher has checked and listed.
 using checked_weights = std::shared_ptr<const weight_catalog>;
 
 /// Offers one trainer rank's weights, version by version. Make one with `runtime.make_publisher`.
@@ -77,10 +77,15 @@ public:
                        gpu_stream stream = {}) const;
 
   /// For a caller who knows that many versions will lie in the same memory. Publishing the result
-  /// takes less time than reading the weights again.
+  /// takes less time than reading the weights again. Null stands for those that were captured.
+  ///
+  /// An `owner` keeps the memory alive in place of the views' own. It is let go of once nothing can
+  /// read this version any more, so the memory can be freed between versions. Give one with every
+  /// version, or with none.
   expected<checked_weights> check(const weights& tensors) const;
   future<void> publish(checked_weights tensors, int64_t version,
-                       std::vector<std::string> unchanged = {}, gpu_stream stream = {}) const;
+                       std::vector<std::string> unchanged = {}, gpu_stream stream = {},
+                       std::shared_ptr<void> owner = {}) const;
 
   /// Once this is done, the tensors may change. It waits for readers, but no longer than
   /// `max_hold`. In snapshot mode it does nothing.

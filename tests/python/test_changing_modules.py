@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scripts import run_script
 from test_storage_holds import SIZE, holds
 
 import shardwire as sw
@@ -120,3 +121,33 @@ def test_a_publisher_keeps_no_memory_that_a_module_gives_up_between_versions(sna
             assert dict(sw.stream([publisher.handle]))["weight"].min() == version
             publisher.retract()
             assert not holds(address, version)
+
+
+@pytest.mark.parametrize("end", ["close", "retract"])
+@pytest.mark.parametrize("free", ["data = torch.empty(0)", "untyped_storage().resize_(0)"])
+def test_memory_that_is_freed_after_a_version_was_cut_short_outlives_its_copies(end, free):
+    run_script(
+        f"""
+        import time, torch
+        live = {{"weight": torch.zeros(1, 32 << 20)}}
+        for delay in (0.002, 0.004, 0.008):
+            model = torch.nn.Module()
+            model.weight = torch.nn.Parameter(torch.ones(1, 32 << 20))
+            publisher = sw.Publisher(model, snapshot=False, max_hold=delay)
+            with sw.Subscriber([publisher.handle], live) as subscriber:
+                for version in (1, 2):
+                    publisher.retract()
+                    publisher.publish(version)
+                    pull = subscriber.pull(version, timeout=20)
+                    pull.get() if version == 1 else time.sleep(delay)
+                publisher.{end}()
+                model.weight.{free}
+                publisher.close()
+                try:
+                    pull.get()
+                except sw.Error:
+                    continue
+                assert live["weight"].min() == 1
+        """,
+        SHARDWIRE_LOG_LEVEL="off",
+    )

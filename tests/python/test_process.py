@@ -383,3 +383,33 @@ def test_gpu_memory_and_the_torch_scanner_on_the_drivers_double():
         """,
         LD_LIBRARY_PATH=str(BIN.parent / "tests" / "fake_cuda"),
     )
+
+
+def test_ctrl_c_ends_a_wait_for_requests_as_a_reshard_has_it():
+    run_script(
+        """
+        import signal, threading
+        box = sw._core.Mailbox.open()
+        main = threading.get_ident()
+        threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGINT]).start()
+        closer = threading.Timer(10, box.close)
+        closer.start()
+        try:
+            box.take()
+        except KeyboardInterrupt:
+            assert not box.is_closed
+        else:
+            sys.exit("it was not interrupted")
+        closer.cancel()
+        """
+    )
+
+
+def test_a_buffer_is_made_while_another_thread_is_still_importing_torch():
+    run_script(
+        """
+        import types
+        sys.modules["torch"] = types.ModuleType("torch")
+        assert sw.Buffer(bytearray(8)).handle.shape == (8,)
+        """
+    )

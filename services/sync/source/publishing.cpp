@@ -88,6 +88,8 @@ future<void> publishing::retract() {
   bool has_stray_readers = leases_.take_stray_readers();
   if (!slots_.empty() && (has_stray_readers || slots_.front().memory->may_go_stale()))
     SHARDWIRE_CO_CHECK(drop_slots());
+  if (!slots_.empty())
+    slots_.front().owner->reset();
   if (was_offered && !slots_.empty())
     slots_.front().pages.note_use(self_.transfers().core().workers, slots_.front().memory->views);
   co_return {};
@@ -119,11 +121,13 @@ future<void> publishing::publish(step next) {
     self_.transfers().core().with_deadline(next.ready);
   SHARDWIRE_CO_TRY(turn, steps_.take());
   SHARDWIRE_CO_CHECK(check_step(next.version));
-  SHARDWIRE_CO_CHECK(prepare_slots(*next.tensors, last_tensors_.lock() == next.tensors));
+  SHARDWIRE_CO_CHECK(prepare_slots(next));
   last_tensors_ = next.tensors;
   SHARDWIRE_CO_CHECK(next.ready);
   note_changes(next);
   auto& target = take_slot();
+  if (mode_ == publish_mode::zero_copy)
+    *target.owner = next.owner;
   offer made{.version = next.version,
              .memory = target.memory,
              .changed_in = next.unchanged.empty() ? std::vector<int64_t>{} : changed_in_,
@@ -160,20 +164,24 @@ future<void> publishing::fill(slot& target, const step& next, offer& made) {
   return convert_in_background(self_.transfers(), std::move(work));
 }
 
-future<void> publishing::prepare_slots(const weight_catalog& tensors, bool is_as_before) {
+future<void> publishing::prepare_slots(const step& next) {
+  const auto& tensors = *next.tensors;
   bool copies = mode_ == publish_mode::snapshot;
   if (!copies && !slots_.empty()) {
     SHARDWIRE_CO_TRY(is_same, has_same_pages(self_.transfers(), slots_.front().memory));
     if (!is_same)
       drop_slots();
   }
-  if (is_as_before ? !slots_.empty() : slots_suit(tensors))
+  if (last_tensors_.lock() == next.tensors ? !slots_.empty() : slots_suit(tensors))
     co_return {};
   std::vector<slot> made;
   for (int i = 0; i < (copies ? options_.slots : 1); ++i) {
     SHARDWIRE_CO_TRY(views, copies ? allocate_copies(tensors) : tensors.buffers);
+    auto owner = std::make_shared<std::shared_ptr<void>>(copies ? nullptr : next.owner);
+    for (size_t k = 0; *owner && k < views.size(); ++k)
+      views[k].owner = owner;
     SHARDWIRE_CO_TRY(memory, expose_buffer_set(self_.transfers(), std::move(views), &tensors));
-    made.push_back({memory});
+    made.push_back({memory, owner});
   }
   leases_.withdraw_all();
   slots_ = std::move(made);

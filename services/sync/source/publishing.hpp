@@ -26,6 +26,7 @@ public:
     int64_t version = 0;
     std::vector<std::string> unchanged;
     future<void> ready = future<void>::of({}); ///< The work that was queued on its stream.
+    std::shared_ptr<void> owner;               ///< As in `publisher::publish`.
   };
 
   publishing(service_actor& self, const setup& given);
@@ -46,13 +47,15 @@ private:
   /// The tensors themselves, or one snapshot.
   struct slot {
     buffer_set_ptr memory;
+    /// The exposed views hold this, so a transfer that outlasts the slot keeps the last version's.
+    std::shared_ptr<std::shared_ptr<void>> owner;
     int64_t content = no_version;
     write_check::sample_plan samples; ///< For the tensors themselves.
     huge_page_upgrade pages;
   };
 
   expected<void> check_step(int64_t version);
-  future<void> prepare_slots(const weight_catalog& tensors, bool is_as_before);
+  future<void> prepare_slots(const step& next);
   bool slots_suit(const weight_catalog& tensors) const;
   future<void> drop_slots();
 
