@@ -62,7 +62,7 @@ public:
     const auto* expected = words_.data();
     auto is_next = [&expected](auto word) { return *expected++ == as_word(word); };
     for (size_t i = 0; i < objects_.size(); ++i) {
-      if (constexpr size_t ahead = 12; i + ahead < objects_.size())
+      if (constexpr size_t ahead = 24; i + ahead < objects_.size())
         prefetch(objects_[i + ahead]);
       if (!look_at(objects_[i], is_next))
         return false;
@@ -94,6 +94,7 @@ private:
     PyObject* names = nullptr;
     const std::byte* impl = nullptr; ///< These two are a tensor's.
     const std::byte* storage = nullptr;
+    std::array<const std::byte*, 3> hints{}; ///< A dict, and its keys and values, to prefetch.
   };
 
   template <class Word>
@@ -109,7 +110,20 @@ private:
     return word;
   }
 
-  void add(const watched& one) {
+  static nb::object dict_of(PyObject* owner) {
+    return PyDict_Check(owner) ? nb::borrow(owner)
+                               : nb::steal(PyObject_GenericGetDict(owner, nullptr));
+  }
+
+  void add(watched one) {
+    if (one.what == kind::items || one.what == kind::entries) {
+      auto dict = dict_of(one.object);
+      // These are the last two fields of every CPython's dict. A wrong hint costs only time.
+      if (PyDict_Size(dict.ptr()) > 0)
+        one.hints = {reinterpret_cast<const std::byte*>(dict.ptr()),
+                     word_at<const std::byte*>(dict.ptr(), 4 * sizeof(uintptr_t)),
+                     word_at<const std::byte*>(dict.ptr(), 5 * sizeof(uintptr_t))};
+    }
     if (objects_.empty() || Py_TYPE(objects_.back().object) != Py_TYPE(one.object))
       types_.add(nb::handle{one.object}.type());
     look_at(objects_.emplace_back(one), [this](auto word) {
@@ -118,8 +132,17 @@ private:
     });
   }
 
-  void prefetch(const watched& one) const {
+  /// GCC drops a call of a function that only prefetches.
+  [[gnu::always_inline]] void prefetch(const watched& one) const {
     __builtin_prefetch(one.object);
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(one.object) + 16);
+    if (auto [dict, keys, values] = one.hints; dict != nullptr) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(one.object) - 32);
+      __builtin_prefetch(dict);
+      __builtin_prefetch(dict + 40);
+      for (int line = 0; line < (one.what == kind::entries ? 5 : 2); ++line)
+        __builtin_prefetch((values != nullptr ? values : keys) + line * ptrdiff_t{64});
+    }
     if (one.what != kind::tensor)
       return;
     for (auto place : {view_begin_, view_begin_ + 64, view_begin_ + 128, view_end_ - 1})
@@ -161,9 +184,7 @@ private:
   }
 
   static bool look_at_names(const watched& one, const auto& take) {
-    bool has_dict = one.what == kind::entries && !PyDict_Check(one.object);
-    auto owner =
-        has_dict ? nb::steal(PyObject_GenericGetDict(one.object, nullptr)) : nb::borrow(one.object);
+    auto owner = one.what == kind::entries ? dict_of(one.object) : nb::borrow(one.object);
     for (Py_ssize_t i = 0, count = PyTuple_Size(one.names); i < count; ++i) {
       auto* name = PyTuple_GetItem(one.names, i);
       if (!take(one.what == kind::entries ? PyDict_GetItemWithError(owner.ptr(), name)

@@ -52,12 +52,18 @@ def _dtype_number(dtype: Any) -> int | None:
     return _core.dtype_number(str(dtype).removeprefix("torch."))
 
 
+@functools.lru_cache(maxsize=16)
+def _torch_if_own(kind: Any) -> Any:
+    """PyTorch, if this is one of its two usual classes of tensors."""
+    torch: Any = sys.modules.get("torch")
+    is_tensor = issubclass(kind, getattr(torch, "Tensor", ()))
+    return torch if is_tensor and kind in (torch.Tensor, torch.nn.Parameter) else None
+
+
 def _borrow_usual(tensor: Any) -> Borrowed | None:
     """For PyTorch's own classes. It leaves whatever needs an explanation to the general way."""
-    if not is_torch(tensor):
-        return None
-    torch, kind = sys.modules["torch"], type(tensor)
-    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+    kind: Any = type(tensor)
+    if (torch := _torch_if_own(kind)) is None:
         return None
     if tensor.is_cpu:
         gpu = None
@@ -133,8 +139,9 @@ def _borrow_torch(tensor: Any) -> Borrowed:
 
 def note_write(tensor: Any) -> None:
     """Raises a PyTorch tensor's `_version` as `copy_` does, for autograd and for caches."""
-    if is_torch(tensor):
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    kind: Any = type(tensor)
+    if _torch_if_own(kind) or is_torch(tensor):
+        sys.modules["torch"].autograd.graph.increment_version((tensor,))
 
 
 def current_stream(torch_gpus: Iterable[int | None]) -> int:

@@ -47,13 +47,14 @@ void stream_runs(const std::byte* source, std::byte* target, const copy_pattern&
 }
 
 void stream_each(std::span<const plain_copy> all) {
+  constexpr int64_t distance = 512; // The hardware follows a long run, and needs only a small lead.
   for (size_t i = 0; i < all.size(); ++i) {
     auto [source, target, length] = all[i];
     // The cut is at a line of the target, which would otherwise be written in two parts.
     auto head = length - prefetch_distance;
     head -= static_cast<int64_t>(reinterpret_cast<uintptr_t>(target + head) % cache_line);
     if (head > 0)
-      stream_run(source, target, head, source + prefetch_distance);
+      stream_run(source, target, head, source + distance);
     head = std::max<int64_t>(head, 0);
     stream_run(source + head, target + head, length - head,
                all[std::min(i + 1, all.size() - 1)].source);

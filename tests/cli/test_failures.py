@@ -1,5 +1,6 @@
 """Bad input and dying processes: one line, the right status, and nothing left behind."""
 
+import contextlib
 import json
 import os
 import resource
@@ -115,6 +116,19 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def is_nearly_filled(pid):
+    """Whether weights have arrived near the end of a destination's shard."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if (
+                "memfd:shardwire" in os.readlink(link)
+                and 60e6 < (size := link.stat().st_size) < 70e6
+            ):
+                with link.open("rb") as shard:
+                    return any(os.pread(shard.fileno(), 4096, size * 9 // 10))
+    return False
+
+
 class Job:
     """A reshard that repeats for a long time, caught once bytes are moving."""
 
@@ -130,8 +144,7 @@ class Job:
     def __enter__(self):
         try:
             self.ranks = wait_until(lambda: len(found := self.find_ranks()) == 5 and found)
-            status = Path(f"/proc/{self.ranks['destination 2']}/status")
-            wait_until(lambda: int(status.read_text().split("RssShmem:")[1].split()[0]) > 60000)
+            wait_until(lambda: is_nearly_filled(self.ranks["destination 2"]))
         except BaseException:
             self.process.kill()  # Or it would repeat for hours.
             raise

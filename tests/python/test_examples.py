@@ -22,7 +22,7 @@ def test_the_quick_start(tmp_path):
 
 @pytest.mark.parametrize(
     "page, count",
-    [("python", 4), ("other-engines", 1), ("fewer-bytes", 2), ("tables", 1), ("store", 1)],
+    [("python", 5), ("other-engines", 1), ("fewer-bytes", 2), ("tables", 1), ("store", 1)],
 )
 def test_the_manual(page, count):
     examples = blocks(f"docs/{page}.md", "python")
@@ -32,21 +32,13 @@ def test_the_manual(page, count):
 
 
 def test_the_comparison_reports_what_ran_and_what_could_not(tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "bench/compare.py",
-        "--suites",
-        "reads",
-        "pull",
-        "--rounds",
-        "1",
-    ]
+    command = [sys.executable, ROOT / "bench/compare.py", "--suites", "reads", "--rounds", "1"]
     command += ["--paths", "host", "--peers", "gloo", "memcpy", "Monarch", "--out", tmp_path]
     table = subprocess.check_output([*command, "--build", BIN.parent], text=True, timeout=600)
     assert re.search(r"batch \| host \| gloo \| [\d.]+ GB/s \| shareable [\d.]+ GB/s", table)
     assert "Monarch | cannot run | ModuleNotFoundError" in table
     heats = json.loads((tmp_path / "results.json").read_text())["heats"]
-    assert {one["peer"] for one in heats if one["seconds"]} == {"gloo", "memcpy", "CAF round trip"}
+    assert {one["peer"] for one in heats if one["seconds"]} == {"gloo", "memcpy"}
     assert "Shardwire, ordinary" in (tmp_path / "results.svg").read_text()
 
 

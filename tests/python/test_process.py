@@ -144,10 +144,12 @@ def test_dropping_a_future_cancels_nothing():
     with_owner("""
         handle.read_into(out)
         narrow = np.zeros_like(out)
-        sw.Subscriber([source], {"w": narrow}).pull()
+        confirmed = threading.Event()  # The owner is needed until then, after the last byte.
+        sw.Subscriber([source], {"w": narrow}, hook=lambda _: confirmed.set()).pull()
         gc.collect()
-        while out.min() != 3 or narrow.min() != 3:
+        while out.min() != 3 or not confirmed.is_set():
             time.sleep(0.01)
+        assert narrow.min() == 3
     """)
 
 

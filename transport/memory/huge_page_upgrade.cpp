@@ -33,9 +33,9 @@ void upgrade_pages(worker_pool& workers, const std::weak_ptr<void>& owner,
 } // namespace
 
 std::vector<byte_range> huge_pages_under(std::span<const view> tensors) {
-  // An allocator's own records lie between neighbours. More than that might be untouched memory,
+  // Other allocations lie between neighbours. Much more room than that might be untouched memory,
   // which a huge page would make resident.
-  constexpr int64_t widest_gap = 32 << 10;
+  constexpr int64_t widest_gap = 256 << 10;
   constexpr int64_t page = huge_page;
   std::vector<byte_range> spans;
   for (const auto& one : tensors) {
@@ -46,16 +46,19 @@ std::vector<byte_range> huge_pages_under(std::span<const view> tensors) {
       spans.push_back({base + hull.begin, base + hull.end});
   }
   std::ranges::sort(spans, {}, &byte_range::begin);
-  std::vector<byte_range> joined;
-  for (auto one : spans)
-    if (joined.empty() || one.begin - joined.back().end > std::min(widest_gap, one.size()))
-      joined.push_back(one);
-    else
-      joined.back().end = std::max(joined.back().end, one.end);
-  for (auto& one : joined)
-    one = {(one.begin + page - 1) / page * page, one.end / page * page};
-  std::erase_if(joined, [](auto one) { return one.size() <= 0; });
-  return joined;
+  std::vector<byte_range> pages;
+  for (auto next = spans.begin(); next != spans.end();) {
+    auto joined = *next;
+    int64_t filled = 0;
+    for (; next != spans.end() && next->begin - joined.end <= widest_gap; ++next) {
+      filled += next->size();
+      joined.end = std::max(joined.end, next->end);
+    }
+    byte_range whole{(joined.begin + page - 1) / page * page, joined.end / page * page};
+    if (whole.size() > 0 && 2 * filled >= joined.size())
+      pages.push_back(whole);
+  }
+  return pages;
 }
 
 void huge_page_upgrade::note_use(worker_pool& workers, std::span<const view> tensors) {

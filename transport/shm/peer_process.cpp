@@ -121,7 +121,7 @@ expected<void> peer_process::copy(direction way, std::span<stretch> all) const {
       for (run_cursor cursor{one->piece->pattern, one->range}; !cursor.done() && has_room();) {
         auto run = cursor.peek();
         auto gap = remote_end != nullptr ? remote_base + run.source - remote_end : 0;
-        if (joins && gap > 0 && gap <= std::ssize(unwanted)) {
+        if (joins && gap > 0 && gap <= std::min(std::ssize(unwanted), run.length / 2)) {
           local.add(unwanted.data(), gap);
           remote.add(remote_end, gap);
           gap_bytes += gap;
