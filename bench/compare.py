@@ -10,7 +10,8 @@ import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -19,7 +20,6 @@ from comparison.exiting import end_process
 from comparison.heats import Heat
 from comparison.suites import Suites
 
-DEFAULT_CONGESTION_CONTROL = "/proc/sys/net/ipv4/tcp_congestion_control"
 ROOT = Path(__file__).resolve().parents[1]
 Suite = Callable[[Suites], list[Heat]]
 ON_EACH_PATH: dict[str, Suite] = {
@@ -32,14 +32,15 @@ SUITES = [*ON_EACH_PATH, *ON_ONE_HOST, "verbs"]
 PATHS = ["host", "bbr", "cubic"]
 
 
-def use_congestion_control(name: str) -> None:
+@contextmanager
+def congestion_control(name: str) -> Iterator[None]:
     """For new connections over loopback. A namespace may not choose every algorithm by sysctl."""
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise SystemExit(
-            "this changes a route, so it needs a network of its own; use ./dev compare"
-        )
+    if [interface for _, interface in socket.if_nameindex()] != ["lo"]:
+        raise SystemExit("TCP needs a network of its own, to change a route; use ./dev compare")
     route = ["ip", "route", "replace", "local", "127.0.0.1", "dev", "lo", "table", "local"]
     subprocess.run([*route, "congctl", name], check=True, env={"PATH": "/sbin:/bin"})
+    yield
+    subprocess.run(route, check=True, env={"PATH": "/sbin:/bin"})
 
 
 def run_suite(name: str, suites: Suites, options: argparse.Namespace) -> list[Heat]:
@@ -49,11 +50,9 @@ def run_suite(name: str, suites: Suites, options: argparse.Namespace) -> list[He
         return ON_ONE_HOST[name](suites)
     heats = []
     for path in options.paths:
-        if path != "host":
-            use_congestion_control(path)
-        found = ON_EACH_PATH[name](replace(suites, path="host" if path == "host" else "tcp"))
+        with nullcontext() if path == "host" else congestion_control(path):
+            found = ON_EACH_PATH[name](replace(suites, path="host" if path == "host" else "tcp"))
         heats += [replace(one, path=path) for one in found]
-        use_congestion_control(Path(DEFAULT_CONGESTION_CONTROL).read_text().strip())
     return heats
 
 

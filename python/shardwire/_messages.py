@@ -120,7 +120,7 @@ def _is_this_host(address: str) -> bool:
 
 
 def _is_simple(value: Any, depth: int = 3) -> bool:
-    """Whether it has nothing but a few numbers and strings, which plain `pickle` is quicker with."""
+    """Whether it is just a few numbers and strings, which plain `pickle` is quicker with."""
     kind = type(value)
     if kind in _ATOMS:
         return True
