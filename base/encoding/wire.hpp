@@ -16,7 +16,7 @@
 namespace shardwire {
 
 /// Raised whenever two builds could no longer talk to each other.
-inline constexpr uint32_t wire_version = 5;
+inline constexpr uint32_t wire_version = 6;
 
 /// A struct is encoded as the members that its `fields(self, visit)` passes to `visit`.
 template <class T>

@@ -1,7 +1,9 @@
 #include "shardwire/net/link/link_table.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/encoding/wire.hpp"
 
 namespace shardwire {
@@ -28,6 +30,8 @@ link_table::link_table(std::shared_ptr<event_loop> loop, gateway& connections,
       gateway_(connections),
       timeout_(options.connect_timeout),
       frozen_after_(options.frozen_after),
+      may_share_memory_(options.transport == "auto" ||
+                        std::ranges::count(split(options.transport, ','), "shm") > 0),
       own_(std::make_shared<peer_link>(self(), loop_, frozen_after_)) {}
 
 void link_table::open() {
@@ -139,6 +143,8 @@ void link_table::consider(connection proved) {
     return;
   auto id = proved.id;
   auto made = std::make_shared<framed_connection>(*loop_, std::move(proved));
+  if (may_share_memory_)
+    made->allow_rings();
   auto* key = made.get();
   auto lost = [this, peer, key](const error& reason) { lose_connection(peer, key, reason); };
   made->start([this, peer, key](framed_message& frame) { return receive(peer, key, frame); }, lost);

@@ -106,6 +106,7 @@ private:
   gateway& gateway_;
   duration timeout_; ///< For each step of connecting.
   duration frozen_after_;
+  bool may_share_memory_;
   std::array<handler, topic_count> handlers_;
   link_ptr own_;
   std::unordered_map<uint64_t, entry> entries_;

@@ -51,16 +51,50 @@ event_loop::event_loop() : context_(std::make_unique<asio::io_context>()) {
     pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
     detail::forbid_waiting_on_this_thread();
     current_ = this;
-    auto busy = asio::make_work_guard(*context_);
-    for (idle_poller poller; !context_->stopped(); poller.note_work()) {
-      context_->poll();
-      if (!poller.poll([this] { return context_->poll_one() > 0 || context_->stopped(); }))
-        context_->run_one();
-    }
-    // Handlers of closed descriptors still hold their owners.
-    context_->restart();
-    context_->poll();
+    run();
   }};
+}
+
+void event_loop::run() {
+  auto busy = asio::make_work_guard(*context_);
+  for (idle_poller poller; !context_->stopped(); poller.note_work()) {
+    while (run_ready()) {
+    }
+    if (!poller.poll([this] { return run_ready() || context_->stopped(); }) && prepare_to_sleep())
+      context_->run_one();
+  }
+  // Handlers of closed descriptors still hold their owners.
+  context_->restart();
+  context_->poll();
+}
+
+bool event_loop::run_ready() {
+  bool has_run = false;
+  // NOLINTNEXTLINE(modernize-loop-convert): a handler may add to the list.
+  for (size_t i = 0; i < polled_.size() && !context_->stopped(); ++i)
+    if (auto source = polled_[i].lock(); source && source->run_ready())
+      has_run = true;
+  return context_->poll_one() > 0 || has_run;
+}
+
+void event_loop::poll_while_awake(const std::shared_ptr<polled_source>& source) {
+  constexpr size_t most = 16; // Each costs every task a look.
+  std::erase_if(polled_, std::mem_fn(&std::weak_ptr<polled_source>::expired));
+  if (polled_.size() == most)
+    return;
+  polled_.push_back(source);
+  source->set_polled(true);
+}
+
+/// False if work has arrived meanwhile.
+bool event_loop::prepare_to_sleep() {
+  bool has_run = false;
+  for (const auto& one : std::exchange(polled_, {}))
+    if (auto source = one.lock()) {
+      source->set_polled(false);
+      has_run = source->run_ready() || has_run;
+    }
+  return !has_run;
 }
 
 event_loop::~event_loop() {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "shardwire/base/async/executor.hpp"
 #include "shardwire/base/async/worker_pool.hpp"
@@ -16,6 +17,18 @@ class io_context;
 } // namespace boost::asio
 
 namespace shardwire {
+
+/// Work that arrives in memory, where it cannot wake the loop.
+class polled_source {
+public:
+  virtual ~polled_source() = default;
+
+  /// Handles what has arrived. False if that was nothing.
+  virtual bool run_ready() = 0;
+
+  /// While this is false, whoever brings work has to wake the loop.
+  virtual void set_polled(bool is_polled) = 0;
+};
 
 /// The one thread on which an engine's connections and operations change state.
 class event_loop final : public executor, public std::enable_shared_from_this<event_loop> {
@@ -37,8 +50,17 @@ public:
 
   boost::asio::io_context& context() { return *context_; }
 
+  /// Has the loop look at `source` between its tasks, until it next sleeps. It takes only a few.
+  /// Call it on the loop.
+  void poll_while_awake(const std::shared_ptr<polled_source>& source);
+
 private:
+  void run();
+  bool run_ready();
+  bool prepare_to_sleep();
+
   std::unique_ptr<boost::asio::io_context> context_;
+  std::vector<std::weak_ptr<polled_source>> polled_;
   std::thread thread_;
   std::mutex mutex_;
   bool stopped_ = false;

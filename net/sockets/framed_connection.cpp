@@ -14,6 +14,14 @@ namespace {
 
 constexpr size_t header_size = 8;
 
+/// Frames that a connection reads itself.
+namespace ring_frame {
+enum : uint32_t { offer = UINT32_MAX - 2, offer_heard, wake };
+}
+
+/// So that only a busy connection pays for a ring.
+constexpr uint64_t messages_before_a_ring = 128;
+
 /// One buffer, with room for one descriptor.
 struct socket_message : msghdr {
   socket_message(char* data, size_t size) : msghdr{}, part{data, size} {
@@ -81,8 +89,11 @@ void framed_connection::read_some() {
                                   : socket_.bytes().receive({&message.part, 1});
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
       break;
-    if (count <= 0)
-      return lose(count < 0 && errno == EBADMSG ? changed_on_the_way() : connection_lost());
+    if (count <= 0) {
+      auto reason = count < 0 && errno == EBADMSG ? changed_on_the_way() : connection_lost();
+      run_ready(); // The peer's last words may be in the ring.
+      return lose(reason);
+    }
     if (auto file = message.attached(); file >= 0)
       received_file_.reset(file);
     for (std::string_view rest{block.data(), static_cast<size_t>(count)};
@@ -110,23 +121,94 @@ void framed_connection::deliver() {
   message.payload = std::exchange(inbox_, {}).substr(header_size);
   message.file = std::move(received_file_);
   awaited_ = header_size;
-  if (auto receive = receive_; !receive(message)) // A copy, since it may close the connection.
+  run_ready(); // What the ring has from before this message,
+  ++received_on_socket_;
+  hand_on(message);
+  run_ready(); // and what was waiting for it.
+  attend_to_ring();
+}
+
+void framed_connection::hand_on(framed_message& message) {
+  auto receive = receive_; // A copy, since it may close the connection.
+  if (receive &&
+      !(message.type >= ring_frame::offer ? hear_about_rings(message) : receive(message)))
     lose(unreadable_message());
 }
 
+void framed_connection::allow_rings() {
+  allows_rings_ = !socket_.bytes().tls && path_within_host(socket_.get(), 0) != 0;
+}
+
+void framed_connection::attend_to_ring() {
+  if (!allows_rings_ || !socket_)
+    return;
+  if (received_on_socket_ == messages_before_a_ring && (ring_in_ = message_ring::create()))
+    send(ring_frame::offer, encode(ring_in_->where()));
+  if (ring_in_ && !is_polled_)
+    loop_.poll_while_awake(shared_from_this());
+}
+
+bool framed_connection::hear_about_rings(const framed_message& message) {
+  if (message.type == ring_frame::offer_heard && ring_in_)
+    ring_in_->withdraw_address();
+  if (message.type != ring_frame::offer)
+    return true;
+  message_ring::address where;
+  if (!decode(message.payload, where))
+    return false;
+  if (std::lock_guard lock{sending_}; allows_rings_ && !ring_out_)
+    ring_out_ = message_ring::open(where);
+  send(ring_frame::offer_heard, {});
+  return true;
+}
+
+bool framed_connection::run_ready() {
+  constexpr int most = 64; // More than a ring holds, and so all that was there at the start.
+  int taken = 0;
+  for (; taken < most && ring_in_ && socket_; ++taken) {
+    auto next = ring_in_->read(received_on_socket_);
+    if (!next)
+      break;
+    framed_message message{next->type, std::move(next->payload)};
+    hand_on(message);
+  }
+  return taken > 0;
+}
+
+void framed_connection::set_polled(bool is_polled) {
+  ring_in_->set_polled(is_polled_ = is_polled);
+}
+
 void framed_connection::send(uint32_t type, const std::string& payload, unique_fd file) {
+  std::lock_guard lock{sending_};
+  if (!file && write_to_ring(type, payload))
+    return;
+  ++sent_on_socket_;
   enqueue({encode(type, payload), std::move(file)});
 }
 
 void framed_connection::send_all(uint32_t type, const std::vector<std::string>& payloads) {
+  std::lock_guard lock{sending_};
+  if (payloads.size() == 1 && write_to_ring(type, payloads.front()))
+    return;
   wire_writer writer;
   for (const auto& one : payloads)
     writer(type, one);
+  sent_on_socket_ += payloads.size();
   enqueue({std::move(writer.bytes)});
 }
 
+bool framed_connection::write_to_ring(uint32_t type, const std::string& payload) {
+  if (!ring_out_ || !socket_ || !ring_out_->write(sent_on_socket_, type, payload))
+    return false;
+  if (!ring_out_->is_polled()) {
+    ++sent_on_socket_;
+    enqueue({encode(uint32_t{ring_frame::wake}, std::string{})});
+  }
+  return true;
+}
+
 void framed_connection::enqueue(outgoing next) {
-  std::lock_guard lock{sending_};
   if (!socket_)
     return;
   outbox_.push_back(std::move(next));

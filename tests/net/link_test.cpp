@@ -1,39 +1,10 @@
-#include "shardwire/transport/engine/engine_core.hpp"
-#include "support/tensors.hpp"
-#include "transport/agent.hpp"
+#include "link_end.hpp"
 
 namespace shardwire::test {
 
 namespace {
 
 using namespace std::chrono_literals;
-
-/// An engine that answers each request of one topic with the request's size.
-struct link_end {
-  link_end() {
-    own->core().loop->run_and_wait([this] {
-      links().serve(topic::calls, {[](const link_ptr& from, uint64_t request, std::string& text) {
-                      from->reply(topic::calls, request, std::to_string(text.size()));
-                      return true;
-                    }});
-    });
-  }
-
-  link_table& links() const { return *own->core().links; }
-
-  /// It must start on the loop.
-  future<std::string> request(const link_end& peer, std::string text) const {
-    return links()
-        .link_to(peer.own->self())
-        ->request(topic::calls, std::move(text), peer_link::if_frozen::fail);
-  }
-
-  std::string ask(const link_end& peer, const std::string& text) const {
-    return must(start_on(*own->core().loop, [&] { return request(peer, text); }).get(20s));
-  }
-
-  std::unique_ptr<engine> own = must(engine::start({.token = "links", .transport = "tcp"}));
-};
 
 TEST(link, a_small_request_overtakes_bulk_on_another_lane) {
   link_end first;

@@ -3,13 +3,13 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <atomic>
 #include <map>
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/base/system/memory_file.hpp"
 #include "shardwire/transport/shm/huge_pages.hpp"
 
 namespace shardwire {
@@ -51,15 +51,10 @@ void keep_segments_from_children() {
 } // namespace
 
 expected<std::shared_ptr<shareable_segment>> shareable_segment::create(size_t size) {
-  // Going past this limit would end the process with SIGXFSZ.
-  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur)
+  auto file = sealed_memory_file("shardwire", size);
+  if (!file && errno == EFBIG)
     return fail(errc::limit, "{} bytes of shareable memory exceed `ulimit -f`; raise it", size);
-  unique_fd file{::memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
-  void* base = MAP_FAILED;
-  // Sealed, so that no process can shrink it and give the others SIGBUS.
-  if (file && ::ftruncate(file.get(), static_cast<off_t>(size)) == 0 &&
-      ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0)
-    base = map_for_huge_pages(file.get(), size, PROT_READ | PROT_WRITE);
+  void* base = file ? map_for_huge_pages(file.get(), size, PROT_READ | PROT_WRITE) : MAP_FAILED;
   if (base == MAP_FAILED)
     return fail(
         errc::limit,
