@@ -94,3 +94,9 @@ def limit(build: Path, path: str) -> Makers:
         return {"iperf3": Iperf}
     program = build / "bin/timed_reads"
     return {"memcpy": partial(TimedReads, program, "memcpy", "shareable", _variables("auto", 2))}
+
+
+def bare_loop(path: str) -> Makers:
+    """The reference job as nothing but the system calls that move ordinary memory."""
+    kind = "ProcessReads" if path == "host" else "Sockets"
+    return {"bare loop": partial(PlainCrew, f"with_system_calls.{kind}", 4, {})}

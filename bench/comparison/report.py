@@ -83,13 +83,13 @@ def plot(heats: list[Heat], file: Path) -> None:
     matplotlib = importlib.import_module("matplotlib")
     matplotlib.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure = importlib.import_module("matplotlib.figure").Figure((10, 7), layout="constrained")
-    colours: dict[str, str] = {"memcpy": "black", "iperf3": "black"}
+    colours: dict[str, str] = {"memcpy": "black", "iperf3": "black", "bare loop": "black"}
     palette = [f"C{i}" for i in (0, 1, 2, 4, 5, 6, 7, 8, 9)]
 
     def colour(name: str) -> str:
         if name.startswith("Shardwire"):
             return "crimson"
-        return colours.setdefault(name.split(",")[0], palette[(len(colours) - 2) % len(palette)])
+        return colours.setdefault(name.split(",")[0], palette[(len(colours) - 3) % len(palette)])
 
     dashes = {"ordinary": "--", "from Python": ":", "mapped": "--"}
     for (path, words), (top, bottom) in zip(PATHS.items(), figure.subplots(2, 2).T, strict=True):

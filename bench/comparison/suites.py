@@ -66,7 +66,7 @@ class Suites:
             f"Shardwire, {memory}": partial(shardwire_in_python, path, 4, memory)
             for memory in ([*MEMORIES, "shared"] if path == "host" else ["ordinary"])
         }
-        peers = contestants.libraries(path, 4, job.bytes)
+        peers = contestants.libraries(path, 4, job.bytes) | contestants.bare_loop(path)
         peers |= contestants.limit(self.build, path) if path == "host" else {}
         return run_heats([job], path, ours, self._chosen(peers), self.rounds)
 

@@ -24,9 +24,7 @@ class Borrowed(NamedTuple):
     torch_gpu: int | None = None
 
 
-def borrow(tensor: Any) -> Borrowed:
-    if (found := _borrow_usual(tensor)) is not None:
-        return found
+def _borrow_any(tensor: Any) -> Borrowed:
     if isinstance(tensor, Borrowed):
         return tensor
     if is_torch(tensor):
@@ -60,17 +58,17 @@ def _torch_if_own(kind: Any) -> Any:
     return torch if is_tensor and kind in (torch.Tensor, torch.nn.Parameter) else None
 
 
-def _borrow_usual(tensor: Any) -> Borrowed | None:
-    """For PyTorch's own classes. It leaves whatever needs an explanation to the general way."""
+def borrow(tensor: Any) -> Borrowed:
+    """Quick for PyTorch's own classes. Whatever needs an explanation takes the general way."""
     kind: Any = type(tensor)
     if (torch := _torch_if_own(kind)) is None:
-        return None
+        return _borrow_any(tensor)
     if tensor.is_cpu:
         gpu = None
     elif tensor.is_cuda:
         gpu = tensor.get_device()
     else:
-        return None
+        return _borrow_any(tensor)
     if (
         tensor.layout is not torch.strided
         or (number := _dtype_number(tensor.dtype)) is None
@@ -78,7 +76,7 @@ def _borrow_usual(tensor: Any) -> Borrowed | None:
         or tensor.is_conj()
         or tensor.is_neg()
     ):
-        return None
+        return _borrow_any(tensor)
     storage = tensor.untyped_storage()
     memory = _core.Tensor.of_storage(
         storage,
@@ -90,7 +88,8 @@ def _borrow_usual(tensor: Any) -> Borrowed | None:
         tensor.storage_offset(),
         -1 if gpu is None else gpu,
     )
-    return None if memory is None else Borrowed(memory, gpu)
+    # A named tuple's own constructor takes twice as long.
+    return _borrow_any(tensor) if memory is None else tuple.__new__(Borrowed, (memory, gpu))
 
 
 def _capsule_of(tensor: Any) -> object:
@@ -141,7 +140,7 @@ def note_write(tensor: Any) -> None:
     """Raises a PyTorch tensor's `_version` as `copy_` does, for autograd and for caches."""
     kind: Any = type(tensor)
     if _torch_if_own(kind) or is_torch(tensor):
-        sys.modules["torch"].autograd.graph.increment_version((tensor,))
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def current_stream(torch_gpus: Iterable[int | None]) -> int:
