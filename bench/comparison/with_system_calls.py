@@ -68,7 +68,7 @@ class ProcessReads(_BareRank):
 
 
 class Sockets(_BareRank):
-    """`vmsplice` and `splice` at the sources, and `recv` at the readers, on a thread for each pair."""
+    """`vmsplice` and `splice` at a source, and `recv` at a reader, on a thread for each pair."""
 
     def offer(self) -> Any:
         if not self.is_source:
