@@ -149,8 +149,11 @@ void framed_connection::attend_to_ring() {
 }
 
 bool framed_connection::hear_about_rings(const framed_message& message) {
-  if (message.type == ring_frame::offer_heard && ring_in_)
+  if (message.type == ring_frame::offer_heard && ring_in_) {
     ring_in_->withdraw_address();
+    if (!decode(message.payload, allows_rings_))
+      return false;
+  }
   if (message.type != ring_frame::offer)
     return true;
   message_ring::address where;
@@ -158,7 +161,7 @@ bool framed_connection::hear_about_rings(const framed_message& message) {
     return false;
   if (std::lock_guard lock{sending_}; allows_rings_ && !ring_out_)
     ring_out_ = message_ring::open(where);
-  send(ring_frame::offer_heard, {});
+  send(ring_frame::offer_heard, encode(ring_out_ != nullptr));
   return true;
 }
 
@@ -260,6 +263,8 @@ void framed_connection::close() {
     socket_.close();
     outbox_.clear();
   }
+  if (ring_in_)
+    set_polled(false);
   auto receive = std::exchange(receive_, {});
   auto lost = std::exchange(lost_, {});
 }

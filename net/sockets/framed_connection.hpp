@@ -85,7 +85,7 @@ private:
   std::deque<outgoing> outbox_;
   std::atomic<size_t> unsent_bytes_ = 0;
 
-  bool allows_rings_ = false;
+  bool allows_rings_ = false; ///< Cleared if the other side cannot open one.
   uint64_t sent_on_socket_ = 0;
   uint64_t received_on_socket_ = 0;
   std::unique_ptr<message_ring> ring_in_;

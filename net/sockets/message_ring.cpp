@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -72,6 +73,8 @@ std::unique_ptr<message_ring> message_ring::open(const address& where) {
   if (std::error_code problem; std::filesystem::read_symlink(path, problem) !=
                                fmt::format("/memfd:{} (deleted)", ring_file_name(where.name)))
     return nullptr;
+  if (struct stat facts{}; ::fstat(found.get(), &facts) != 0 || facts.st_uid != ::geteuid())
+    return nullptr; // Even root maps nothing of another user's.
   return map(unique_fd{::open(path.c_str(), O_RDWR | O_CLOEXEC)}.get());
 }
 

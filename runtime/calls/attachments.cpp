@@ -195,7 +195,9 @@ expected<std::shared_ptr<attachment_service>> attachment_service::open(const run
   SHARDWIRE_CHECK(host->keep(made));
   host->calls->loop().post([made] {
     made->calls_->serve(pickup_service, [made](const rpc_endpoint::call& asked) {
-      made->held_.erase(asked.arguments().get<uint64_t>());
+      // Posted, so that it cannot overtake the task of `hold_for_pickup`.
+      made->calls_->loop().post(
+          [made, id = asked.arguments().get<uint64_t>()] { made->held_.erase(id); });
       asked.reply(json{});
     });
     made->calls_->on_loss([made](uint64_t caller) {
