@@ -297,11 +297,13 @@ TEST(runtime, its_end_stops_buffer_actors_that_peers_have_seen) {
   node own;
   node other;
   auto buffers = must(own.wire->spawn_buffer_actor());
-  promise<void> ended;
-  buffers->attach_functor([ended] { ended.set({}); });
   must(own.wire->name_actor("buffers", buffers));
   auto remote = must(other.wire->find_actor(own.wire->address(), "buffers").get());
   own.wire.reset();
+  // On an actor that has ended, this runs at once. One attached earlier would run after the
+  // runtime's own, and so perhaps after this thread has gone on.
+  promise<void> ended;
+  buffers->attach_functor([ended] { ended.set({}); });
   EXPECT_TRUE(ended.get_future().done());
   EXPECT_TRUE(fails_with(ask<advertisement>(remote, caf::get_atom_v).get(20s), errc::peer_lost));
 }
