@@ -122,7 +122,7 @@ tl::expected<std::shared_ptr<const buffer_record>, errc> buffer_table::lend(uint
 void buffer_table::drop(uint32_t id, uint64_t generation) {
   std::shared_ptr<buffer_record> record; // Outlives the lock: releasing it runs the user's code.
   std::shared_ptr<void> pages;
-  std::lock_guard lock{mutex_};
+  std::unique_lock lock{mutex_};
   if (!slots_[id] || slots_[id]->generation != generation)
     return;
   record = std::move(slots_[id]);
@@ -133,6 +133,10 @@ void buffer_table::drop(uint32_t id, uint64_t generation) {
   --live_;
   if (record->lent)
     on_revoke_(generation);
+  lock.unlock();
+  // A peer may keep the record for a while, but from now on the user may replace its pages.
+  if (record->memory->end_hold)
+    record->memory->end_hold();
 }
 
 std::shared_ptr<const pin> buffer_table::memory_of(const buffer_descriptor& buffer) const {

@@ -66,6 +66,28 @@ TEST_P(conformance, pages_that_came_back_at_the_same_address_are_the_ones_moved)
   }
 }
 
+TEST_P(remote_conformance,
+       a_dropped_buffer_that_a_peer_still_holds_proves_nothing_about_its_pages) {
+  for (auto talents : {scanner_talents{true, false}, scanner_talents{false, true}}) {
+    auto memory = std::make_shared<growing_allocator>(talents);
+    own->set_scanner(memory);
+    memory->map(0, 2);
+    auto old = must(own->expose(memory->tensor(0, 2 * chunk), {access_rights::read_write}));
+    owner->start_writing(old.handle(), 1, 1);
+    must(owner->finish());
+    owner->freeze(); // It cannot say that it has let go.
+    old.drop();
+    memory->unmap(1);
+    memory->map(1);
+    auto before = own->statistics().registrations;
+    auto tensor = filled(memory->tensor(0, 2 * chunk), 2);
+    auto exposed = must(own->expose(tensor));
+    EXPECT_GT(own->statistics().registrations, before);
+    owner->resume();
+    EXPECT_TRUE(must(owner->read(exposed.handle())).bytes == bytes_of(tensor));
+  }
+}
+
 TEST_P(conformance, a_whole_segment_replaced_while_idle_is_registered_anew) {
   for (bool with_scanner : {true, false}) {
     auto memory = std::make_shared<growing_allocator>(scanner_talents{.expandable = false});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -81,6 +82,10 @@ struct pin {
   std::shared_ptr<void> owner; // First, so that it is released after the registrations.
   address_range range;
   std::vector<part> parts; ///< In order; they cover the range.
+
+  /// A pin proves that its pages have stayed mapped, until this is called. It may be empty, and
+  /// any thread may call it, more than once.
+  std::function<void()> end_hold;
 
   /// Why one back end cannot use this memory, if it cannot.
   expected<void> usable_by(size_t backend, access_rights rights) const;

@@ -211,24 +211,31 @@ void segment_map::forget_unproved(std::span<const view> tensors) {
 std::shared_ptr<const pin> segment_map::make_pin(const view& tensor, std::vector<pin::part> parts,
                                                  span_index* holder) {
   auto range = range_of(tensor);
-  address_range held;
-  if (holder != nullptr && tensor.owner.use_count() > 0)
-    holder->hold(held = holder->kept_mapped_by(range));
+  std::function<void()> end_hold;
+  if (holder != nullptr && tensor.owner.use_count() > 0) {
+    auto held = std::make_shared<address_range>(holder->kept_mapped_by(range));
+    holder->hold(*held);
+    end_hold = [weak = weak_from_this(), holder, held] {
+      if (auto self = weak.lock())
+        if (std::lock_guard lock{self->mutex_}; !held->empty())
+          holder->release(std::exchange(*held, {}));
+    };
+  }
   for (const auto& part : parts)
     pool_.use(*part.home);
-  return {new pin{tensor.owner, range, std::move(parts)},
-          [weak = weak_from_this(), holder, held](const pin* ended) {
+  return {new pin{tensor.owner, range, std::move(parts), std::move(end_hold)},
+          [weak = weak_from_this()](const pin* ended) {
             if (auto self = weak.lock())
-              self->unpin(*ended, holder, held);
+              self->unpin(*ended);
             delete ended;
           }};
 }
 
-void segment_map::unpin(const pin& ended, span_index* holder, address_range held) {
+void segment_map::unpin(const pin& ended) {
+  if (ended.end_hold)
+    ended.end_hold();
   region_pool::released gone;
   std::lock_guard lock{mutex_};
-  if (!held.empty())
-    holder->release(held);
   for (const auto& part : ended.parts)
     pool_.stop_using(*part.home, gone);
 }

@@ -85,7 +85,7 @@ private:
   void forget_replaced(std::vector<pin::part> candidates, int64_t last_doubted);
   std::shared_ptr<const pin> make_pin(const view& tensor, std::vector<pin::part> parts,
                                       span_index* holder);
-  void unpin(const pin& ended, span_index* holder, address_range held);
+  void unpin(const pin& ended);
   void reconcile(span_index& index, const segment_scan& seen);
   /// Null if no tensor needs it.
   std::shared_ptr<const segment_scan> ask_driver(std::span<const view> tensors,
