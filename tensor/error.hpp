@@ -6,8 +6,8 @@
 
 namespace shardwire {
 
-/// An `errc::mismatch` that lists these tensors, of which there is at least one. `cause` speaks of
-/// the first.
+/// Internal. An `errc::mismatch` that lists the tensors `names`, of which there is at least one.
+/// `cause` describes the first.
 error mismatch_of(std::vector<std::string> names, const std::string& cause);
 
 } // namespace shardwire

@@ -1,6 +1,6 @@
 #pragma once
 
-// Limits that several layers share. docs/limits.md lists all.
+// Limits that several layers share.
 
 #include <cstddef>
 #include <string_view>

@@ -1,7 +1,62 @@
 #pragma once
 
-// The files of `config/families/`, which docs/families.md explains. Names in them are those of
-// modules, such as "q_proj", and stand for the module's weight and bias.
+/// A family is a JSON file in `config/families`. The files are compiled into the program, so to
+/// support a new architecture, add a file and rebuild. `llama.json` is a complete example, and most
+/// others extend it.
+///
+/// A name in a family file is the end of a module's name. For example, `q_proj` stands for every
+/// `*.q_proj.weight` and its bias.
+///
+/// ### Keys of a family
+///
+/// - `name` is the name by which other files refer to the family.
+/// - `model_types` lists the values of `model_type` that select it.
+/// - `tied_by_default` lists those of its types whose output head is the embedding when
+///   `config.json` does not say.
+/// - `extends` names another family, to which this file is applied as a JSON merge patch (RFC
+///   7396). A `null` removes a key.
+/// - `counts` lists the keys of `config.json` that give the numbers of `query_heads`,
+///   `key_value_heads`, `layers` and `experts`.
+/// - `layer_list` is the name that comes before a layer's number, such as `layers`.
+/// - `blocks` describes each kind of attention module and MLP. A module is taken to be the kind of
+///   which it has the most tensors, and whose shapes agree with its own.
+/// - `embeddings` and `output_heads` list the tensors that are cut by vocabulary.
+/// - `routers` and `whole` list the matrices of a layer that stay whole.
+/// - `first_stage` and `last_stage` say where `pp` puts the other tensors outside the layers.
+/// - `required` lists the tensors whose absence the command reports: those of the `model`, those of
+///   each `layer`, and under `layer_if` those that a layer has when a flag of `config.json` is
+///   true.
+/// - `parts` replaces the keys from `counts` on in a model with towers, such as a vision encoder.
+///   It lists the towers and then the language model.
+///
+/// ### Keys of a part
+///
+/// - `match` lists globs for the names of its tensors. The language model gets all that remain.
+/// - `family` names its family. A tower without one stays whole. A language model without one goes
+///   by the `model_type` of its own configuration.
+/// - `config` is the path of its nested configuration, and `defaults` has values for keys that this
+///   lacks.
+/// - `"stage": "last"` puts a tower on the last pipeline stage instead of the first.
+/// - `if` names a flag of `config.json` that says whether the model has this part.
+///
+/// ### Keys of a block
+///
+/// - `column` has the layers that are cut by their outputs, and `row` those that are cut by their
+///   inputs. For each layer it says what the cut dimension holds: an MLP's `units`, the `query`
+///   heads, the `key_value` heads, `heads` of any size, or a list of these for a fused tensor.
+/// - `interleaved` gives, for a fused layer whose parts alternate, the number of parts.
+/// - `optional` lists the layers that a module may lack. These may also be plain vectors, such as
+///   gpt-oss's `sinks`.
+/// - `per_head` lists the norms that apply to each head alike.
+/// - `shared` and `whole` list other tensors, which every rank holds. A module must have the shared
+///   ones.
+/// - `in` is a glob that the module's name must match.
+/// - `transposed` says that matrices are stored as `[in, out]`.
+/// - `stacked` says that a first dimension counts experts.
+/// - `key_value_heads` is the number of those heads, if the architecture fixes it.
+
+// tests/cli/test_families.py runs every type that a file lists. If a new type's tiny model needs
+// special sizes, add them to tests/cli/tiny_models.py.
 
 #include <map>
 #include <string>

@@ -1,7 +1,18 @@
 #pragma once
 
-// A digest that does not depend on how a tensor is sharded or laid out in memory. It guards against
-// slips, not against an attacker. digest_terms.hpp has the arithmetic.
+// A digest that does not depend on how a tensor is sharded or laid out in memory. It is a wrapping
+// 64-bit sum with one term for each element, keyed by the element's position in the whole tensor.
+// So the digests of any two sets of boxes that cover a tensor can be compared, whatever their
+// shapes and strides. digest_terms.hpp has the arithmetic.
+//
+// One changed element always changes the digest. Several changes go unnoticed only if their terms
+// cancel. For changes to two 32-bit words, or within one block of 4 KiB, the chance of that is
+// about one in two billion or less. The keys are fixed, so a digest guards against mistakes and not
+// against an attacker.
+//
+// A sampled digest reads only some short runs of a part. Their places depend on the part's shape,
+// so sampled digests can be compared only for equal boxes, and do not add up. One detects a change
+// to a whole tensor, such as an optimizer step, but seldom a change to one element.
 
 #include <span>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+/// The formats that Shardwire quantises to. The page "File formats" describes their codes and
+/// scales. The functions here may be called from any thread.
+
 #include <optional>
 #include <span>
 
@@ -8,8 +11,8 @@
 
 namespace shardwire {
 
-/// A format stores a stack of matrices, in its last two dimensions, as up to three tensors: codes,
-/// a scale for each block, and a scale for each matrix.
+/// Internal. A format stores a stack of matrices, in its last two dimensions, as up to three
+/// tensors: codes, a scale for each block, and a scale for each matrix.
 struct quant_traits {
   quant_format format{};
   std::string_view name;
@@ -22,21 +25,26 @@ struct quant_traits {
   std::string_view matrix_suffix;
 };
 
+/// Internal. In the order of the enumerators.
 std::span<const quant_traits> all_quant_formats();
 
+/// Internal.
 inline const quant_traits& traits_of(quant_format format) {
   return all_quant_formats()[static_cast<size_t>(format)];
 }
 
+/// Internal. Whether a number that came from a peer names a format.
 inline bool is_known_value(quant_format format) {
   return static_cast<size_t>(format) < all_quant_formats().size();
 }
 
+/// The format called `name`, which is "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4" or
+/// "nvfp4". Fails with `errc::invalid_argument` for any other.
 expected<quant_format> parse_quant_format(std::string_view name);
 
-/// Values that a box cannot be quantised without, and that depend on its neighbours too. They are
-/// the bits of F32s, in row-major order. The holders' values are merged by taking the largest, with
-/// 0 from those that have no part in one.
+/// Internal. Values that are needed to quantise a box, and that depend on its neighbours too. They
+/// are the bits of F32s, in row-major order. The holders' values are merged by taking the largest,
+/// and a holder that has no part in a value contributes 0.
 struct shared_area {
   enum class kind : uint8_t {
     matrices, ///< The largest magnitude in each matrix.
@@ -48,7 +56,7 @@ struct shared_area {
   box cells; ///< Among the whole tensor's matrices, blocks or elements.
 };
 
-/// A box of a tensor, and where its codes and scales lie in the tensors that store them.
+/// Internal. A box of a tensor, and where its codes and scales lie in the tensors that store them.
 struct quantised_box {
   quant_format format{};
   dims whole;
@@ -82,6 +90,7 @@ private:
   std::vector<shared_area> areas(int64_t column) const;
 };
 
+/// Internal. The number of values in all of `areas`.
 int64_t cell_count(std::span<const shared_area> areas);
 
 } // namespace shardwire

@@ -9,8 +9,21 @@
 
 namespace shardwire {
 
-/// The numbers are on the wire.
-enum class quant_format : uint8_t { fp8_block, fp8_tensor, fp8_channel, mxfp8, mxfp4, nvfp4 };
+/// A format that Shardwire quantises to. The enumerators' numbers are sent between processes.
+enum class quant_format : uint8_t {
+  /// E4M3 codes, with a scale for each block of 128 by 128.
+  fp8_block,
+  /// E4M3 codes, with one scale for each matrix.
+  fp8_tensor,
+  /// E4M3 codes, with a scale for each row.
+  fp8_channel,
+  /// E4M3 codes, with a power of two as the scale for each 32 columns of a row.
+  mxfp8,
+  /// E2M1 codes, with a power of two as the scale for each 32 columns of a row.
+  mxfp4,
+  /// E2M1 codes, with a scale for each 16 columns of a row, and one more for each matrix.
+  nvfp4,
+};
 
 constexpr bool has_fp4_codes(quant_format format) {
   return format == quant_format::mxfp4 || format == quant_format::nvfp4;

@@ -1,7 +1,9 @@
 #pragma once
 
-// A manifest in the form in which it travels and is planned on. A model repeats a few shapes
-// thousands of times, so what its bindings have in common is stated once.
+// A manifest in the compact form that is sent between processes, and on which subscribers plan. A
+// model repeats a few shapes thousands of times, so what its bindings have in common is stated
+// once. Tensors that the same sources hold in the same forms share their geometry, and each further
+// one costs only a few integers.
 
 #include <map>
 #include <memory>

@@ -10,17 +10,21 @@
 
 namespace shardwire {
 
-/// The tensors that fit the glob are to arrive in that format.
+/// Asks for the tensors whose names match a glob to arrive quantised.
 struct quantize_pattern {
+  /// The glob, such as `*.weight`.
   std::string glob;
+  /// The format in which those tensors arrive.
   quant_format format{};
 };
 
-/// Each list names the layers that an engine joins into one, as they appear between the dots of a
-/// tensor's name.
+/// Groups of layers that an engine fuses into one, and that must therefore share the scale of a
+/// whole matrix. A layer is named as it appears between the dots of a tensor's name, as in
+/// `{{"w1", "w3"}}`.
 using fused_layers = std::vector<std::vector<std::string>>;
 
-/// Attention's Q, K and V, and an MLP's gate and up, by the names that checkpoints give them.
+/// The default groups: attention's Q, K and V, an MLP's gate and up, and the like. The page "File
+/// formats" lists them.
 fused_layers usual_fused_layers();
 
 /// What checkpoints call the tensor that has the codes of this one.
@@ -30,7 +34,7 @@ std::string codes_name_of(const std::string& name, quant_format format);
 expected<std::vector<tensor_info>> stored_tensors(const std::string& name, const dims& shape,
                                                   quant_format format);
 
-/// Which of a reader's destinations hold quantised tensors. Those are the ones that fit a pattern
+/// Which of a reader's destinations hold quantised tensors. Those are the ones that match a pattern
 /// and have the dtype of its codes, so `*.weight` leaves a BF16 norm as it is.
 class quantised_targets {
 public:
@@ -49,7 +53,7 @@ public:
   quantised_targets(weights& destinations, const std::vector<quantize_pattern>& patterns,
                     fused_layers fused);
 
-  /// For a reader that takes whatever there is: every matrix of the sources that fits a pattern.
+  /// For a reader that takes whatever there is: every matrix of the sources that matches a pattern.
   quantised_targets(std::span<const std::shared_ptr<const catalog>> sources,
                     const std::vector<quantize_pattern>& patterns, fused_layers fused);
 
