@@ -39,8 +39,8 @@ expected<void> check_stack(const checkpoint& model, const layout& where,
   for (const auto& [number, orders] : layers) {
     if (number != next || orders != fullest)
       return fail_tensor(errc::plan, group.name,
-                         "number {} of its stack is missing or incomplete, beside '{}'; name a "
-                         "whole model",
+                         "number {} of its stack is missing or incomplete, beside '{}'; use a "
+                         "checkpoint that has every tensor of the stack",
                          next, model.tensors[group.members.front()].name);
     ++next;
   }
@@ -79,11 +79,10 @@ expected<void> add_tie(const checkpoint& model, const tied_name& tie,
     names.reserve(groups.size());
     for (const auto& [name, group] : groups)
       names.push_back(name);
-    return fail_tensor(
-        errc::plan, tie.name,
-        "it is tied to '{}', which is no rank's own tensor; the nearest names are [{}]; "
-        "tie it to one of those, as \"into\" names them",
-        tie.to, fmt::join(nearest_names(tie.to, names, 3), ", "));
+    return fail_tensor(errc::plan, tie.name,
+                       "it is tied to '{}', which no rank holds under that name; the nearest names "
+                       "are [{}]; tie it to one of those, as \"into\" names them",
+                       tie.to, fmt::join(nearest_names(tie.to, names, 3), ", "));
   }
   if (groups.contains(tie.name) || found->second.members.size() > 1)
     return fail_tensor(errc::plan, tie.name,

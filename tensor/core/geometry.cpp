@@ -32,8 +32,8 @@ int64_t element_count(const dims& shape) {
 expected<int64_t> byte_count(dtype type, const dims& shape) {
   if (shape.size() > max_dimensions)
     return fail(errc::invalid_argument,
-                "a tensor has {} dimensions and the limit is {}; merge some", shape.size(),
-                max_dimensions);
+                "a tensor has {} dimensions and the limit is {}; reshape it to fewer dimensions",
+                shape.size(), max_dimensions);
   // Sizes of 0 count as 1 here, so that the strides of an empty tensor cannot overflow either.
   int64_t bound = size_of(type);
   for (auto size : shape) {

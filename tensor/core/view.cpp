@@ -54,7 +54,9 @@ expected<byte_range> check_writable(const view& tensor) {
 
 expected<byte_range> check_source(const view& tensor) {
   if (tensor.device.kind != device_kind::cpu)
-    return fail(errc::unavailable, "this takes host memory; copy the tensor with runtime.convert");
+    return fail(errc::unavailable,
+                "this takes host memory, and the tensor is on a GPU; copy it to the host with "
+                "runtime.convert");
   return check_readable(tensor);
 }
 

@@ -43,9 +43,9 @@ expected<void> place_experts(const checkpoint& model, const model_part& part, in
     else if (element_count(shape) > 1)
       return fail_tensor(
           errc::invalid_argument, name,
-          "ep cannot tell how to cut it, since with shape {} it is no stack of a matrix or a bias "
-          "for each of the experts; give a layout file such as this one, with the placement that "
-          "it needs: {}",
+          "ep cannot tell how to cut it, since its shape {} is not a stack of one matrix or bias "
+          "for each expert; give a layout file such as this one, with the placement that it needs: "
+          "{}",
           to_string(shape),
           as_layout_file(model, {{"ep"}, {ranks}}, tensor_placements(how.size()), i));
   }

@@ -97,11 +97,10 @@ expected<placement> keep_heads_whole(placement how, const tensor_info& tensor, i
   if (how.dimension < -count || how.dimension >= count || how.split_factor < 1)
     return how; // `check_placements` refuses it.
   if (tensor.shape[(how.dimension + count) % count] % (heads * how.split_factor) != 0)
-    return fail_tensor(
-        errc::invalid_argument, tensor.name,
-        "shape {} does not hold the {} {} heads that config.json or the layout names; use the "
-        "model's own config.json and number",
-        to_string(tensor.shape), heads, kind);
+    return fail_tensor(errc::invalid_argument, tensor.name,
+                       "shape {} does not hold the {} {} heads that config.json or the layout "
+                       "names; use the model's own config.json, or correct the number of heads",
+                       to_string(tensor.shape), heads, kind);
   if (heads % ranks == 0)
     return how;
   if (ranks % heads != 0)

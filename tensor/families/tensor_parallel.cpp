@@ -41,7 +41,7 @@ public:
       note(std::max_element(model_.tensors.begin(), model_.tensors.end(),
                             [](auto& left, auto& right) { return left.bytes() < right.bytes(); })
                ->name,
-           "no rule names it or any other tensor");
+           "neither it nor any other tensor has a known name");
     if (!doubt_ || (is_storage_ && cuts_any))
       return std::move(how_);
     const auto& type = language_model.config.nested({""}).value("model_type");
@@ -50,11 +50,11 @@ public:
     return fail_tensor(
         errc::invalid_argument, doubt_->tensor,
         "tp cannot tell how to cut it, since {}, and {}; give a layout file such as this one, "
-        "which keeps whole what is in doubt: {}",
+        "which replicates the modules that tp cannot cut: {}",
         doubt_->cause,
         language_model.family->is_known() ? fmt::format("the model_type is {}", excerpt(type))
         : type.is_null()                  ? "no config.json gives a model_type"
-                         : fmt::format("the model_type {} has no family", excerpt(type)),
+                         : fmt::format("the model_type {} is unknown to Shardwire", excerpt(type)),
         as_layout_file(model_, {{"tp"}, {tp_}}, how_, first - model_.tensors.begin()));
   }
 
@@ -139,14 +139,14 @@ private:
       if (auto found = modules_.find(module); found != modules_.end()) {
         for (auto other : std::exchange(found->second, {}))
           how_[other] = {};
-        return note(tensor.name, "no rule names it, though the rest of its module is cut");
+        return note(tensor.name, "its name is unknown, though the rest of its module is cut");
       }
     }
     if (is_one_of(tensor.name, family.embeddings) || is_one_of(tensor.name, family.output_heads))
       how_[index] = placement::shard(0);
     else if (tensor.shape.size() > 1 && part.layer_of(tensor.name) &&
              !is_one_of(tensor.name, family.routers) && !is_one_of(tensor.name, family.whole))
-      note(tensor.name, "no rule names this matrix of a layer");
+      note(tensor.name, "it is a matrix of a layer with an unknown name");
   }
 
   const checkpoint& model_;

@@ -97,9 +97,10 @@ expected<file_list> list_folder(const fs::path& folder) {
   if (has_subfolder)
     return list_folder(folder / dcp_subfolder);
   if (weights.empty())
-    return fail(errc::invalid_argument,
-                "{} has no .safetensors file; name a model folder, or convert the model",
-                folder.string());
+    return fail(
+        errc::invalid_argument,
+        "{} has no .safetensors file; name a model folder, or convert the model to safetensors",
+        folder.string());
   return file_list{weights};
 }
 

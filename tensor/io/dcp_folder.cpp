@@ -52,7 +52,7 @@ expected<dcp_files> sort_dcp_files(const opened_files& files) {
     auto name = dcp_name::of(*file);
     if (!name || (!file->metadata().contains(sharding_key) && !file->tensors().empty()))
       return fail(errc::invalid_argument,
-                  "{} is not named and described as one rank's shard from "
+                  "{} does not have the name and metadata of one rank's shard from "
                   "torch.distributed.checkpoint; keep only the files that one save with "
                   "save_distributed=True wrote",
                   file->path().string());

@@ -138,7 +138,7 @@ expected<std::string> read_embedded_file(const checkpoint& model, const std::str
   if (std::ssize(bytes) != size)
     return fail(errc::invalid_argument,
                 "the rank files do not hold all of {}; name the folder with all of them, or copy "
-                "that file from the first model into {}",
+                "that file from the original model into {}",
                 name, model.folders.front().string());
   return bytes;
 }

@@ -71,7 +71,8 @@ expected<std::string> make_header(std::span<const tensor_info> tensors,
   for (auto index : order) {
     const auto& tensor = tensors[index];
     if (!names.insert(tensor.name).second)
-      return fail_tensor(errc::invalid_argument, tensor.name, "the name is taken; rename one");
+      return fail_tensor(errc::invalid_argument, tensor.name,
+                         "the name is taken by another tensor or by the metadata; rename it");
     auto shape = tensor.shape;
     if (auto values = traits_of(tensor.type).values; values > 1) {
       if (shape.empty())

@@ -45,10 +45,13 @@ expected<quant_format> parse_quant_format(std::string_view name) {
 
 expected<quantised_box> quantised_box::of(quant_format format, dims whole, box region) {
   if (whole.size() < 2)
-    return fail(errc::plan, "it has shape {}, and only matrices are quantised; keep it as it is",
+    return fail(errc::plan,
+                "it has shape {}, and only matrices are quantised; leave it unquantised",
                 to_string(whole));
   if (has_fp4_codes(format) && whole.back() % 2 != 0)
-    return fail(errc::plan, "it has {} columns, and {} packs them in pairs; keep it as it is",
+    return fail(errc::plan,
+                "it has {} columns, and {} packs them in pairs; leave it unquantised, or choose an "
+                "FP8 format",
                 whole.back(), traits_of(format).name);
   return quantised_box{format, std::move(whole), std::move(region)};
 }

@@ -73,7 +73,8 @@ expected<placement_rule> parse_placement_rule(json entry) {
     entry.erase("heads");
     result.copies_as_needed = member(entry, "copies") == "as_needed";
     if (!result.copies_as_needed && entry.contains("copies"))
-      return fail(errc::invalid_argument, R"("heads" decides "copies"; make that "as_needed")");
+      return fail(errc::invalid_argument,
+                  R"("heads" decides the number of "copies"; remove that, or make it "as_needed")");
     entry.erase("copies");
   }
   if (member(entry, "copies") == "as_needed")

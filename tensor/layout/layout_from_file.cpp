@@ -138,7 +138,8 @@ private:
       if (used[i] || rule.optional)
         continue;
       if (!rule.mapping.ignored && rule.mapping != tensor_mapping{})
-        return missing(rule.match, "no tensor is left for this rule",
+        return missing(rule.match,
+                       "this rule matches no tensor, or only tensors that earlier rules take",
                        R"(correct it, or add "optional": true)");
       auto is_for_tie = [&](const tied_name& tie) { return rule_for(tie.name) == &rule; };
       if (rule.match != "*" && std::none_of(ties.begin(), ties.end(), is_for_tie))
@@ -162,8 +163,8 @@ private:
         if (other.stack && !captures.empty())
           captures.back() = std::to_string(wanted);
         return missing(with_captures(other.match, captures),
-                       fmt::format("'{}' needs it", present.mapping.into),
-                       "name a whole model, or give that tensor rules of its own");
+                       fmt::format("the model lacks it, and '{}' needs it", present.mapping.into),
+                       "use a complete checkpoint, or give that tensor rules of its own");
       };
       auto layer = mapping.stack_number.value_or(0);
       for (const auto& other : file_.rules)
@@ -292,7 +293,7 @@ private:
     if (earlier > 1 && (*heads % earlier != 0 || !divides))
       return fail_tensor(errc::invalid_argument, tensor.name,
                          "{}={} would split one of its {} heads, which are in {} shards already; "
-                         "shard it less",
+                         "shard it over fewer ranks",
                          dimension, ranks, *heads, earlier);
     if (!rule.copies_as_needed && *heads % ranks != 0)
       return fail_tensor(errc::invalid_argument, tensor.name,

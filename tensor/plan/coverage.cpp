@@ -35,10 +35,11 @@ public:
                     one.source);
       if (plain != nullptr && plain->source != one.source && form.kind != claim::shard &&
           (form.kind == claim::whole || form_of(*plain).kind == claim::whole))
-        return fail(errc::plan,
-                    "sources {} and {} both offer it whole, as shards with no offsets would; give "
-                    "each shard its place, or list it as replicated",
-                    plain->source, one.source);
+        return fail(
+            errc::plan,
+            "sources {} and {} both offer it whole, so they may hold shards that lack their "
+            "offsets; give each shard its offset and global shape, or list it as replicated",
+            plain->source, one.source);
       if (first.global_shape != form.global_shape || first.memory.type != form.memory.type)
         return fail(errc::plan, "source {} has it as {} {} but source {} as {} {}; make them agree",
                     holders.front().source, to_string(first.memory.type),

@@ -29,10 +29,11 @@ expected<void> fold_ties(const offer_index& offers, const catalog& wanted, const
     if (chosen == no_tensor || (is_ignored(chosen) && !is_ignored(other)))
       chosen = other;
     else if (offers.tie_group(chosen) != offers.tie_group(other) && !is_ignored(other))
-      return fail_tensor(errc::plan, (*wanted.names)[name],
-                         "its destination overlaps that of '{}', but the sources hold the two "
-                         "apart; give each its own memory, or ignore one if they are equal",
-                         offers.names()[chosen]);
+      return fail_tensor(
+          errc::plan, (*wanted.names)[name],
+          "its destination overlaps that of '{}', but the sources hold them as separate tensors; "
+          "give each its own memory, or ignore one if they are equal",
+          offers.names()[chosen]);
   }
   return {};
 }
@@ -68,13 +69,14 @@ expected<std::vector<uint32_t>> match_names(const offer_index& offers, const cat
     if (tensors[entry.name] == no_tensor && !wanted.ties.contains(entry.name) &&
         wanted.forms[entry.form].region.elements() > 0)
       return fail_tensor(errc::plan, wanted.name_of(entry),
-                         "no source offers it; the nearest names are {}",
+                         "no source offers it; the nearest names are {}; correct the destination's "
+                         "name, or add the source that has it",
                          nearest(wanted.name_of(entry), offers.names()));
   for (auto name : wanted.empty_names)
     if (tensors[name] != no_tensor && !offers.holdings(offers.spread_of(tensors[name])).empty())
       return fail_tensor(errc::plan, (*wanted.names)[name],
-                         "its destination has no elements, and its source has; allocate it, or "
-                         "leave it out and ignore it");
+                         "its destination has no elements, but the source's tensor is not empty; "
+                         "allocate the destination, or leave it out and ignore the tensor");
   if (ignore)
     SHARDWIRE_CHECK(check_all_read(offers, wanted, ignored, tensors));
   return tensors;

@@ -144,8 +144,8 @@ expected<void> quantise_plan::make_offers() {
     for (const auto& name : *names)
       if (!seen.insert(name).second)
         return fail_tensor(errc::plan, name,
-                           "a source offers it, and quantising would make it too; drop the "
-                           "source's with `rename`");
+                           "a source offers it, and quantising would make a tensor of the same "
+                           "name; drop the source's tensor with `rename`");
   }
   for (const auto& one : sources_) {
     const auto& [rules, names] = by_names.at(one->names.get());
@@ -270,8 +270,8 @@ expected<void> quantise_plan::add_measuring(uint32_t tensor) {
                 to_string(holes.front()));
   if (elements != own.measured->elements())
     return fail(errc::plan,
-                "its shards overlap in part, and cut through blocks; publish each element from one "
-                "box only");
+                "its shards overlap in part, and cut through blocks that share a scale; publish "
+                "each element from one shard only");
   return {};
 }
 

@@ -12,7 +12,8 @@ expected<quantised_box> place_of(const binding_form& form, quant_format format) 
   SHARDWIRE_CHECK(check_form(form));
   if (!is_castable(form.memory.type))
     return fail(errc::plan,
-                "a source has it as {}, which cannot be quantised; make the ranks agree",
+                "a source has it as {}, which cannot be quantised; publish it as F16, BF16, F32 or "
+                "F64 on every rank",
                 to_string(form.memory.type));
   if (form.kind == claim::partial)
     return fail(errc::plan, "a source has a partial shard, with no final values; reduce it first");

@@ -143,10 +143,11 @@ void quantised_targets::check_scales(const weights& destinations) {
         held.push_back(one->region);
     if (difference(needed.region, held).empty())
       return {};
-    return fail(
-        errc::plan,
-        "its codes mean nothing without their scales; add a destination '{}' for {} of {} {}", name,
-        to_string(needed.region), to_string(needed.memory.type), to_string(needed.global_shape));
+    return fail(errc::plan,
+                "it is quantised, but its scales have no destination; add a destination '{}' for "
+                "{} of {} {}",
+                name, to_string(needed.region), to_string(needed.memory.type),
+                to_string(needed.global_shape));
   };
   for (auto& [name, one] : targets_)
     for (const auto* codes : forms[one.codes_name]) {

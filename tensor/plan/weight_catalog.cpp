@@ -49,7 +49,7 @@ private:
     memory.offset = 0;
     if (!one.part && !one.global_shape.empty() && one.global_shape != memory.shape)
       return fail(errc::invalid_argument,
-                  "it has shape {} within {}, and no place there; use weight::shard_at",
+                  "it has shape {} and the global shape {}, but no offset; use weight::shard_at",
                   to_string(memory.shape), to_string(one.global_shape));
     if (std::ranges::count(one.part ? one.global_shape : memory.shape, 0) > 0)
       empty_names_.push_back(name);

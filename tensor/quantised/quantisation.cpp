@@ -229,7 +229,8 @@ expected<std::vector<std::byte>> read_small_tensor(const checkpoint_tensor& tens
   constexpr int64_t most_bytes = 64 << 20;
   if (tensor.bytes() > most_bytes)
     return fail_tensor(errc::invalid_argument, tensor.name,
-                       "shape {} is too large for its purpose; check the model",
+                       "shape {} is too large for a weight_shape, a g_idx or a scale of inputs; "
+                       "check that the checkpoint is not damaged",
                        to_string(tensor.shape));
   std::vector<std::byte> bytes(tensor.bytes());
   SHARDWIRE_CHECK(tensor.read(box::whole(tensor.shape),

@@ -112,8 +112,8 @@ expected<std::set<size_t>> linear_weights(const checkpoint& model, quant_format 
         continue;
       if (block->is_transposed || one.shape.size() > 2 || !one.name.ends_with(weight_suffix))
         return fail_tensor(errc::invalid_argument, one.name,
-                           "it is stacked or transposed, and engines load no such tensor as {}; "
-                           "leave out --quantize",
+                           "it is stacked or transposed, and engines cannot load such a tensor as "
+                           "{}; leave out --quantize",
                            traits_of(format).name);
       if (auto group = traits_of(format).block_columns;
           format != quant_format::fp8_block && group > 0 && one.shape[1] % group != 0)

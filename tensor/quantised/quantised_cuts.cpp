@@ -240,7 +240,7 @@ unexpected cut_follower::refuse(const weight_cut& cut, int64_t along, const stor
               : axis.what == stored_axis::kind::blocks
                   ? fmt::format("the blocks of {}", axis.values)
                   : fmt::format("the packed runs of {}", axis.values);
-  auto mend = sizes.empty() ? "shard it less"
+  auto mend = sizes.empty() ? "shard it over fewer ranks"
                             : fmt::format("sizes of {} that suit this weight are {}",
                                           line.mesh.names.back(), fmt::join(sizes, ", "));
   return fail(errc::invalid_argument,

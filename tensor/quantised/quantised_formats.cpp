@@ -91,7 +91,7 @@ private:
 
   unexpected misfit(const quantised_part& part) const {
     return fail(errc::invalid_argument,
-                "'{}' of shape {} fits no known format of {} codes of shape {}; cut the model "
+                "'{}' of shape {} matches no known format of {} codes of shape {}; cut the model "
                 "before it is quantised, or keep this weight whole",
                 stored(part).name, to_string(part.shape), to_string(stored(codes_).type),
                 to_string(codes_.shape));
@@ -187,8 +187,8 @@ private:
         fitting.push_back(bits);
     if (fitting.size() != 1)
       return fail(errc::invalid_argument,
-                  "its {} words a row, its weight_shape and config.json do not settle how many "
-                  "bits a value has; use the model's own config.json",
+                  "its {} packed words per row, its weight_shape and config.json do not determine "
+                  "how many bits a value has; use the model's own config.json",
                   words);
     bits_ = fitting.front();
     weight_.shape.back() = inputs.value_or(words * 32 / bits_);
@@ -328,7 +328,7 @@ private:
                               to_string(part.shape), to_string(weight_.shape));
     if (blocks_.empty())
       return fail(errc::invalid_argument,
-                  "{} does not settle the block size; put the model's config.json, with its "
+                  "{} does not determine the block size; put the model's config.json, with its "
                   "quantization_config, beside the weights",
                   shapes);
     auto block = *(config_.blocks.empty() ? blocks_ : config_.blocks).begin();

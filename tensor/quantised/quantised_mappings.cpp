@@ -143,7 +143,7 @@ private:
            (part.role == quantised_role::group_index && placed.weight.has_activation_order)))
         return fail_tensor(
             errc::invalid_argument, name_of(part),
-            "it is ignored, and '{}' means nothing without it; ignore both or neither",
+            "it is ignored, and '{}' cannot be dequantised without it; ignore both or neither",
             placed.stated_name);
       if (own->concat && stated.concat && member + 1 < members.size())
         SHARDWIRE_CHECK(check_seam(placed, part));

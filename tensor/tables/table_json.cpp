@@ -98,10 +98,11 @@ expected<sharding> parse_sharding(const json& value) {
     return list_of(value["grid"], "grid", integers).map([&](const auto& ranks) {
       return sharding::grid(ranks, rows, columns);
     });
-  return fail(errc::invalid_argument,
-              "its sharding is {}; give one of table_wise, row_wise, column_wise, grid, "
-              "replicated and shards, with sizes only for what that cuts",
-              excerpt(value));
+  return fail(
+      errc::invalid_argument,
+      "its sharding is {}; give one of table_wise, row_wise, column_wise, grid, replicated and "
+      "shards, with row_sizes only if it divides rows and column_sizes only if it divides columns",
+      excerpt(value));
 }
 
 template <class T>

@@ -17,8 +17,9 @@ using shard_list = std::vector<placed_shard>;
 
 expected<void> check_table(const embedding_table& table) {
   if (table.rows < 1 || table.columns < 1)
-    return fail(errc::invalid_argument, "it has {} rows and {} columns; give it some of each",
-                table.rows, table.columns);
+    return fail(errc::invalid_argument,
+                "it has {} rows and {} columns; give it at least one of each", table.rows,
+                table.columns);
   // With room for sums over states and tables.
   constexpr int64_t most_weights = int64_t{1} << 46;
   if (table.rows > most_weights / table.columns)
@@ -32,7 +33,8 @@ expected<void> check_table(const embedding_table& table) {
                   name);
     if (is_per_row && !is_castable(type))
       return fail(errc::invalid_argument,
-                  "the state '{}' is {}, which has no mean; use F16, BF16, F32 or F64 for rows",
+                  "the state '{}' is {}, which cannot be averaged when shards merge; use F16, "
+                  "BF16, F32 or F64 for a row state",
                   name, to_string(type));
   }
   return {};
@@ -110,8 +112,10 @@ expected<table_layout> lay_out(const table_list& tables, const table_plan& plan,
   std::transform(tables.begin(), tables.end(), names.begin(), std::mem_fn(&embedding_table::name));
   for (const auto& [name, how] : plan)
     if (!std::binary_search(names.begin(), names.end(), name))
-      return fail_tensor(errc::plan, name, "there is no such table; the nearest names are [{}]",
-                         fmt::join(nearest_names(name, names, 3), ", "));
+      return fail_tensor(
+          errc::plan, name,
+          "there is no such table; the nearest names are [{}]; correct the name in the plan",
+          fmt::join(nearest_names(name, names, 3), ", "));
   auto layout = before;
   layout.resize(tables.size());
   for (size_t i = 0; i < tables.size(); ++i) {

@@ -10,8 +10,10 @@ namespace {
 /// Where each part begins, and then the end.
 expected<dims> boundaries(int64_t total, size_t parts, const dims& sizes, const char* what) {
   if (!sizes.empty() && sizes.size() != parts)
-    return fail(errc::plan, "its {} go to {} ranks in {} sizes; give one size for each", what,
-                parts, sizes.size());
+    return fail(
+        errc::plan,
+        "its {} are divided into {} parts, but there are {} sizes; give one size for each part",
+        what, parts, sizes.size());
   auto even = (total + static_cast<int64_t>(parts) - 1) / static_cast<int64_t>(parts);
   dims ends{0};
   for (size_t i = 0; i < parts; ++i) {

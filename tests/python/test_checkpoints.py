@@ -107,7 +107,7 @@ def test_a_tied_model_loads_from_a_file_that_has_a_copy_of_the_head(tmp_path):
 
     state["lm_head.weight"] += 1
     save_file(state, tmp_path / "model.safetensors")
-    with pytest.raises(sw.PlanError, match="hold the two apart"):
+    with pytest.raises(sw.PlanError, match="hold them as separate tensors"):
         loaded(tmp_path, llama(True))
     assert_same(loaded(tmp_path, llama(False)).state_dict(), state)
 

@@ -179,7 +179,7 @@ TEST_F(quantised, the_block_size_is_checked_against_shapes_or_derived_from_them)
   use(fp8(512, 256, {8, 4}));
   EXPECT_EQ(held(cut(2, 0), "m.weight_scale", 1), "[4:8, 0:4]");
   use(fp8(400, 256, {4, 2})); // Blocks of 100, or of 128 with a short one.
-  EXPECT_TRUE(refused(cut(2, 0), "does not settle the block size"));
+  EXPECT_TRUE(refused(cut(2, 0), "does not determine the block size"));
   use(fp8(400, 256, {4, 2}), "null",
       R"("text_config": {"quantization_config": {"weight_block_size": [100, 128]}},)");
   EXPECT_EQ(held(cut(2, 0), "m.weight_scale", 1), "[2:4, 0:2]");
@@ -305,7 +305,7 @@ TEST_F(quantised, files_that_name_stored_tensors_count_their_dimensions) {
   EXPECT_TRUE(must(layout::resolve(text, model)).unmatched_rules.empty());
   EXPECT_TRUE(
       refused(file(2, rule("*.qweight", shard(1)) + R"(, {"match": "*.scales", "ignore": true})"),
-              "means nothing without it"));
+              "cannot be dequantised without it"));
   auto by_groups = rule("*.qweight", shard(0)) + "," + rule("*.scales", shard(0));
   use(gptq(4), R"({"quant_method": "gptq", "desc_act": false})");
   EXPECT_EQ(held(file(2, by_groups), "m.qzeros", 1), "[2:4, 0:32]");

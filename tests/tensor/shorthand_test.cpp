@@ -219,7 +219,7 @@ TEST_F(layouts, ep_refuses_a_stack_that_does_not_begin_with_the_experts) {
   use_model({{"layers.0.ffn.experts.mlp.w1", {32, 4}}});
   EXPECT_TRUE(refused("ep=2", "'layers.0.ffn.experts.mlp.w1'"));
   use_model({{"layers.0.mlp.experts.w", {6, 4, 4}}}, R"({"num_experts": 4})");
-  EXPECT_TRUE(refused("ep=2", "each of the experts"));
+  EXPECT_TRUE(refused("ep=2", "one matrix or bias for each expert"));
   use_model({{"layers.0.mlp.experts.w", {4, 4, 4}}, {"layers.0.mlp.experts.score_bias", {4}}});
   EXPECT_TRUE(refused("ep=2", "'layers.0.mlp.experts.score_bias'"));
 }

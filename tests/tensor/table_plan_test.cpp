@@ -54,7 +54,7 @@ TEST(table_plan, bad_tables_are_refused) {
   EXPECT_TRUE(refuses({{"t", 0, 4}}, "0 rows"));
   EXPECT_TRUE(refuses({{"t", INT64_MAX, 4}}, "split it"));
   EXPECT_TRUE(refuses({{"t", 1, 4, dtype::f32, {{"weights"}}}}, "a name of its own"));
-  EXPECT_TRUE(refuses({{"t", 1, 4, dtype::f32, {{"n", dtype::i64, true}}}}, "has no mean"));
+  EXPECT_TRUE(refuses({{"t", 1, 4, dtype::f32, {{"n", dtype::i64, true}}}}, "cannot be averaged"));
 }
 
 TEST(table_plan, only_a_later_plan_may_leave_tables_out) {

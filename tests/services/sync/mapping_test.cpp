@@ -101,7 +101,7 @@ TEST_P(mapping, names_that_do_not_match_are_refused_with_the_nearest) {
   EXPECT_TRUE(is_refused({{"q_prog.weight", make({4})}}, "nearest names are [q_proj.weight"));
   EXPECT_TRUE(is_refused({q}, "'rotary.cache': a source offers it"));
   EXPECT_TRUE(is_refused({}, "no destination reads it"));
-  EXPECT_TRUE(is_refused({q, {"rotary.cache", q.memory}}, "hold the two apart"));
+  EXPECT_TRUE(is_refused({q, {"rotary.cache", q.memory}}, "hold them as separate tensors"));
   EXPECT_TRUE(pull({q}, {.ignore = {"rotary.*"}}));
 }
 
