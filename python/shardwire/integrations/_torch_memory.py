@@ -24,6 +24,15 @@ class _ByteRange:
         raise NotImplementedError
 
     def slice(self, offset: int | None = None, length: int | None = None) -> Self:
+        """Returns a range of these bytes.
+
+        Args:
+            offset: The first byte, counted from the start of this range. By default it is 0.
+            length: The number of bytes. By default it is all that follow `offset`.
+
+        Raises:
+            ArgumentError: The range does not lie within this one.
+        """
         start = 0 if offset is None else operator.index(offset)
         stop = self.size() if length is None else start + operator.index(length)
         if not 0 <= start <= stop <= self.size():
@@ -44,22 +53,49 @@ class _ByteRange:
 
 @dataclass(frozen=True)
 class RemoteBuffer(_ByteRange):
-    """Names bytes that some endpoint has registered."""
+    """A descriptor of bytes that an endpoint has registered, for its peers to read and write.
+
+    Get one from `to_remote_buffer()` of registered memory, or from `deserialize`. Both
+    `slice(offset, length)` and `buffer[start:stop]` give the descriptor of a range of its bytes,
+    without asking the owner. A descriptor is valid until the owner unregisters the memory or
+    closes.
+
+    Args:
+        peer_id: The `peer_id` of the endpoint that owns the memory.
+        handle: Shardwire's `Handle` of the bytes.
+
+    Threads:
+        It is immutable, so any thread may use it. No method blocks.
+    """
 
     peer_id: str
     handle: Handle
 
     def size(self) -> int:
+        """Returns the number of bytes that the descriptor covers."""
         return self.handle.shape[0]
 
     def _part(self, start: int, stop: int) -> Self:
         return replace(self, handle=self.handle[start:stop])
 
     def serialize(self) -> bytes:
+        """Returns the descriptor as bytes, for `deserialize` in another process."""
         return _FORMAT + bytes.fromhex(self.peer_id) + self.handle.to_bytes()
 
     @classmethod
     def deserialize(cls, data: bytes) -> Self:
+        """Rebuilds a descriptor from its bytes, without contacting the owner.
+
+        Args:
+            data: What `serialize` returned.
+
+        Returns:
+            The descriptor.
+
+        Raises:
+            TypeError: `data` is not `bytes`.
+            ArgumentError: `data` is not a serialised Shardwire descriptor.
+        """
         if not isinstance(data, bytes):
             raise TypeError(f"a descriptor cannot be a {type(data).__name__}; pass bytes")
         refusal = ArgumentError(

@@ -1,4 +1,50 @@
-"""Offers a Megatron-Core model's sharded state dict to a publisher, as views of its parameters."""
+"""Publishes a Megatron-Core model's sharded state dict, by default under Hugging Face's names.
+
+Pass the result of `weights` to a `Publisher` or a `WeightSync` on every rank. Each rank offers
+views of its own parameters, so nothing is gathered or copied. "Rules of weight sync" applies as to
+any publisher. The module is written for megatron-core 0.21, which needs Python 3.12.
+
+### Hugging Face's names
+
+`names="huggingface"` is for a `GPTModel` with the architecture of Llama, Qwen2, Qwen3, Qwen2-MoE or
+Qwen3-MoE, under any mix of tensor, pipeline, expert, expert tensor and data parallelism.
+
+| In Megatron | Offered as |
+|---|---|
+| `linear_qkv`, interleaved by query group | `q_proj`, `k_proj` and `v_proj` |
+| `linear_fc1` | `gate_proj` and `up_proj` |
+| Experts, sequential or grouped | `mlp.experts.N.*` |
+| The shared expert and its gate | `mlp.shared_expert.*` and `mlp.shared_expert_gate` |
+| Layer norms, fused into a linear layer or not | `input_layernorm` and `post_attention_layernorm` |
+| The norms of queries and keys | `q_norm` and `k_norm` |
+| Tied embeddings, on the first and the last stage | Both `embed_tokens` and `lm_head`, tied |
+
+`linear_qkv` is split correctly even if there are more ranks than query groups. Every replica of a
+shard is offered, whatever its `replica_id`, so readers spread their load over the replicas and
+check that they agree.
+
+A tensor that has no Hugging Face name is a `PlanError`. So is a setting under which Hugging Face's
+model would compute something else from the same tensors, and the error names the setting. Examples
+are `layernorm_zero_centered_gamma`, `rotary_interleaved`, an activation other than SwiGLU, a
+sigmoid router, and experts whose gate and up rows are interleaved. Values that `config.json` holds,
+such as the rotary base and the norms' epsilon, are not weights and are not compared. Make sure
+yourself that they agree.
+
+### Megatron's names
+
+`names="megatron"` works for any Megatron-Core module. The keys and shapes are those of Megatron's
+distributed checkpoints. Equal layers and experts are stacked along leading axes, QKV stays
+interleaved, and `linear_fc1` has all its gate rows before all its up rows.
+
+### Limits
+
+- With `overlap_param_gather`, Megatron leaves the last all-gather of an optimizer step to the next
+  forward pass, which is too late for a reader. Making the publisher and calling `publish` therefore
+  run that all-gather early, so all data-parallel ranks must do both at the same point. The next
+  forward pass then gathers as usual.
+- Megatron's FSDP, GTP, `fp8_param` and `fp4_param` are a `PlanError`.
+- Extra state, which holds FP8's scaling history, is not offered.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +66,35 @@ def weights(
     vocab_size: int | None = None,
     names: Literal["huggingface", "megatron"] = "huggingface",
 ) -> Callable[[], dict[str, list[LocalShard]]]:
-    """This rank's shards, for `sw.Publisher`, which reads them again at each `publish`.
+    """Describes this rank's shards of a Megatron-Core model, for a `Publisher` or a `WeightSync`.
 
-    `model` is a module, or the list of this rank's virtual pipeline stages. `vocab_size` is the
-    size of the vocabulary without Megatron's padding. `names` are those of Hugging Face's
-    checkpoints for Llama and Qwen, or those of Megatron's distributed checkpoints for any model.
+    This call checks only its arguments. The model is read when the publisher is made, and again at
+    each `publish`, so those calls raise every error below except `ArgumentError`.
+
+    Args:
+        model: A Megatron-Core module, or the list of this rank's virtual pipeline stages. It may be
+            wrapped in Megatron's `DistributedDataParallel` and `Float16Module`.
+        vocab_size: The `vocab_size` of the model's `config.json`. Megatron pads the vocabulary and
+            does not keep its true size. By default the padding is offered too, and a generator with
+            fewer rows gets a `PlanError`.
+        names: `"huggingface"` for the names of Hugging Face's Llama and Qwen checkpoints, or
+            `"megatron"` for those of Megatron's distributed checkpoints.
+
+    Returns:
+        A function to pass as `weights`. It returns this rank's `LocalShard`s by name.
+
+    Raises:
+        ArgumentError: `names` is neither of the two, `vocab_size` is below 1, or the list is empty.
+        TypeError: `model` is not a Megatron-Core module.
+        PlanError: The model cannot be offered under these names, it uses something listed under
+            "Limits", or `vocab_size` is larger than its embedding.
+        Error: megatron-core is not installed, or its release lacks something that Shardwire uses.
+
+    Threads:
+        Any thread may call this, and it does not block. The returned function runs on the thread
+        that makes the publisher or calls `publish`, which must not happen during a training step.
+        With `overlap_param_gather`, it may block in an all-gather with the other data-parallel
+        ranks.
     """
     if names not in ("huggingface", "megatron"):
         raise ArgumentError(f"names is {names!r}; pass 'huggingface' or 'megatron'")

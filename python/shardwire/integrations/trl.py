@@ -1,6 +1,31 @@
 """Makes TRL's trainers send their weights to a vLLM server through Shardwire.
 
-TRL has no registry of ways to send weights, so this replaces the methods that choose NCCL.
+Call `use_shardwire` before making the trainer, and start the server with the `shardwire` weight
+transfer back end. Each of vLLM's workers then reads its own shard from the trainer's ranks, and no
+NCCL communicator is made for the weights. Across hosts, give both sides a reachable address in the
+`listen` setting, and the same `token`.
+
+### How the weights travel
+
+This applies to `GRPOTrainer`, `RLOOTrainer`, `AsyncGRPOTrainer`, and the other trainers that use
+TRL's `VLLMGeneration`.
+
+- With FSDP2, DDP or a single process, the workers read the parameters themselves while the trainer
+  waits. Nothing is gathered.
+- With LoRA, the workers also merge the adapter.
+- With DoRA or another variant of LoRA, FSDP1, DeepSpeed ZeRO-3 or 4-bit bitsandbytes, only TRL can
+  produce the values, so it gathers and merges each tensor. Each rank keeps a share of the result
+  until the workers have read it. Together the shares make one copy of the model.
+
+Two cases work as they do without Shardwire. With LoRA and a server that has `--enable-lora`, TRL
+saves the adapter and the server loads it. With `vllm_mode="colocate"`, the weights stay within the
+process.
+
+### Releases
+
+This module is written for TRL 1.21 and vLLM 0.36, and the trainer's environment needs both. TRL
+1.21.0 has code for vLLM 0.36, but declares only older releases and warns about this one. So install
+`trl` and `vllm==0.36.0`, and not the extra `trl[vllm]`, which would choose an older vLLM.
 """
 
 import functools
@@ -73,7 +98,26 @@ def _check_server(url: str, config: dict[str, Any]) -> None:
 
 
 def use_shardwire(**options: Any) -> None:
-    """Call this in every rank before making a trainer. `options` are those of `WeightSync`."""
+    """Makes TRL's trainers in this process send their weights through Shardwire.
+
+    Call it on every rank, before making a trainer. TRL has no registry of ways to send weights, so
+    this replaces the four methods of TRL's that choose NCCL. The change holds for the whole
+    process, and cannot be undone. From then on, a trainer raises `ArgumentError` when it connects
+    to a server that lacks the `shardwire` back end.
+
+    Args:
+        **options: Keywords for the `WeightSync` that each trainer gets, such as `timeout`, `ignore`
+            or `keep`. They are checked only when the trainer makes it. A later call replaces them
+            for trainers made after that call.
+
+    Raises:
+        Error: TRL or vLLM is not installed, or its release lacks something that Shardwire uses. The
+            message names the release to install, and TRL is left unchanged.
+
+    Threads:
+        Call it while no other thread is using TRL. It imports TRL and vLLM, and waits for no other
+        rank.
+    """
 
     def sender_for(model: Any, gather: Callable[[], Any], accelerator: Any, url: Any) -> _Sender:
         if _needs_gathering(model, accelerator):

@@ -1,8 +1,42 @@
-"""The checkpoint engine "shardwire" of verl. Importing this module imports verl, and registers it.
+"""A checkpoint engine for verl jobs in which the trainer and the rollout have separate GPUs.
 
-An update is a series of buckets, each of which is one version of the trainer ranks' publishers.
-Notes go with them: from each rank that it has published a bucket, and from each receiver that it
-has read it.
+Install Shardwire on every node, and set
+`actor_rollout_ref.rollout.checkpoint_engine.backend=shardwire`. verl imports this module through
+the entry point `verl.plugins`, and the import registers the engine. If `VERL_USE_EXTERNAL_PLUGINS`
+turns plug-ins off, also set `checkpoint_engine.custom_backend_module=shardwire.integrations.verl`.
+The module is written for verl 0.9.1.
+
+### Settings
+
+- On a Ray cluster with several nodes, each process listens on every address, unless the `listen`
+  or `advertise` setting is given, or Shardwire has already started in that process.
+- Nodes that do not share a home folder need the same `SHARDWIRE_TOKEN`.
+- The `timeout` setting, by default 300 seconds, limits the reading and loading of each bucket.
+  Shards that are offered in place make a single bucket, so raise it if a whole update takes longer.
+
+### How the weights travel
+
+verl puts a receiver beside each worker of the rollout. Each receiver streams whole tensors from all
+the trainer's ranks, and verl passes them to the inference server. The tensors have the names,
+dtypes and values that verl's own engines send. Within a bucket they come in the order of their
+names, and tensors with no elements are left out.
+
+A trainer rank offers its weights in one of two ways:
+
+- **In place.** With FSDP2, no LoRA or QAT, and exactly verl 0.9.1, a rank offers its own shards.
+  Nothing is gathered, and the rank needs no extra memory. verl's interface passes only gathered
+  tensors, so the engine takes the model from the worker that calls it. If a subclass of the worker
+  or of the training engine overrides that export, the other way is used.
+- **Gathered.** In every other case verl gathers each tensor, and each rank offers a share of its
+  rows, one bucket at a time. A bucket holds `update_weights_bucket_megabytes`, or one larger
+  tensor. A rank needs extra memory for its share of two buckets, and for the tensor that is being
+  gathered.
+
+### Failures
+
+The trainer waits until every receiver has everything. If one worker fails, the update fails in all
+of them. A server may then hold a part of the new weights until the next update, as it may with
+verl's own engines. No process group is made, so replicas may join and leave between updates.
 """
 
 import contextlib
@@ -23,6 +57,10 @@ from ._gathered import free, shares_of
 from ._interfaces import interface_of
 
 __all__ = ["ShardwireCheckpointEngine"]
+
+# An update is a series of buckets, each of which is one version of the trainer ranks' publishers.
+# Small notes go with them: each rank tells the receivers that it has published a bucket, and each
+# receiver tells the ranks that it has read it.
 
 _TESTED = "0.9.1"
 _RUN = "verl"
@@ -114,7 +152,21 @@ def _with_experts_split(tensors: Tensors, model_type: str | None) -> Tensors:
 
 @CheckpointEngineRegistry.register("shardwire")
 class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
-    """verl makes one in each trainer rank, and one beside each worker of the rollout."""
+    """The checkpoint engine that verl knows as `shardwire`.
+
+    You do not call it yourself. verl makes one in each trainer rank, and one beside each worker of
+    the rollout. For each update it calls `prepare`, `build_topology` and `init_process_group`, then
+    `send_weights` or `receive_weights`, and then `finalize`.
+
+    Args:
+        bucket_size: The most bytes of gathered tensors in one bucket, unless one tensor is larger.
+        is_master: Part of verl's interface, and not used.
+
+    Threads:
+        Use it from one thread at a time. `send_weights` and `receive_weights` are asynchronous
+        because verl's interface is, but they block their event loop while they wait for other
+        workers.
+    """
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
         self._bucket_size = bucket_size
@@ -122,6 +174,11 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._offered: dict[str, Any] = {}
 
     def prepare(self) -> _Handles:
+        """Makes this worker's publishers for one update, and closes any left by a failed one.
+
+        Returns:
+            Their handles, which verl collects for `build_topology`.
+        """
         self.finalize()  # verl does not after an update that has failed.
         nodes = ray.nodes() if ray.is_initialized() else []
         _runtime.current(is_for_other_hosts=sum(node["Alive"] for node in nodes) > 1)
@@ -140,6 +197,18 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[_Handles]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        """Tells each worker the handles of all the workers on the other side.
+
+        Args:
+            actor_wg_world_size: The number of trainer ranks.
+            rollout_world_size: The number of receivers.
+            metadata: What `prepare` returned in each worker, the trainer's ranks first.
+
+        Returns:
+            The keywords of `init_process_group` for the trainer's ranks, and those for the
+            receivers. Each keyword maps to a list with one value for each worker.
+        """
+
         def arguments(size: int, peers: list[_Handles]) -> dict[str, list[Any]]:
             return {"rank": list(range(size)), "size": [size] * size, "peers": [peers] * size}
 
@@ -149,6 +218,13 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         )
 
     def init_process_group(self, rank: int, size: int, peers: list[_Handles]) -> None:
+        """Subscribes to the workers of the other side. Despite its name, it makes no process group.
+
+        Args:
+            rank: This worker's rank among the trainer's ranks, or among the receivers.
+            size: The number of workers on this side.
+            peers: What `prepare` returned in each worker of the other side.
+        """
         self._rank, self._size, self._peers = rank, size, peers
         self._heard = {one.name: bytearray(_NOTE_BYTES) for one in peers}
         if peers:
@@ -156,10 +232,23 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             self._reader = self._open.enter_context(reader)
 
     def finalize(self) -> None:
+        """Closes this update's publishers and subscriber. It may be called more than once."""
         self._open.close()
 
     async def send_weights(self, weights: Tensors, global_steps: int | None = None) -> None:
-        """Returns once every receiver has everything, so the optimizer may then write."""
+        """Offers this trainer rank's weights, and returns once every receiver has everything.
+
+        The optimizer may then write to the weights again.
+
+        Args:
+            weights: Pairs of a name and a whole tensor. Every rank must be given the same tensors
+                in the same order. They are not read if the rank offers its shards in place.
+            global_steps: Part of verl's interface, and not used.
+
+        Raises:
+            DeadlineError: A receiver did not read a bucket within the `timeout` setting.
+            Error: A receiver has failed or died. The class of the error says how.
+        """
         with self._ending_on_failure():
             if engine := _fsdp2_engine_of(sys._getframe(1)):
                 buckets: Iterable[_Bucket] = [_bucket_of_shards(engine, self._rank)]
@@ -177,6 +266,20 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     async def receive_weights(
         self, global_steps: int | None = None
     ) -> AsyncIterator[tuple[str, torch.Tensor]]:
+        """Streams the weights from all the trainer's ranks.
+
+        Args:
+            global_steps: Part of verl's interface, and not used.
+
+        Yields:
+            Each tensor's name and its whole value, on this worker's current accelerator, or on the
+            CPU if it has none.
+
+        Raises:
+            PlanError: The trainer's ranks were given different tensors.
+            DeadlineError: A bucket did not arrive within the `timeout` setting.
+            Error: A trainer rank has failed or died. The class of the error says how.
+        """
         platform = get_platform()
         device = platform.current_device() if platform.is_available() else "cpu"
         number, is_last = 0, False

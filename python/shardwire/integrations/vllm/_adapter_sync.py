@@ -43,10 +43,49 @@ def _check_base_is_frozen(model: Any) -> None:
 
 
 class AdapterSync(WeightSync):
-    """Keeps a LoRA adapter in vLLM's engines on a PEFT model's. The base weights never move.
+    """Publishes only the LoRA adapter of a PEFT model, and has vLLM engines serve it.
 
-    A server serves it as the model `name`, and an `LLM` for `lora_request=sync.request`. `adapter`
-    is PEFT's name for it, by default the active one. The rest is as for `WeightSync`.
+    The base weights never move, so the engines must already have the same base model. Start them
+    with `--enable-lora` as well as the back end, and start a server with
+    `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1`. After the first update, a server serves the adapter as the
+    model `name`. With a `vllm.LLM`, pass `lora_request=sync.request`.
+
+    It has the methods and attributes of `WeightSync`, and the same rules for ranks and errors.
+    These points are particular to adapters:
+
+    - The workers keep the adapter in host memory, and no file is written. If vLLM evicts the
+      adapter, it later loads the newest version again.
+    - An update fails if vLLM would not apply the whole adapter. An engine that fails an update
+      goes on serving the adapter's previous version.
+    - An engine does not decode while it fetches an adapter, even in `stage`. So `stage` always
+      waits for the fetch, and raises its errors.
+    - Data-parallel engines of a mixture of experts are refused. Sync merged weights to them.
+    - Requests to a server carry no API key, and an update uses the server's `/v1` routes, so the
+      server must not require one.
+
+    Args:
+        model: The PEFT model, which may be under DDP or FSDP2. Only its adapters may have
+            parameters that require gradients, since a change to the base would never reach the
+            engines.
+        engines: As for `WeightSync`.
+        name: The name under which the engines serve the adapter.
+        adapter: PEFT's name for the adapter. By default it is the only active one.
+        group: As for `WeightSync`.
+        timeout: As for `WeightSync`.
+        **publisher_options: As for `WeightSync`.
+
+    Attributes:
+        name: The name under which the engines serve the adapter.
+
+    Raises:
+        ArgumentError: `name` is empty, the model has no such LoRA adapter, `adapter` is needed to
+            choose among several, or a parameter of the base model requires gradients. These checks
+            come before the ranks communicate, so they raise only on the ranks that fail them.
+        ActorError: A server was started without `--enable-lora`, or cannot take adapters. The
+            errors of `WeightSync` apply too.
+
+    Threads:
+        As for `WeightSync`.
     """
 
     def __init__(
@@ -81,7 +120,13 @@ class AdapterSync(WeightSync):
 
     @property
     def request(self) -> Any:
-        """The `lora_request` for `LLM.generate`. It stays valid, and means the newest version."""
+        """The `lora_request` to pass to `LLM.generate`.
+
+        It stays valid across updates, and always means the version that the engine serves now.
+
+        Raises:
+            Error: vLLM is not installed in this process.
+        """
         with vllm_interface():
             from vllm.lora.request import LoRARequest
 

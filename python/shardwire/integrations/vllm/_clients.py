@@ -114,8 +114,34 @@ def client_of(engine: Any, timeout: float) -> Client:
 
 
 def offer_weights(engine: Any, timeout: float = 300) -> list[str]:
-    """Has a running engine offer its weights until they change, and gives a new one's "replica".
+    """Has a running engine offer its weights, so that a new engine can start from them.
 
-    `engine` is a `vllm.LLM`, a Ray actor of one, or the URL of `vllm serve`.
+    Pass the result as `"replica"` in the new engine's `model_loader_extra_config`. For a server you
+    can pass its URL there instead, and the new engine makes this call itself.
+
+    The running engine goes on decoding. The offer lasts until its weights change or go to sleep,
+    and calling this again before then returns the same offer. An update waits for a copy that is
+    under way, for at most the engine's `max_hold` setting.
+
+    Args:
+        engine: A `vllm.LLM`, a Ray actor of one, or the URL of `vllm serve`. It must have been
+            started with the `shardwire` weight transfer back end.
+        timeout: Seconds to wait for a server's answer. It has no effect on other kinds of engine.
+
+    Returns:
+        One handle for each of the engine's workers, in hexadecimal.
+
+    Raises:
+        TypeError: `engine` is none of the kinds above.
+        ArgumentError: The URL does not begin with `http://` or `https://`, or the server was
+            started without `VLLM_SERVER_DEV_MODE=1`.
+        PeerLostError: The server does not answer in time.
+        ActorError: The server refuses, because it lacks the back end, its weights are asleep or
+            incomplete, or it is of a kind that cannot be copied. A `vllm.LLM` or a Ray actor raises
+            the refusal as vLLM or Ray passes it on.
+
+    Threads:
+        It blocks until every worker has made its offer. With a URL or a Ray actor, any thread may
+        call it. With a `vllm.LLM`, no other thread may be using that object.
     """
     return client_of(engine, timeout).ask_workers("shardwire_offer")

@@ -20,12 +20,59 @@ _POLL_INTERVAL = 0.01
 
 
 class WeightSync:
-    """Keeps vLLM's engines on a trainer's weights. Every rank of `group` makes every call.
+    """Publishes a trainer's weights, and has vLLM engines fetch and serve them.
 
-    `engines` is the URL of `vllm serve`, a `vllm.LLM`, a Ray actor of one, or a list of those. An
-    engine that several ranks name is driven by the first of them. `timeout` bounds each fetch.
-    `ignore` has globs of the trainer's tensors that are no part of the engine's model, and `keep`
-    of the engine's parameters that the trainer lacks. Other keywords are the `Publisher`'s.
+    Make one on every rank of the trainer. It makes a `Publisher` on each rank, gathers their
+    handles, and makes vLLM's weight transfer calls. The engines must be running, and keep their
+    weights until the first `update` or `commit`. As a context manager, it calls `close` at the end.
+
+    Every rank of `group` must call the constructor, `update`, `stage` and `commit`, in the same
+    order. If such a call fails on one rank, it raises on all. The other ranks get an error of the
+    same class if that is one of Shardwire's, and otherwise an `Error`.
+
+    How a failure inside an engine arrives depends on the engine. From `vllm serve` it is an
+    `ActorError` that quotes the server's answer. From a `vllm.LLM` or a Ray actor it is whatever
+    vLLM or Ray raises, which may keep only the message. An engine that fails does not stop the
+    others from finishing.
+
+    Args:
+        weights: This rank's weights, in any form that `Publisher` takes: a module, which may be
+            under FSDP2 or PEFT, a dict of tensors, or a function such as `megatron.weights`
+            returns.
+        engines: The URL of `vllm serve`, a `vllm.LLM`, a Ray actor of one, or a list of those. If
+            several ranks name the same URL or actor, only the first of them calls it. A rank may
+            pass `None` to name none.
+        group: The trainer's `torch.distributed` process group. By default it is the default group,
+            or this process alone if there is none. The ranks wait in this group for the engines, so
+            its timeout limits an update too.
+        timeout: Seconds for each wait and each fetch of an engine's workers. An HTTP request to a
+            server times out after three times as long.
+        ignore: Globs of the trainer's tensors that are not part of the engine's model, such as a
+            value head.
+        keep: Globs of vLLM's parameters that the trainer lacks, such as those of a frozen vision
+            tower. "Kept parameters" above says which cannot be kept.
+        **publisher_options: Passed to `Publisher`. Two defaults are set here. With
+            `snapshot=False`, the engines read the trainer's own memory while it waits. With
+            `replicated="*"`, a tensor that is not sharded must be equal on all ranks, as it is
+            under DDP.
+
+    Attributes:
+        handles: The `PublisherHandle` of each rank, in order of rank. Use them to start a replica,
+            or for a `Subscriber` of your own.
+        publisher: This rank's `Publisher`.
+
+    Raises:
+        TypeError: An engine is none of the kinds above.
+        ArgumentError: A URL does not begin with `http://` or `https://`, a server was started
+            without `VLLM_SERVER_DEV_MODE=1`, or `Publisher` refuses the weights or an option.
+        PeerLostError: A server does not answer.
+        ActorError: A server reports a failure, for example because it lacks the back end.
+
+    Threads:
+        Use it from one thread at a time. Every call blocks. The constructor, `update`, `stage` and
+        `commit` run collectives on `group`, so no other thread may use that group meanwhile. A rank
+        calls a single engine on the calling thread, and several engines in parallel, on a temporary
+        thread each.
     """
 
     def __init__(
@@ -58,7 +105,6 @@ class WeightSync:
 
         ranks = self._together(set_up)
         self.handles = [handle for handle, _ in ranks]
-        """Those of all ranks, for a replica or a subscriber of your own."""
         driven = {
             key for _, keys in ranks[: self.handles.index(self.publisher.handle)] for key in keys
         }
@@ -73,7 +119,22 @@ class WeightSync:
     def update(self, version: int | None = None) -> int:
         """Publishes the weights, and returns once every engine serves them.
 
-        Numbers increase, by default by one. The optimizer may write again afterwards.
+        The optimizer may write to the weights again as soon as this returns or raises. A version
+        that was staged and not committed is discarded.
+
+        Args:
+            version: The number of this version. It must be the same on all ranks, and higher than
+                every earlier one. By default it is the last number plus one, starting from 1.
+
+        Returns:
+            The version's number.
+
+        Raises:
+            ArgumentError: The number is not higher than the last, or the ranks pass different
+                numbers.
+            PeerLostError: A server does not answer in time.
+            ActorError: The update failed in a server. "When an update fails" above says what the
+                engine serves then.
         """
         number = self._publish(version)
 
@@ -87,7 +148,26 @@ class WeightSync:
     def stage(self, version: int | None = None) -> int:
         """Publishes the weights, and has the engines fetch them while they go on decoding.
 
-        With snapshots it returns at once, and otherwise when they have been fetched.
+        The engines serve their old weights until `commit`. With `snapshot=True`, this returns once
+        the engines have begun to fetch. Otherwise it returns when they have finished. Either way,
+        the optimizer may then write again. A version that was staged before and not committed is
+        discarded.
+
+        Each worker holds a second copy of its shard, on its own device and outside vLLM's memory
+        budget. Lower `--gpu-memory-utilization` by that much.
+
+        Args:
+            version: As for `update`.
+
+        Returns:
+            The version's number.
+
+        Raises:
+            ArgumentError: The number is not higher than the last, or the ranks pass different
+                numbers.
+            PeerLostError: A server does not answer in time.
+            ActorError: A server could not begin, for example because the tensors do not match its
+                model. An error of the fetch itself is raised by `commit`.
         """
         number = self._publish(version)
 
@@ -104,7 +184,19 @@ class WeightSync:
         return number
 
     def commit(self) -> int:
-        """Has the engines serve the staged version, each once it has fetched it."""
+        """Has every engine serve the staged version, and returns once they all do.
+
+        Each engine first finishes its fetch. It then applies the version with a local copy, between
+        two steps of decoding. After a failure, nothing is staged any more.
+
+        Returns:
+            The version's number.
+
+        Raises:
+            ArgumentError: Nothing is staged.
+            PeerLostError: A server does not answer in time.
+            ActorError: A server failed to fetch the version, or to apply it.
+        """
         if (number := self._staged) is None:
             raise ArgumentError("nothing is staged; call stage first")
         self._staged = None
@@ -118,7 +210,10 @@ class WeightSync:
         return number
 
     def close(self) -> None:
-        """The engines keep the weights that they have. This concerns one rank alone."""
+        """Closes this rank's publisher, without waiting for the other ranks.
+
+        The engines keep the weights that they have. A fetch from this rank that is under way fails.
+        """
         self.publisher.close()
 
     def __enter__(self) -> Self:
