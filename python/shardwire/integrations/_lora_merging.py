@@ -15,18 +15,21 @@ from .._weights import is_extra_state
 from .._wrappers import SPARE, is_within
 from ._tensor_parts import CheckpointTensor, Part
 
-_MERGE_FIRST = "call merge_adapter() before publish, and unmerge_adapter() once it has been read"
+_MERGE_FIRST = (
+    "call merge_adapter() before publishing, and unmerge_adapter() once the weights have been read"
+)
 _REFUSALS = {
-    "tuner": f"its adapter is not LoRA, so a reader cannot merge it; {_MERGE_FIRST}",
-    "variant": "its adapter is a variant of LoRA, such as DoRA, that a reader cannot merge; "
+    "tuner": f"its adapter is not LoRA, so Shardwire cannot merge it; {_MERGE_FIRST}",
+    "variant": "its adapter is a variant of LoRA, such as DoRA, that Shardwire cannot merge; "
     + _MERGE_FIRST,
-    "layer": f"a reader cannot merge LoRA into this kind of layer; {_MERGE_FIRST}",
-    "quantised": "LoRA cannot be merged into a quantised weight; sync only the adapter",
+    "layer": f"Shardwire cannot merge LoRA into this kind of layer; {_MERGE_FIRST}",
+    "quantised": "LoRA cannot be merged into a quantised weight; sync only the adapter, with "
+    "AdapterSync",
     "bias": "its adapter has a bias, and the layer has none to add it to; train without lora_bias",
     "disabled": "its adapter is disabled but still merged; call unmerge_adapter() before publish",
-    "tokens": "a reader cannot merge trainable tokens; list the embedding in modules_to_save",
-    "release": "the trainer's release of PEFT has other layers than 0.21, with which merging has "
-    f"been run; install that, or {_MERGE_FIRST}",
+    "tokens": "Shardwire cannot merge trainable tokens; list the embedding in modules_to_save",
+    "release": "the trainer's release of PEFT lays out its LoRA layers differently from 0.21; "
+    f"install PEFT 0.21, or {_MERGE_FIRST}",
     "method": "the model's PEFT method cannot be merged into weights; train with LoRA",
 }
 _LAYOUTS = {
@@ -85,8 +88,8 @@ class _Factors:
         if self._a.shape != (stacked, *columns) or self._b.shape[:2] != (rows, stacked):
             raise plan_error(
                 note.tensor,
-                f"its shape {list(shape)} does not fit its adapter's, {list(self._b.shape)} and "
-                f"{list(self._a.shape)}; {_MERGE_FIRST}",
+                f"its shape {list(shape)} does not match its adapter's factors, "
+                f"{list(self._b.shape)} and {list(self._a.shape)}; {_MERGE_FIRST}",
             )
 
     def _axes(self, values: Sequence[int], default: int) -> tuple[int, int, Sequence[int]]:
@@ -182,7 +185,10 @@ def with_adapters_merged(
         elif note.kind == "original":
             originals[note.tensor] = CheckpointTensor(_offered(by_name, note.detail))
         elif note.kind != "tied":
-            unknown = "its publisher describes an adapter in an unknown way; upgrade Shardwire here"
+            unknown = (
+                "the trainer describes its adapter in a way that this release of Shardwire does "
+                "not know; install the trainer's release in the engine"
+            )
             raise plan_error(note.tensor, _REFUSALS.get(note.detail, unknown))
         elif _ties_embeddings(config):
             raise plan_error(

@@ -79,7 +79,7 @@ _MUST_BE_OFF_WITH_EXPERTS = [
     "moe_shortcut_connection",
 ]
 
-_MEND = "pass names='megatron', or train a model that is Llama's or Qwen's"
+_MEND = "pass names='megatron', or train a model with Llama's or Qwen's architecture"
 
 
 def _foreign_settings(model: Any) -> Iterator[tuple[str, Any]]:
@@ -214,7 +214,9 @@ class HuggingFaceNames:
         groups, head = self._config.num_query_groups, self._config.kv_channels
         queries = self._config.num_attention_heads // groups * head
         if total != (expected := groups * (queries + 2 * head)):
-            raise plan_error(key, f"it has {total} rows, and its heads take {expected}; {_MEND}")
+            raise plan_error(
+                key, f"it has {total} rows, but the attention heads need {expected}; {_MEND}"
+            )
         parts = [
             ("q_proj", 0, queries),
             ("k_proj", queries, head),

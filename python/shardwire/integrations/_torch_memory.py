@@ -38,7 +38,7 @@ class _ByteRange:
         if not 0 <= start <= stop <= self.size():
             raise ArgumentError(
                 f"the bytes from {start} to {stop} are not within a buffer of {self.size()}; "
-                "take a range that fits"
+                "choose a range within it, and transfer no more bytes than the remote buffer has"
             )
         return self._part(start, stop)
 
@@ -99,7 +99,7 @@ class RemoteBuffer(_ByteRange):
         if not isinstance(data, bytes):
             raise TypeError(f"a descriptor cannot be a {type(data).__name__}; pass bytes")
         refusal = ArgumentError(
-            "these bytes are no descriptor of Shardwire's; pass what serialize() gave"
+            "these bytes are not a Shardwire descriptor; pass what serialize() returned"
         )
         if not data.startswith(_FORMAT):
             raise refusal

@@ -116,7 +116,8 @@ def _converted(conversions: Conversions, saved: Mapping[str, Saved], tensors: Te
         raise plan_error(
             unclear[0],
             "transformers holds it in another layout than its checkpoint does, and the offered "
-            "names and shapes do not tell which this is; offer all tensors in one of the two forms",
+            "names and shapes do not tell which this is; publish either the whole model as "
+            "transformers holds it, or all tensors as the checkpoint has them",
         )
     if not as_held:
         return tensors
@@ -138,7 +139,9 @@ def _converted(conversions: Conversions, saved: Mapping[str, Saved], tensors: Te
         unused.difference_update(names)
     if unused:
         raise plan_error(
-            min(unused), "another tensor has its name in a checkpoint; offer only one of them"
+            min(unused),
+            "it and another offered tensor would have the same name in the checkpoint; offer only "
+            "one of them",
         )
     return result
 

@@ -125,7 +125,7 @@ def _unwrapped(stage: Any) -> Any:
     model = unwrap_model(stage, (DistributedDataParallel, Float16Module))
     if not isinstance(model, MegatronModule):
         raise TypeError(
-            f"a {type(model).__name__} is no module of Megatron-Core's; pass the model, or the "
+            f"a {type(model).__name__} is not a Megatron-Core module; pass the model, or the "
             "list of its virtual pipeline stages"
         )
     config = model.config

@@ -212,7 +212,8 @@ class ShardwireTransport(Transport):  # type: ignore[misc]
             reading = Handle.from_bytes(peer_url).read_into(peer, timeout)
         except Error as refusal:
             raise ArgumentError(
-                "these bytes name no endpoint of Shardwire's; pass what the peer's bind() gave"
+                "peer_url is not the URL of a Shardwire endpoint; pass the bytes that the peer's "
+                "bind() returned"
             ) from refusal
         reading.get()
         self._peers.add(peer.hex())
@@ -270,7 +271,10 @@ class ShardwireTransport(Transport):  # type: ignore[misc]
             RuntimeError: A transfer that this endpoint started is still using the memory.
         """
         if not isinstance(memory, Memory) or memory.peer_id != self.peer_id:
-            raise TypeError("this memory is not this transport's; pass what register_memory gave")
+            raise TypeError(
+                "this memory was not registered with this transport; pass what its register_memory "
+                "returned"
+            )
         with self._lock:
             self._admit(timeout)
             if any(one.memory is memory and not one.is_completed() for one in self._pending.copy()):
@@ -451,13 +455,22 @@ class ShardwireTransport(Transport):  # type: ignore[misc]
             )
         kind, maker = (View, "to_view") if is_write else (MutableView, "to_mutable_view")
         if not isinstance(local, kind) or local.memory.peer_id != self.peer_id:
-            raise TypeError(f"local_buffer does not fit; call {maker} on this transport's memory")
+            raise TypeError(
+                "local_buffer is not a suitable view of memory registered with this transport; "
+                f"call {maker}() on what its register_memory returned"
+            )
         if not isinstance(remote, RemoteBuffer):
-            raise TypeError("remote_buffer is not Shardwire's; pass the peer's to_remote_buffer()")
+            raise TypeError(
+                "remote_buffer is not a Shardwire RemoteBuffer; pass what the peer's "
+                "to_remote_buffer() returned, or RemoteBuffer.deserialize() of its bytes"
+            )
         with self._lock:
             timeout = self._admit(timeout)
             if remote.peer_id not in self._peers:
-                raise ArgumentError("the remote buffer's owner is no peer yet; connect to it first")
+                raise ArgumentError(
+                    "this transport is not connected to the owner of remote_buffer; connect to it "
+                    "first"
+                )
             handle = remote.slice(0, local.size()).handle
             move = handle.write_from if is_write else handle.read_into
             transfer = _Transfer(move(local.tensor(), timeout), local.memory)

@@ -90,7 +90,7 @@ def _needs_gathering(model: Any, accelerator: Any) -> bool:
 def _check_server(url: str, config: dict[str, Any]) -> None:
     backend = (config["weight_transfer_config"] or {}).get("backend")
     if backend != "shardwire":
-        takes = f"takes weights by '{backend}'" if backend else "takes no weights"
+        takes = f"uses the weight transfer back end '{backend}'" if backend else "takes no weights"
         raise ArgumentError(
             f"the vLLM server at {url} {takes}; start it with "
             """--weight-transfer-config '{"backend": "shardwire"}'"""

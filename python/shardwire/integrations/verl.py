@@ -289,7 +289,7 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
                 if any(one != note for one in others):
                     raise PlanError(
                         "the trainer's ranks were given different tensors; "
-                        "give each rank every tensor, in the same order"
+                        "pass the same tensors, in the same order, to send_weights on every rank"
                     )
                 _, is_last, model_type = note
                 sources = [one.buckets[number % 2] for one in self._peers]

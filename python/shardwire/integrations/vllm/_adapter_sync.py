@@ -37,8 +37,8 @@ def _check_base_is_frozen(model: Any) -> None:
         is_adapters = any(part.startswith("lora_") or part in marks for part in name.split("."))
         if parameter.requires_grad and not is_adapters:
             raise ArgumentError(
-                f"'{name}' is trained and is no part of an adapter, so the engines would not "
-                "follow it; freeze it, or sync merged weights"
+                f"'{name}' is trained but is not part of an adapter, so its changes would not "
+                "reach the engines; freeze it, or sync merged weights with WeightSync"
             )
 
 

@@ -61,7 +61,7 @@ class _Adapters:
         except ValueError as refusal:
             raise PlanError(
                 f"vLLM refuses the adapter ({refusal}); change the engine's LoRA options, or sync "
-                "merged weights"
+                "merged weights with WeightSync"
             ) from None
         applied = set()
         for path, layer in self._layers.modules.items():
@@ -103,7 +103,9 @@ class _Adapters:
             self._names.pop(number, None)
             return lora
         if name not in self._served:
-            raise ArgumentError(f"no adapter '{name}' has been synced; call update on its sync")
+            raise ArgumentError(
+                f"no adapter '{name}' has been synced; call update() on its AdapterSync first"
+            )
         lora = self._load_by_vllm(self._served[name].copy().request(name, number))
         self._names[number] = name
         return lora
@@ -113,8 +115,9 @@ def _check_width(weights: Any, layer: Any) -> None:
     """vLLM would pad an adapter that is too narrow."""
     if isinstance(layer, LinearBase) and weights.lora_a.shape[-1] != layer.input_size:
         raise PlanError(
-            f"the adapter of {weights.module_name} takes {weights.lora_a.shape[-1]} inputs, and "
-            f"the engine's layer {layer.input_size}; give both the same base model"
+            f"the adapter of {weights.module_name} takes {weights.lora_a.shape[-1]} inputs, but "
+            f"the engine's layer takes {layer.input_size}; give the trainer and the engine the "
+            "same base model"
         )
 
 
@@ -123,8 +126,8 @@ def adapters_of(worker: Any) -> _Adapters:
         raise ArgumentError("the engine takes no adapters; start it with --enable-lora")
     if worker.parallel_config.data_parallel_size > 1:
         raise ArgumentError(
-            "data-parallel engines that share experts take no adapters while they run; sync merged "
-            "weights"
+            "data-parallel engines that share experts cannot load adapters while they run; sync "
+            "merged weights with WeightSync"
         )
     if (adapters := getattr(manager, "_shardwire_adapters", None)) is None:
         adapters = manager._shardwire_adapters = _Adapters(manager)
@@ -156,7 +159,7 @@ def load_adapter(worker: Any, request: str) -> None:
         raise PlanError(
             f"vLLM would leave out {len(skipped)} of the adapter's modules, such as {skipped[0]}; "
             "allow them with --enable-lora-embedding-modules or --lora-target-modules, or sync "
-            "merged weights"
+            "merged weights with WeightSync"
         )
     assert adapter
     if asked["stage"]:

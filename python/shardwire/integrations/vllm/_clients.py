@@ -56,7 +56,7 @@ class HttpClient(Client):
 
     def __init__(self, url: str, timeout: float) -> None:
         if not url.startswith(("http://", "https://")):
-            raise ArgumentError(f"the engine '{url}' is no URL; write it as http://HOST:PORT")
+            raise ArgumentError(f"the engine '{url}' is not a URL; write it as http://HOST:PORT")
         self.key = self._url = url.rstrip("/").removesuffix("/v1")
         self._timeout = timeout
 

@@ -97,7 +97,7 @@ def check_model_is_filled(
         raise plan_error(
             name,
             f"the sources fill {'only a part' if regions else 'none'} of this parameter of "
-            "vLLM's; publish every tensor that the model's checkpoint has",
+            "vLLM's model; publish every tensor that the model's checkpoint has",
         )
 
 

@@ -17,8 +17,8 @@ from ._release import vllm_interface
 
 _INCOMPLETE = "a failed update or a sleep has left the weights incomplete; update them again"
 _STALE_CACHE = (
-    "vLLM could not empty its cache of the old weights' keys and values; let its transfers of "
-    "those end, and check its KV connector"
+    "vLLM could not empty its cache of the old weights' keys and values; wait for its KV "
+    "transfers to end, and check its KV connector"
 )
 _CHANGING_CALLS = ("update_weights", "reload_weights", "reset_weights", "shardwire_load_adapter")
 
@@ -60,7 +60,7 @@ def _wrapped(original: Call, ours: Call, others: Call | None = None) -> Call:
 def _call_elsewhere(_: Any, call: Call, method: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(method, str) and method.startswith("shardwire_"):
         raise ArgumentError(
-            "the engine lacks the back end; start it with "
+            "the engine does not use Shardwire's weight transfer back end; start it with "
             """--weight-transfer-config '{"backend": "shardwire"}'"""
         )
     return call(method, *args, **kwargs)
@@ -107,7 +107,7 @@ def _call_in_core(core: Any, call: Call, method: Any, *args: Any, **kwargs: Any)
     if _needs_pause(core):
         raise ArgumentError(
             "data-parallel engines share their experts, and would update at different steps; "
-            "pause them first"
+            "pause them first, with POST /pause?mode=keep or LLM.sleep(0, 'keep')"
         )
     try:
         if method in ("reload_weights", "reset_weights"):

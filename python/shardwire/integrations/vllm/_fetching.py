@@ -77,8 +77,8 @@ class InPlace:
 def _not_in_place(name: str) -> Exception:
     return plan_error(
         name,
-        "vLLM cannot give this parameter its checkpoint layout again; start the engine with "
-        "VLLM_RELOAD_MODE=layerwise",
+        "vLLM cannot restore this parameter's checkpoint layout, so it cannot be updated in place; "
+        "start the engine with VLLM_RELOAD_MODE=layerwise",
     )
 
 

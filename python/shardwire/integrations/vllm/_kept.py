@@ -18,8 +18,8 @@ with vllm_interface():
 _PLAIN_METHODS = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
 _SAMPLES = 256
 _PROCESSED = (
-    "vLLM would process it again without having loaded it; publish it too, or start the engine "
-    "with VLLM_RELOAD_MODE=layerwise"
+    "vLLM would process this kept parameter a second time, by repacking or quantising it; publish "
+    "it too, or start the engine with VLLM_RELOAD_MODE=layerwise"
 )
 
 
@@ -37,7 +37,9 @@ class KeptParameters:
                 raise plan_error(name, _PROCESSED)
             if not is_direct and _layer_of(name) in filled_layers:
                 raise plan_error(
-                    name, "vLLM rebuilds its layer from what is loaded; keep all of it, or none"
+                    name,
+                    "vLLM rebuilds its layer from the tensors that are loaded, so it cannot be "
+                    "kept alone; keep every parameter of that layer, or publish them all",
                 )
 
     def check_have_values(self, intact: Iterable[str]) -> None:

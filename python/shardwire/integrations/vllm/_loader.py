@@ -146,7 +146,7 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
                 if not attempts_left:
                     raise type(failure)(
                         f"the running replica has changed its weights or ended since it offered "
-                        f"them ({failure}); ask it for a new offer"
+                        f"them ({failure}); ask it for a new offer with offer_weights"
                     ) from None
             else:
                 self.loaded_version = version

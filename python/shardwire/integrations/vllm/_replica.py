@@ -148,8 +148,8 @@ def _check_outputs(
                 )
         elif path in unable:
             raise PlanError(
-                f"nothing shows that {unable[path]}, which {path} uses, can take weights that are "
-                "already in its format; start the new replica from the trainer"
+                f"{path} uses {unable[path]}, and Shardwire cannot check that this accepts weights "
+                "that are already repacked; start the new replica from the trainer"
             )
         else:  # A kernel may choose its format by the GPU.
             _check_equal("", {"the GPU": _gpu_generation()}, {"the GPU": description["gpu"]})
@@ -192,7 +192,10 @@ def copy_replica(
         _check_outputs(model, device, description, _derive_from_weights(model, device, is_live))
 
     if len(set(together(compare))) > 1:
-        raise ArgumentError('"replica" has handles from several offers; give those of one')
+        raise ArgumentError(
+            '"replica" has handles from several offers; pass the list that one call of '
+            "offer_weights returned"
+        )
     together(copy)
     together(derive)  # Some layers communicate here, so no worker may have dropped out.
     return description["version"]  # type: ignore[no-any-return]

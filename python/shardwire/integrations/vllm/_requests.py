@@ -36,13 +36,15 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
         if self.version is not None and (type(self.version) is not int or self.version < 0):
             raise ArgumentError(f"version is {self.version!r}; give the number that was published")
         if self.stage and self.version is None:
-            raise ArgumentError("a stage has no version; give the number that was published")
+            raise ArgumentError(
+                'update_info has "stage" but no "version"; give the number that was published'
+            )
 
 
 def handles_from_hex(sources: Any) -> list[PublisherHandle]:
     try:
         if not isinstance(sources, list | tuple) or not sources:
-            raise ValueError("it is not a list of some")
+            raise ValueError("it is empty, or not a list")
         return [PublisherHandle.from_bytes(bytes.fromhex(one)) for one in sources]
     except (Error, TypeError, ValueError) as failure:
         raise ArgumentError(

@@ -142,5 +142,5 @@ def check_weights_stay_in_place(vllm_config: Any) -> None:
     for obstacle, is_there in obstacles.items():
         if is_there:
             raise ArgumentError(
-                f"a replica with {obstacle} is not copied; start the new one from the trainer"
+                f"a replica with {obstacle} cannot be copied; start the new one from the trainer"
             )

@@ -236,7 +236,10 @@ class WeightSync:
 
         try:
             if len(numbers := set(self._together(publish))) > 1:
-                raise ArgumentError(f"the ranks name versions {sorted(numbers)}; name one on all")
+                raise ArgumentError(
+                    f"the trainer's ranks published different versions, {sorted(numbers)}; pass "
+                    "the same number on every rank"
+                )
         except Exception:
             self._retract()
             raise
