@@ -1,5 +1,8 @@
 #pragma once
 
+/// For authors of back ends: how a `session` finds the memory that a peer asks for, and keeps it
+/// alive.
+
 #include <atomic>
 #include <condition_variable>
 #include <memory>
@@ -13,53 +16,72 @@
 
 namespace shardwire {
 
-/// A buffer as its owner keeps it. Whoever holds one keeps the memory from being reused.
+/// A buffer as its owner keeps it. While anyone holds the record, the memory stays alive and
+/// registered, even after a drop. Any thread may read or release it.
 struct buffer_record {
+  /// Internal.
   std::shared_ptr<const pin> memory;
-  std::vector<std::shared_ptr<const void>> joined_keys; ///< After `memory`, so they go first.
+  /// Internal. These come after `memory`, so that they are destroyed first.
+  std::vector<std::shared_ptr<const void>> joined_keys;
+  /// The buffer's generation, as `session::revoke` names it.
   uint64_t generation = 0;
+  /// The options with which it was exposed.
   buffer_options options;
+  /// Whether the buffer has been dropped. Check it after the last byte has moved, and after
+  /// `finish_loads()`.
   std::atomic<bool> dropped = false;
-  bool lent = false; ///< Whether a session may hold it. Guarded by the table.
+  /// Internal. Whether a session may hold it. The table's mutex guards it.
+  bool lent = false;
+  /// Internal.
   std::optional<handle> advertised;
-  cuda::context home = nullptr; ///< Set for GPU memory.
+  /// The CUDA context of GPU memory, or null for host memory.
+  cuda::context home = nullptr;
 
+  /// The buffer's lowest address, from which offsets count.
   std::byte* base() const { return memory->range.begin; }
+  /// The buffer's size in bytes. Check every request against it.
   int64_t size() const { return memory->range.size(); }
 };
 
-/// An owner's live buffers. Thread-safe.
+/// The buffers that a runtime has open. Thread-safe.
 class buffer_table : public std::enable_shared_from_this<buffer_table> {
 public:
-  /// `on_revoke` hears of each dropped buffer that a session may hold.
+  /// Internal. `on_revoke` is called for each dropped buffer that a session may hold.
   expected<void> open(peer_id owner, backend_list backends, std::shared_ptr<segment_map> segments,
                       std::function<void(uint64_t)> on_revoke);
 
-  /// May register a page of generation words, or join keys, and so block.
+  /// Internal. It may register a page of generation words, or join keys, and so block.
   expected<buffer> add(const view& tensor, std::shared_ptr<const pin> memory,
                        const buffer_options& options);
 
-  /// Fails as `errc::stale_handle` or `errc::access`.
+  /// The record of the buffer with that `id` and `generation`, for a peer that wants to move bytes
+  /// in the direction `way`. Fails with `errc::stale_handle` if the buffer has been dropped, and
+  /// with `errc::access` for a write to a read-only buffer. Send that code to the peer, whose
+  /// channel passes it to `refused`.
   tl::expected<std::shared_ptr<const buffer_record>, errc> lend(uint32_t id, uint64_t generation,
                                                                 direction way);
 
-  /// Null once the buffer has been dropped.
+  /// Internal. Null once the buffer has been dropped.
   std::shared_ptr<const pin> memory_of(const buffer_descriptor& buffer) const;
 
-  /// Drops the buffers whose keys lead to former pages, so that their handles fail. `pages` are in
-  /// order of address.
+  /// Internal. Drops the buffers whose keys lead to former pages, so that their handles fail.
+  /// `pages` are in order of address.
   void drop_replaced(std::span<const replaced_page> pages);
 
-  /// How a back end's peers reach the word that holds the owner's incarnation.
+  /// Where the peers of the back end named `backend` find a 64-bit word that holds this runtime's
+  /// incarnation. A channel can read it to test a new path. Fails if that back end cannot register
+  /// the word.
   expected<extent> probe_word(std::string_view backend);
 
-  /// Drops every buffer, and refuses new ones.
+  /// Internal. Drops every buffer, and refuses new ones.
   void close();
 
-  /// Whether every record has been let go within `timeout`.
+  /// Internal. Whether every record has been released within `timeout`.
   bool wait_until_released(duration timeout);
 
+  /// Internal.
   void add_counters(counters& figures) const;
+  /// Internal.
   std::vector<handle> handles() const;
 
 private:

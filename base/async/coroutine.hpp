@@ -1,13 +1,15 @@
 #pragma once
 
 // The one way to write a protocol of several steps: a function that returns a `future` may be a
-// coroutine, and await other futures.
+// coroutine and await other futures, so that the protocol reads from top to bottom.
 //
-// - It starts at once, and goes on in the executor in which it started. If it started in none, it
-//   goes on in whichever thread completes what it awaits.
+// - It starts at once, and resumes in the executor in which it started: an event loop, or a
+//   service's actor. So its state needs no lock. If it started in none, it resumes in whichever
+//   thread completes what it awaits.
 // - Cancelling its future cancels what it awaits, and still waits for that to end. So it never ends
-//   while a transfer of its own can touch memory. From then on, every await gives an error.
-// - A deadline is a cancellation by a timer: see `with_deadline` in "tasks.hpp".
+//   while one of its transfers can touch memory. From then on, every await gives an error.
+// - A deadline is a cancellation by a timer. "tasks.hpp" has `with_deadline`, and also groups of
+//   tasks, conditions and turns.
 // - A parameter that is a reference must outlive the coroutine, so pass temporaries by value.
 
 #include <coroutine>

@@ -1,7 +1,10 @@
 #pragma once
 
-// Waking a thread that sleeps takes longer than a small read or a short call. So threads poll for a
-// moment first, for as long as that keeps paying.
+// Waking a thread that sleeps takes longer than a small read or a short call. So an event loop, a
+// mesh's actor and a thread that waits for a future all poll for up to 100 us before they sleep.
+// They do so only after four waits in a row were short, and they yield between polls. They back off
+// when polling finds nothing, or when other work wants the core. So a process that is at rest, or
+// is called only now and then, never polls.
 
 #include "shardwire/base/async/clock.hpp"
 

@@ -9,9 +9,10 @@ namespace shardwire {
 
 /// Notices that a peer is frozen. It lives on the loop, except where it says otherwise.
 ///
-/// It pings only while somebody watches, so idle links cost no CPU, and any frame counts as an
-/// answer. Silence is counted in ticks of its own timer, so that the time which this process spends
-/// stopped is held against nobody. Being frozen proves nothing: the peer may wake again.
+/// It pings only while something waits for the peer, so idle links cost no CPU, and any frame
+/// counts as an answer. It measures silence in ticks of its own timer and not by the clock, so a
+/// peer does not seem frozen because this process was stopped. A frozen peer is not a dead one: it
+/// may wake again.
 class failure_detector : public std::enable_shared_from_this<failure_detector> {
 public:
   failure_detector(std::shared_ptr<event_loop> loop, duration frozen_after)

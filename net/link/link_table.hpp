@@ -14,8 +14,8 @@ namespace shardwire {
 /// the connection by saying hello on it, and closes any other. The link is open once the other side
 /// has said hello too.
 ///
-/// As links grow in number, those that neither side holds are closed. One side says `idle`, and
-/// sends nothing more. The other hangs up, or says `busy` if it has a use for the link.
+/// Once there are more than 12 links, those that neither side uses are closed. One side says
+/// `idle`, and sends nothing more. The other hangs up, or says `busy` if it has a use for the link.
 class link_table : public std::enable_shared_from_this<link_table> {
 public:
   /// What a topic's reader is told. None of these may block, and all but the first may be empty.

@@ -1,5 +1,17 @@
 #pragma once
 
+// Two runtimes share one control connection, the link, which either of them dials on demand. It
+// carries CAF messages, the calls of meshes, and the requests of the engine and of GPU staging,
+// each as a topic. Tensors never travel on it: each back end has connections of its own.
+//
+// A lane keeps its messages in order, so a large message delays those behind it in its lane. The
+// calls of meshes are one lane and the application's CAF messages another, since their order is
+// promised. Replies to calls, each connection of a service, and the engine's requests have lanes of
+// their own.
+//
+// A request that has no deadline of its own fails when the peer is frozen. A frozen peer for which
+// messages are piling up loses its link.
+
 #include <map>
 #include <mutex>
 #include <set>

@@ -8,11 +8,16 @@
 
 namespace shardwire {
 
-/// Carries short messages in one direction between two processes of one host, with no system call.
+/// Carries short messages in one direction between two processes of one host, through shared memory
+/// and with no system call. A busy link gets one for each direction.
 ///
-/// It only adds to a socket, which carries whatever is long, finds the ring full, or has to wake
-/// the reader. Each message says how many had been sent on the socket before it, which keeps the
-/// two in order. The reader makes the ring. One thread at a time may use each end.
+/// A message of up to 1,000 bytes takes the ring while the reader's loop is awake. The socket
+/// carries whatever is longer, finds the ring full, or has to wake the reader, and it also shows
+/// when the peer has died. Each message says how many had been sent on the socket before it, which
+/// keeps the two in order. The reader makes the ring. One thread at a time may use each end.
+///
+/// A link has no ring if it has TLS, if the setting `transport` leaves out shm, or if the two
+/// processes belong to different users or cannot see each other in /proc.
 class message_ring {
 public:
   /// Where a writer finds it.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// What a handle knows about its buffer. Most programs need only `access_rights`; the routes are
+/// for authors of back ends. These are plain values.
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -10,39 +13,66 @@
 
 namespace shardwire {
 
-enum class access_rights : uint8_t { read_only, read_write };
+/// What peers may do with a buffer. Rights guard against mistakes, and not against a hostile
+/// process that has the token.
+enum class access_rights : uint8_t {
+  /// Peers may read it.
+  read_only,
+  /// Peers may read it, write it and apply atomics to it.
+  read_write,
+};
 
-/// A stretch of registered memory, in the terms of one back end.
+/// A contiguous range of registered memory, as one back end addresses it.
 struct extent {
+  /// The back end's address for the first byte.
   uint64_t base = 0;
+  /// The size in bytes.
   uint64_t length = 0;
-  std::vector<uint64_t> keys; ///< One per rail.
+  /// The `registration::keys` of the memory. For RDMA there is one for each of the owner's ports.
+  std::vector<uint64_t> keys;
 
+  /// Internal.
   static void fields(auto& self, auto& visit) { visit(self.base, self.length, self.keys); }
 };
 
 /// How one back end reaches a buffer.
 struct buffer_route {
+  /// The back end's name.
   std::string transport;
-  std::vector<extent> extents; ///< In order, and together as long as the buffer.
-  extent guard;                ///< The word that holds the generation for as long as it lives.
+  /// The buffer's bytes in order, with one extent for each registration that it spans.
+  std::vector<extent> extents;
+  /// An aligned 64-bit word in the owner's memory, which holds the buffer's generation until the
+  /// buffer is dropped.
+  extent guard;
 
+  /// Internal.
   static void fields(auto& self, auto& visit) { visit(self.transport, self.extents, self.guard); }
 };
 
 /// Everything about a buffer that its handles share.
 struct buffer_descriptor {
+  /// The runtime that owns the buffer.
   peer_id owner;
+  /// The buffer's number at its owner. It is used again after a drop.
   uint32_t id = 0;
-  uint64_t generation = 0; ///< Never 0, and never used twice by one owner.
+  /// Tells this buffer from others that had its `id`. It is never 0, and one owner never uses it
+  /// twice.
+  uint64_t generation = 0;
+  /// What peers may do.
   access_rights rights = access_rights::read_only;
+  /// Where the memory is, as the owner numbers its devices.
   shardwire::device device;
+  /// The bytes from the tensor's lowest address to the end of its highest element.
   int64_t size = 0;
-  std::string name; ///< For error messages.
+  /// The name from `buffer_options`.
+  std::string name;
+  /// One route for each of the owner's back ends that registered the memory.
   std::vector<buffer_route> routes;
 
+  /// Whether the buffer is in GPU memory and is not empty.
   bool is_on_gpu() const { return device.kind != device_kind::cpu && size > 0; }
 
+  /// The route of the back end named `transport`, or null if there is none.
   const buffer_route* route(std::string_view transport) const {
     for (const auto& one : routes)
       if (one.transport == transport)
@@ -50,6 +80,7 @@ struct buffer_descriptor {
     return nullptr;
   }
 
+  /// Internal.
   static void fields(auto& self, auto& visit) {
     visit(self.owner, self.id, self.generation, self.rights, self.device.kind, self.device.index,
           self.size, self.name, self.routes);

@@ -1,5 +1,16 @@
 #pragma once
 
+// A registration covers a whole segment, and its key outlives any one tensor. So a buffer cannot be
+// revoked by its key. Instead, each buffer has a generation word in its owner's memory, with a
+// value that is never reused. `drop` clears the word before it returns, and a transfer checks the
+// word after its last byte has moved.
+//
+// - On shm the reader also checks that the owner lives, since a dead owner's words keep their
+//   values.
+// - On RDMA the loop posts the check only once the data has completed. That costs what a fence
+//   would, and also holds across rails. A write checks beforehand too, so that a stale one does not
+//   land.
+
 #include <atomic>
 #include <memory>
 #include <set>

@@ -1,8 +1,14 @@
 #pragma once
 
-// One-sided writes need no running owner, so nothing can stop one that has begun. The owner
-// therefore holds a buffer's memory for each writer, from its first write until it lets go. So it
-// does for a reader that maps GPU memory.
+// One-sided writes need no running owner, so nothing can stop a frozen writer from waking in the
+// middle of a copy. So a peer asks for a grant before its first write to a buffer. The owner then
+// holds the memory, even after a drop, until the writer acknowledges the revocation, dies (shm), or
+// has had its queue pairs destroyed (verbs). Readers take grants too if they map GPU memory or use
+// libfabric.
+//
+// Grants travel on the back end's own connection and not as actor messages, because they must end
+// exactly when that connection does. If an engine ends while a shm writer is frozen, it waits for a
+// second and then leaks that memory.
 
 #include <list>
 #include <unordered_map>

@@ -1,6 +1,21 @@
 #pragma once
 
-// libcuda, loaded at run time so that one binary runs with and without it.
+/// Every call that takes a tensor also takes one on an NVIDIA GPU. Running needs driver 525 or
+/// later, and a Volta GPU or later. Building needs the CUDA Toolkit 12 or later, which `CUDA_HOME`
+/// can name; without one, the build leaves GPU support out.
+///
+/// The driver is loaded when GPU memory is first used, or when a Python actor is made on a rank
+/// whose GPU is not the first. So the same binary runs on a host with no driver. Shardwire works in
+/// the CUDA context that owns the memory, and leaves the caller's current context as it was.
+///
+/// Strided copies, casts, digests, quantising, and finding and applying deltas all run on the GPU.
+/// As on the host, a cast fails if a finite value would become infinite. An atomic on a word in GPU
+/// memory runs as a kernel at its owner.
+
+// This header loads libcuda at run time. Only transport/cuda/ includes cuda.h, and absent.cpp takes
+// its place in a build with no toolkit. The kernels are embedded as PTX. Their bodies are plain C++
+// that shares the CPU's indexing and rounding code, so that the tests' stand-in for the driver can
+// run them.
 
 #include <cuda.h>
 

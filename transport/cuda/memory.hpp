@@ -1,8 +1,38 @@
 #pragma once
 
-// Device memory, without cuda.h. All of it is thread-safe, leaves the caller's current context as
-// it was, and waits for no work on a GPU. But any call of the driver may wait for the driver's own
-// locks, so an event loop makes none: see lookups.hpp.
+/// ### What Shardwire allocates
+///
+/// - Snapshots, a staged copy of the weights, quantised values, the rings for packing, and the copy
+///   against which deltas are found all lie on the GPU of their tensors. They come from the driver,
+///   which cannot use memory that PyTorch's cache holds free.
+/// - A process that sends GPU tensors in messages keeps up to 64 MiB of idle blocks for the next
+///   message. At the receiver, a message's tensors of under 1 MiB share one allocation, which lives
+///   as long as any of them.
+///
+/// ### When memory is released
+///
+/// - A dropped buffer's memory is held until every peer that mapped it has closed it or died. So a
+///   frozen reader delays that, as a frozen writer does for host memory.
+/// - A dying process's copies can go on after its sockets have closed. So memory that it mapped is
+///   held until 0.25 s after its exit, or for `frozen_after` where the kernel does not report the
+///   exit.
+/// - An idle dma-buf registration keeps freed memory from the GPU for up to a second.
+/// - If Shardwire holds the last reference to a view's `owner`, it releases it on a background
+///   thread. So the `owner`'s deleter may call `cudaFree`.
+///
+/// ### Registration
+///
+/// - With no scanner, Shardwire asks the driver for the allocation behind a tensor, so that its
+///   neighbours share a registration. A `cudaMalloc` allocation stays registered while it is idle,
+///   and Shardwire notices if it is freed and another appears at its address. Other kinds of memory
+///   are registered only while a tensor holds them.
+/// - NICs may use seven eighths of a GPU's BAR1 window, which is the part of its memory that other
+///   PCI devices can address, or as much as the setting `gpu_window` says. Beyond that, idle
+///   registrations are evicted, and then tensors are staged.
+
+// This header does not need cuda.h. All of it is thread-safe, leaves the caller's current context
+// as it was, and waits for no work on a GPU. But any call of the driver may wait for the driver's
+// own locks, so an event loop makes none: see lookups.hpp.
 
 #include <iosfwd>
 #include <string>

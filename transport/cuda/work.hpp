@@ -1,7 +1,47 @@
 #pragma once
 
-// Work on GPUs, on streams of Shardwire's own. One thread queues it and watches for its end, so no
-// caller waits. A future here is done only when its work has left the GPU. Thread-safe.
+/// `expose`, `read`, `write`, `post`, `convert`, `publish`, `pull`, `commit` and `verify` are
+/// ordered after a CUDA stream. They start when the work that is queued on it at the call has
+/// finished, and none of your threads or actors waits for that. In C++ the stream is an argument:
+/// the default is the default stream of the memory's context, and `gpu_stream::none()` waits for
+/// nothing. A stream that is capturing a graph is refused, and a capture on another stream is not
+/// disturbed.
+///
+/// Work that you queue after a result, on any stream, sees the data. A buffer's owner learns of a
+/// peer's write through `on_write`.
+///
+/// A subscriber's hook runs with the GPU of its weights current, and a mesh's actor with the GPU of
+/// its rank. A pull waits for the work that its hook has queued on the default stream, or on
+/// PyTorch's current one.
+///
+/// ### What can delay a transfer
+///
+/// Transfers use Shardwire's own streams, and never synchronise a device. Three things can still
+/// make one wait for unrelated work.
+///
+/// - **Loading kernels.** The driver may wait for the whole GPU when it loads them. Shardwire loads
+///   them in the background as soon as a buffer, publisher or subscriber is made on that GPU, and
+///   plain copies go on meanwhile. Before a collective that depends on a first transfer, wait for
+///   `warm_up_gpu(index)`, in Python `sw.warm_up_gpu().get()`.
+/// - **Freeing and unmapping.** These wait for the whole GPU, and other calls to the driver may
+///   then wait too. Shardwire does them on a separate thread for each GPU. It never calls the
+///   driver on an event loop or while it holds Python's GIL, so transfers of host memory go on.
+/// - **Hardware queues.** All streams share `CUDA_DEVICE_MAX_CONNECTIONS` queues, 8 by default. A
+///   copy waits behind whatever is in its queue, and even a timeout cannot end it sooner.
+///   `shardwire doctor` warns if the number is lower. Raise it, or if a trainer needs it at 1,
+///   transfer while the GPU is idle.
+///
+/// ### Kernel launches
+///
+/// One launch serves up to several thousand pieces of tensors. It takes them from a table in pinned
+/// host memory, and each CUDA context has 12 MiB of such tables. A contiguous piece gets a
+/// `cuMemcpyAsync` of its own from 32 MiB on, or from 1 MiB if it crosses the PCIe bus. The driver
+/// is asked about each allocation, and not about each tensor in it. So a publish or a pull makes
+/// only a few calls to the driver for each allocation, for each batch of bytes, and for every
+/// thousand pieces.
+
+// One thread queues all of this work and polls for its end (queueing.hpp, progress_thread.hpp), so
+// no caller waits. A future here is done only when its work has left the GPU. Thread-safe.
 
 #include <span>
 

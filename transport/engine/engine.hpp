@@ -1,5 +1,23 @@
 #pragma once
 
+/// The options of `read`, `write` and `post`, which are methods of `runtime_ref`.
+
+// The engine moves tensors for a runtime, and uses no actors. One thread, the event loop, owns all
+// connections and operations, so they need no locks. The exceptions are small reads, which the
+// caller's thread makes (shortcut.hpp), and the copies that worker threads make.
+//
+// A strided copy is a `copy_pattern`: nested loops around one contiguous run. Any range of its
+// bytes can be a unit of work for a thread, a TCP frame or an RDMA request.
+//
+// Where to read on:
+//
+// - operation.hpp: routing and retries
+// - router.hpp: the choice of a back end
+// - service.hpp: requests that the owner answers
+// - ../buffers/generation_table.hpp: how a reader learns that a buffer was dropped
+// - ../buffers/write_grants.hpp: how memory is kept for writers
+// - ../memory/segment_map.hpp: registrations
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -20,34 +38,44 @@ namespace shardwire {
 
 class timeline;
 
-/// How far some transfers have come. Any thread may read it.
+/// How far some transfers have come. Pass one as `transfer_options::progress`, to one transfer or
+/// to several, and read it from any thread. A small read that finishes within its call is not
+/// counted.
 struct transfer_progress {
-  std::atomic<int64_t> bytes = 0;   ///< It rises while they move.
-  std::atomic<int64_t> running = 0; ///< How many have not ended.
-  std::shared_ptr<timeline> trace;  ///< If it is set before they start, each adds its spans.
+  /// The bytes moved so far. Bytes that a retry moves again count again.
+  std::atomic<int64_t> bytes = 0;
+  /// How many of the transfers have started and not ended.
+  std::atomic<int64_t> running = 0;
+  /// Internal. If it is set before the transfers start, each adds its spans.
+  std::shared_ptr<timeline> trace;
 };
 
+/// The last argument of `read`, `write` and `post`, as in `{.timeout = 5s}`.
 struct transfer_options {
-  /// From the call on. The default is `settings::timeout`.
+  /// How long the transfer may take, including the waits for `ready` and `stream`. After that it
+  /// fails with `errc::deadline`. The default is `settings::timeout`.
   std::optional<duration> timeout;
-  /// Nothing is touched until this is done, such as the work that fills or last reads the memory.
+  /// No memory is touched until this future is done. Use it for work that fills the source or still
+  /// reads the destination. If it fails, the transfer fails with the same error.
   std::optional<future<void>> ready;
-  /// For a write: once every byte has landed, each buffer's `on_write` gets this tag, at most once.
-  /// Success then means that the owners have been told.
+  /// For a write, a tag for the owners. Once every byte has landed, each buffer's `on_write`
+  /// listener gets a `write_notice` with this tag, at most once. The write succeeds only after
+  /// that, so the owners must be running. A read with a tag fails with `errc::invalid_argument`.
   std::optional<uint64_t> notification;
-  /// Nothing is touched until its work is done. Work that is queued after the result, on any
+  /// For local memory on a GPU, the stream that last used it. No memory is touched until the work
+  /// that is queued there at the call has finished. Work that you queue after the result, on any
   /// stream, sees what was read.
   gpu_stream stream;
-  /// If it is set, the transfer counts itself there.
+  /// If this is set, the transfer reports its progress there.
   std::shared_ptr<transfer_progress> progress;
 };
 
 struct engine_core;
 
-/// Moves tensors to and from the buffers of peers. Thread-safe, and free of actors.
+/// Internal. Moves tensors to and from the buffers of peers. Thread-safe.
 ///
-/// A transfer succeeds only if every byte came from, or went to, a buffer that still lived.
-/// Whatever its result, it has stopped touching local memory by then; after an error the
+/// A transfer succeeds only if every byte came from, or went to, a buffer that had not been
+/// dropped. Whatever its result, it has stopped touching local memory by then. After an error the
 /// destination may be partly written.
 class engine {
 public:

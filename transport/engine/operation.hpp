@@ -9,8 +9,9 @@
 
 namespace shardwire {
 
-/// One posted batch. It finds each piece a channel, retries what may be retried, and reports once
-/// every transfer has let go of the caller's memory. Lives on the loop.
+/// One posted batch. It groups the pieces by peer, tries the back ends in order for each group, and
+/// retries what may be retried (router.hpp has the rules). It reports once every transfer has let
+/// go of the caller's memory. Lives on the loop.
 class operation : public std::enable_shared_from_this<operation> {
 public:
   operation(engine_core& core, std::shared_ptr<batch::content> work, bool is_part)

@@ -1,5 +1,48 @@
 #pragma once
 
+/// A back end is one way to move bytes between two processes. For each peer, a transfer takes the
+/// first back end in this table that works. Shardwire finds out by trying, for example by mapping
+/// the peer's memory or reading a word over RDMA. Host names decide nothing.
+///
+/// | Back end | Used for | Needs |
+/// |---|---|---|
+/// | `local` | Copies within one runtime | |
+/// | `shm` | Processes of one host | The same user and network namespace |
+/// | `libfabric` | AWS EFA and HPE Slingshot | `libfabric.so.1` with the NIC's provider |
+/// | `verbs` | InfiniBand and RoCE | `libibverbs1`, `ibverbs-providers`, enough `ulimit -l` |
+/// | `tcp` | Anything else | |
+///
+/// The setting `transport` narrows the choice, and `locate` reports it with the reasons.
+///
+/// `shm` maps shareable memory and copies it directly. It has the kernel copy ordinary memory
+/// (`process_vm_readv`), which is slower, and which Yama, seccomp or separate pid namespaces can
+/// forbid. Such memory then takes the next back end.
+///
+/// ### When the owner has to be running
+///
+/// Most transfers need no help from the process that owns the buffer, so they go on while it is
+/// stopped. The owner's event loop, a background thread, is needed in these cases:
+///
+/// - On `shm`: to connect, for the first use of a segment, and for the first write to a buffer.
+/// - On `verbs`: to connect, and for the first write to a buffer.
+/// - On `libfabric`: for the first use of each buffer, and with some providers always.
+/// - On `tcp`: always.
+/// - On every back end: for notifications and atomics.
+///
+/// ### Retries
+///
+/// When a connection breaks, Shardwire connects again and restarts the transfers that were on it.
+/// That also tells a dead peer from a restarted one. After three failures of its own, a transfer
+/// moves to the next back end. Before a write or an atomic follows a broken write, the owner closes
+/// the old connection, so that late bytes cannot overwrite new ones. An atomic is never retried.
+///
+/// ### File descriptors
+///
+/// A back end has its own connection for each direction in which transfers are started, beside the
+/// one that carries messages. So a TCP peer that is read costs two descriptors, and three if it
+/// reads too. Many small reads, or large ones, may add a few spare connections. A runtime raises
+/// the process's soft limit on descriptors to the hard limit when it starts.
+
 #include <atomic>
 #include <deque>
 #include <optional>

@@ -1,6 +1,9 @@
 #pragma once
 
-// Requests that the owner's loop answers itself, whatever back end moves the bytes.
+// Requests that travel over the link and that the owner's loop answers itself, whatever back end
+// moves the bytes: fences, notifications, atomics, and the question whether buffers live. Atomics
+// come this way even over RDMA, because a NIC's atomics are not atomic against the CPU's or another
+// NIC's, and all atomics on a buffer must use one mechanism.
 
 #include "shardwire/net/link/link_table.hpp"
 #include "shardwire/transport/backend.hpp"

@@ -1,5 +1,14 @@
 #pragma once
 
+// Waking the loop and a worker takes longer than a small read. So a channel may have a shortcut,
+// which the posting thread tries first. A shortcut only ever reports success. In any other case the
+// loop makes the read, with the usual errors, deadline and retries.
+//
+// - On shm it copies up to 1 MiB. It checks that the owner lives with no system call
+//   (../shm/liveness_page.hpp).
+// - On TCP it uses a second connection (../tcp/small_read_connection.hpp).
+// - On verbs it uses a spare queue pair (../verbs/small_read_queue.hpp).
+
 #include <map>
 #include <mutex>
 

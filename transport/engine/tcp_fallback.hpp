@@ -1,5 +1,17 @@
 #pragma once
 
+/// If RDMA cannot be used between two hosts, tensors take TCP, which works but is much slower. On a
+/// host that has an RDMA device, Shardwire reports this in three ways:
+///
+/// - The process logs one warning for each cause, which begins `RDMA IS NOT IN USE`.
+/// - Its statistics have `tcp_fallbacks` and `tcp_fallback_cause`. `shardwire top` shows the cause,
+///   and the Prometheus metrics have `shardwire_tcp_fallbacks_total`.
+/// - `shardwire doctor` gives the cause if it lies on this host, and `shardwire doctor --peer` if
+///   it lies between two hosts.
+///
+/// With the setting `tcp_fallback=false`, a transfer to another host or network namespace fails
+/// with `errc::unavailable` and the same cause, instead of taking TCP.
+
 #include <mutex>
 
 #include "shardwire/transport/backend.hpp"

@@ -1,6 +1,10 @@
 #pragma once
 
-// The one executor of plans, for weight sync, tables, the store and buffer actors.
+// Weight sync, streams, tables, the store's gets and `reshard` all turn their plans into a
+// `read_program`, which `execute` runs. Bytes that cannot be read straight into their targets pass
+// through slots, which come from a `staging_pool` within the setting `staging_budget`. A
+// `device_context` allocates and waits on the host or on a GPU, so the stages are the same for
+// both.
 
 #include "shardwire/base/async/clock.hpp"
 #include "shardwire/transport/engine/engine.hpp"

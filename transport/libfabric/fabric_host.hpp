@@ -1,5 +1,19 @@
 #pragma once
 
+// The libfabric back end uses `fi_read` and `fi_write` on reliable datagram endpoints, with the
+// same requests as verbs (../rdma/rdma_job.hpp). Its writes complete on delivery, so nothing
+// depends on an order among requests, which EFA lacks.
+//
+// libfabric stops a request only by closing its endpoint, and a NIC has too few endpoints for one
+// per peer. So there are three kinds:
+//
+// - For posting, one for each rail. It is closed when one peer's requests must stop. Other peers
+//   finish theirs, and move to a new one.
+// - For serving reads that a NIC does itself, one for each rail. It is closed with the last
+//   session, since a late read harms nobody.
+// - For serving writes, and reads that the processor serves, one for each peer and rail. It is
+//   closed with the peer's session, which fences that peer.
+
 #include "shardwire/transport/backend.hpp"
 #include "shardwire/transport/libfabric/fabric_initiator.hpp"
 

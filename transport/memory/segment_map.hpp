@@ -1,5 +1,52 @@
 #pragma once
 
+/// Before a NIC can reach memory, the memory must be registered: its pages are locked in place, and
+/// the NIC gets a key for them. Registering is slow and the space for it is limited, while tensors
+/// come and go by the thousand. So Shardwire registers a whole segment of an allocator once, when a
+/// tensor in it is first needed. A registration is idle while no buffer, batch or operation uses
+/// it.
+///
+/// - **Shareable memory** is registered by segment. The registration stays until the segment is
+///   freed, or until it is evicted while idle.
+/// - **Memory in a segment that a scanner reports** is registered as that segment. When the segment
+///   grows, only the new part is registered, and old handles stay valid. The registration stays
+///   while it is in use, and also while it is idle if the scanner can confirm that its pages are
+///   the same.
+/// - **Any other tensor** is registered by itself, for as long as a buffer, batch or operation uses
+///   it. Under verbs, only reads into that memory reuse the registration.
+///
+/// A tensor may span several registrations, and its handle then lists each. No registration of GPU
+/// memory spans two of the driver's allocations.
+///
+/// An idle registration of host memory keeps its pages locked even after the allocator has freed
+/// them. It ends at the next scan, at an eviction, or when you call `release_idle_registrations()`.
+/// One of freed GPU memory ends within about a second.
+///
+/// ### Limits
+///
+/// Registrations are limited by the setting `registration_budget`, and by the system's limit on
+/// locked memory (`ulimit -l`). When either is reached, Shardwire takes these steps in turn:
+///
+/// 1. It ends idle registrations on that device, oldest first.
+/// 2. It registers just the tensor instead of its segment.
+/// 3. At the system's limit, it logs a warning and lets the tensor move over shared memory or TCP.
+///    A transfer whose local memory is over the budget also goes on to the next back end.
+/// 4. It fails with `errc::limit`, naming the limit, if a new buffer is over the budget, or if no
+///    other back end is allowed.
+///
+/// Outside the budget, a runtime locks 64 KiB for every 8,192 buffers and 16 KiB for each peer, on
+/// each RDMA port that it uses. The 64 KiB hold the words in which readers check that a buffer has
+/// not been dropped. Adding such a block is the only registration that exposing a tensor in a
+/// registered segment can cause.
+///
+/// The runtime's statistics count `registrations`, `scans`, `evictions`, `registered_bytes` and
+/// `idle_registered_bytes`.
+
+// The registration actor decides every new registration and every eviction. Look-ups of memory that
+// is registered already read the map under a short lock. A thread that finds that pages were
+// replaced removes their entry itself, since no other thread may use that entry even for the time
+// that a message to the actor takes. A registration ends on whichever thread releases it last.
+
 #include <functional>
 #include <memory>
 #include <mutex>

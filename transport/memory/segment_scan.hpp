@@ -1,5 +1,30 @@
 #pragma once
 
+/// A scanner lists an allocator's segments, so that all tensors in one segment can share a
+/// registration. Give one to `set_scanner`. For each segment it reports the address, size and
+/// device, and whether the segment is expandable, which means that parts of it may be unmapped or
+/// added while tensors live in others. It may also give two kinds of evidence:
+///
+/// - A segment's `backing` identifies its physical pages.
+/// - A release count rises whenever the allocator has unmapped or freed memory.
+///
+/// A registration holds physical pages and not addresses, while segments shrink, split, merge, and
+/// come back at the same address with other pages. So a segment's registration is reused only in
+/// one of these cases:
+///
+/// 1. A live tensor has held that memory without a break. This needs no call to the scanner. A
+///    dropped buffer does not count, even while a peer has yet to let go of it.
+/// 2. The release count has not changed. This needs no scan.
+/// 3. A new scan gives the same `backing`.
+///
+/// Otherwise the memory is registered again. If a scanner gives neither `backing` nor a release
+/// count, idle registrations end at once. Of an expandable segment, Shardwire then registers only
+/// the granules (the units in which it is unmapped) that the tensors at hand span.
+///
+/// Scans run on a thread of their own, so tensors that need no scan are served meanwhile. If a
+/// scanner fails, tensors are registered one by one, and the log says so. A scanner must not wait
+/// for an operation of Shardwire's.
+
 #include <atomic>
 #include <memory>
 #include <mutex>

@@ -1,5 +1,15 @@
 #pragma once
 
+// The side of shared memory that starts transfers. It maps the owner's memfd, which it gets over an
+// abstract Unix socket, and worker threads copy with streaming vector stores. Ordinary memory is
+// copied with `process_vm_readv` and `process_vm_writev` (peer_process.hpp).
+//
+// CUDA IPC is part of this back end (gpu_imports.hpp), because it needs just what this has: a Unix
+// socket for descriptors, mapped generation words, grants, and a check that the owner lives. A
+// dying process's sockets may close before its GPU work stops. So a peer that has mapped GPU memory
+// says goodbye before it hangs up, and the owner keeps the grants of one that does not until that
+// process has exited.
+
 #include "shardwire/transport/backend.hpp"
 
 namespace shardwire {

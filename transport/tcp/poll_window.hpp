@@ -7,7 +7,10 @@
 
 namespace shardwire {
 
-/// When an owner polls for a reader's next small read, instead of sleeping.
+/// Decides when an owner polls for a reader's next small read instead of sleeping. While requests
+/// come less than 400 us apart, it polls for 100 us after each, and ever less often while that
+/// finds nothing. Owner and reader both yield between polls, since they may share a core, and both
+/// back off if other work then keeps the core for 400 us.
 class poll_window {
 public:
   using time_point = std::chrono::steady_clock::time_point;

@@ -8,8 +8,12 @@
 
 namespace shardwire {
 
-/// A second connection to a peer that gets many small reads. The loop does not watch it: a caller
-/// sends its own request, and polls for a moment. It gives way to the loop where that fails.
+/// A second connection to a peer, opened after 16 reads of up to 64 KiB. The loop does not watch
+/// it. A caller sends its own request and polls for the answer for at most 100 us, or for 400 us if
+/// the network's round trip is shorter than 100 us, so that a sleeping owner has time to wake.
+///
+/// If the answer does not come in time, the loop makes the read. Each such miss doubles the number
+/// of reads that skip this connection, up to 1,024, so a far or busy peer costs little.
 class small_read_connection final : public shortcut,
                                     public std::enable_shared_from_this<small_read_connection> {
 public:

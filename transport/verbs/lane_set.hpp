@@ -11,9 +11,10 @@ namespace shardwire {
 
 /// Finds, by trying, which of this side's rails reach which of one owner's. Lives on the loop.
 ///
-/// It tries the likeliest pairings first, with each port in one at a time, and another when one
-/// fails. Where rails are not joined, no chosen rail may reach the owner's. So if none has worked
-/// after a moment, the spare rails are tried too.
+/// The owner lists its ports. This tries the likeliest pairings first: those on one subnet, then
+/// those of one name. Each port is in one pairing at a time, and another is tried when one fails.
+/// Where a NIC reaches only its own rail, no chosen rail may reach the owner's. So if none has
+/// worked after a second, the spare rails are tried too.
 class lane_set {
 public:
   /// It carries transfers once a real read over it has succeeded.

@@ -4,7 +4,8 @@
 
 namespace shardwire {
 
-/// Connects queue pairs on threads of its own, since that can block. Lives on the loop.
+/// Connects queue pairs on threads of its own, since on RoCE the kernel waits inside that call
+/// until it has resolved the neighbour's address. Lives on the loop.
 class pair_connector {
 public:
   explicit pair_connector(event_loop& loop) : loop_(loop) {}

@@ -9,8 +9,9 @@
 
 namespace shardwire {
 
-/// A spare queue pair to a peer that gets many small reads. The loop does not watch it: a caller
-/// posts its own requests, and polls for a moment. It gives way to the loop where that fails.
+/// A spare queue pair to a peer that gets many small reads, of up to 4 KiB in 16 runs. The loop
+/// does not watch it. A caller posts the reads, then a fence and the reads of the generation words,
+/// and polls for a moment. The owner takes no part. If that fails, the loop makes the read.
 class small_read_queue final : public shortcut {
 public:
   static constexpr int most_runs = 16;
