@@ -27,7 +27,8 @@ expected<void> future_core::wait() const {
     return {};
   if (waiting_forbidden)
     return fail(errc::invalid_argument,
-                "a callback waited for a future, which would hang; use on_done there");
+                "a callback or hook waited for a future on one of Shardwire's own threads, which "
+                "would hang; use on_done there, or wait on a thread of your own");
   while (!wait_for(std::chrono::hours{1})) {
   }
   return {};

@@ -191,7 +191,8 @@ template <class... Ts>
 }
 
 inline error unreadable_message() {
-  return {errc::protocol, "its message is unreadable; run one release on both sides"};
+  return {errc::protocol,
+          "its message is unreadable; install the same release of Shardwire on both sides"};
 }
 
 template <class T>

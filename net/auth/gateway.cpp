@@ -228,11 +228,12 @@ error gateway::explain(error failure, const peer_id& peer) const {
   if (std::ranges::all_of(peer.endpoints, leads_here)) {
     failure.code = errc::peer_lost;
     failure.is_peer_gone = false;
-    failure.cause =
-        std::ranges::all_of(peer.endpoints, &endpoint::is_loopback)
-            ? "it listens only on the loopback of another host; set SHARDWIRE_LISTEN there"
-            : "it is on another host, and its only address is also one of this host's, as "
-              "a container bridge's is; set SHARDWIRE_LISTEN there";
+    failure.cause = std::ranges::all_of(peer.endpoints, &endpoint::is_loopback)
+                        ? "it listens only on the loopback of another host; start it with "
+                          "SHARDWIRE_LISTEN set to an address of its host, or to 0.0.0.0"
+                        : "it is on another host, but this host has the same address, as happens "
+                          "with a container bridge such as docker0; start it with SHARDWIRE_LISTEN "
+                          "set to an address that this host can reach";
   }
   return failure;
 }

@@ -38,7 +38,9 @@ unexpected hung_up() {
 }
 
 unexpected wrong_token() {
-  return fail(errc::auth, "it holds another token; give both processes the same SHARDWIRE_TOKEN");
+  return fail(errc::auth,
+              "the peer has another token than this process, as happens when hosts share no home "
+              "folder; give both processes the same SHARDWIRE_TOKEN");
 }
 
 } // namespace
@@ -70,7 +72,8 @@ void handshake::dial(std::string purpose, uint64_t wanted) {
           proof_of_end(errc::peer_lost, "another program answers there; check the address")});
     if (version != wire_version)
       return finish(fail(errc::protocol,
-                         "it speaks wire version {} and this process {}; run one release on both",
+                         "it speaks wire version {} and this process {}; install the same release "
+                         "of Shardwire on both",
                          version, wire_version));
     receive(nonce_size, [this, wanted] { answer_greeting(wanted); });
   });

@@ -88,7 +88,8 @@ expected<std::string> user_token() {
   auto size = std::max<ssize_t>(::read(in.get(), text.data(), text.size()), 0);
   auto token = trim({text.data(), static_cast<size_t>(size)});
   if (token.empty())
-    return fail(errc::auth, "the token file {} is empty; delete it", file.string());
+    return fail(errc::auth, "the token file {} is empty; delete it, and a new one will be made",
+                file.string());
   return std::string{token};
 }
 

@@ -55,8 +55,8 @@ void failure_detector::tick() {
   silent_ticks_ = 0;
   auto report = frozen_; // A copy, since it may stop this detector.
   report(make_failure(errc::deadline,
-                      "it is frozen: no ping was answered for {:g} s; check that it is not "
-                      "stopped, or raise frozen_after",
+                      "it is frozen: no ping was answered for {:g} s; check that it is not stopped "
+                      "or swapping, or raise the setting frozen_after",
                       std::chrono::duration<double>{frozen_after_}.count()));
 }
 

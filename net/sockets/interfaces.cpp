@@ -63,7 +63,7 @@ expected<std::vector<std::string>> hosts_that_match(const std::vector<interface_
   std::ranges::transform(all, known.begin(),
                          [](auto& one) { return fmt::format("{} ({})", one.interface, one.host); });
   return fail(errc::invalid_argument,
-              "no address of this host fits the setting interfaces, '{}'; give names or subnets "
+              "no address of this host matches the setting interfaces, '{}'; give names or subnets "
               "from among {}",
               wanted, fmt::join(known, ", "));
 }

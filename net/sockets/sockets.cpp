@@ -100,11 +100,13 @@ public:
       : loop_(loop), resolver_(loop.context()), done_(std::move(done)) {}
 
   void start(const std::vector<endpoint>& endpoints, duration timeout) {
-    deadline_ = timer{loop_, timeout, [self = shared_from_this()] {
-                        self->finish(fail(errc::peer_lost,
-                                          "cannot connect: no answer; check the network and that "
-                                          "SHARDWIRE_ADVERTISE there names a reachable address"));
-                      }};
+    deadline_ =
+        timer{loop_, timeout, [self = shared_from_this()] {
+                self->finish(fail(
+                    errc::peer_lost,
+                    "cannot connect: no answer; check that no firewall blocks its port, or start "
+                    "it with SHARDWIRE_ADVERTISE set to an address that this host can reach"));
+              }};
     for (size_t index = 0; index < endpoints.size(); ++index) {
       const auto& where = endpoints[index];
       error_code not_numeric;
@@ -161,7 +163,9 @@ private:
 
   static error cannot_dial(const std::string& why) {
     return make_failure(errc::peer_lost,
-                        "cannot dial it: {}; check its host's name, and `ulimit -n` here", why);
+                        "cannot open a connection to it: {}; check that its host's name resolves, "
+                        "and that `ulimit -n` is high enough here",
+                        why);
   }
 
   static error cannot_connect(int number) {

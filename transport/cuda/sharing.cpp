@@ -137,7 +137,8 @@ private:
     auto fabric = next.fabric_handle;
     bool is_fabric = fabric.size() == fabric_handle_bytes;
     if (!is_fabric && (!next.file || !*next.file))
-      return fail(errc::limit, "a descriptor did not arrive; raise `ulimit -n`");
+      return fail(errc::limit,
+                  "the file descriptor for a peer's GPU memory did not arrive; raise `ulimit -n`");
     chunk made{0, static_cast<size_t>(next.size)};
     SHARDWIRE_CHECK(
         is_fabric ? check(api().cuMemImportFromShareableHandle(&made.handle, fabric.data(),

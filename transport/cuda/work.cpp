@@ -35,7 +35,9 @@ expected<stream_event> mark(CUstream stream, context home) {
   auto capture = CU_STREAM_CAPTURE_STATUS_NONE;
   SHARDWIRE_CHECK(check(api().cuStreamIsCapturing(stream, &capture), "use the stream"));
   if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
-    return fail(errc::invalid_argument, "the stream is capturing a graph; call this outside of it");
+    return fail(errc::invalid_argument,
+                "the stream is capturing a graph; make this call outside the capture, or on "
+                "another stream");
   return stream_event::at_end_of(stream, home);
 }
 

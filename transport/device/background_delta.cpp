@@ -26,8 +26,10 @@ future<void> scan_by_way_of_the_host(engine& transfers, delta_scan& scan, view n
 }
 
 unexpected written_since_stage(const patch& one) {
-  return unexpected{mismatch_of(
-      {one.tensor}, "only its changes were staged, and it has been written to since; stage again")};
+  return unexpected{
+      mismatch_of({one.tensor},
+                  "only the changes to this tensor were staged, and it has been written to since; "
+                  "stage the version again, and do not change the weights before the commit")};
 }
 
 future<void> patch_on_host(engine& transfers, std::vector<const patch*> patches, base_check check) {
@@ -109,8 +111,9 @@ future<void> decode_in_background(engine& transfers, const std::vector<view>& de
     std::string_view delta{deltas[i].data<char>(), static_cast<size_t>(deltas[i].geometry.bytes())};
     auto changes = decode_changes(delta, patches[i].target.memory.geometry);
     if (!changes)
-      return fail_tensor(errc::protocol, patches[i].tensor,
-                         "its delta cannot be read; run one release on both sides");
+      return fail_tensor(
+          errc::protocol, patches[i].tensor,
+          "its delta cannot be read; install the same release of Shardwire on both sides");
     patches[i].changes = std::move(*changes);
     return cost_in_copies * std::ssize(delta);
   };

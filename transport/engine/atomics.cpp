@@ -23,10 +23,10 @@ expected<void> check_word(const handle& word) {
 struct pending_atomic {
   /// Once the request has left, only an answer says what became of it.
   void give_up(const error& reason) const {
-    report(sent ? make_failure(
-                      errc::unknown_outcome,
-                      "the atomic may or may not have been applied ({}); fetch_add 0 to find out",
-                      reason.cause)
+    report(sent ? make_failure(errc::unknown_outcome,
+                               "the atomic may or may not have been applied ({}); to find out, "
+                               "fetch_add 0 to the word, since a read could overtake the atomic",
+                               reason.cause)
                 : reason);
   }
 

@@ -19,7 +19,9 @@ expected<void> check_item(direction way, const transfer_item& item, const geomet
   if (way == direction::read)
     return check_same_elements(remote, item.local.geometry);
   if (remote.may_overlap_itself())
-    return fail(errc::invalid_argument, "the remote destination overlaps itself; use a dense one");
+    return fail(errc::invalid_argument,
+                "the remote destination overlaps itself; write to a handle whose elements all have "
+                "different addresses");
   return check_same_elements(item.local.geometry, remote);
 }
 

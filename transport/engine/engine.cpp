@@ -40,7 +40,8 @@ expected<backend_list> make_backends(engine_core& core) {
       why_no_rdma.push_back(fmt::format("{}: {}", name, made.error().cause));
     if (made && (!*made || (*made)->name() != name))
       return fail(errc::invalid_argument,
-                  "the maker of back end {} gave none of that name; register it under its own",
+                  "the maker of back end {} returned null, or a back end with another name; "
+                  "register it under the name that its name() returns",
                   name);
     if (made)
       backends.push_back(*made);
@@ -251,7 +252,8 @@ future<transfer_report> engine::post(const batch& prepared, const transfer_optio
       !prepared.content_->posted_on.compare_exchange_strong(first, self().incarnation) &&
       first != self().incarnation)
     return future<transfer_report>::of(
-        fail(errc::invalid_argument, "another engine has posted this batch; prepare it again"));
+        fail(errc::invalid_argument,
+             "this batch has been posted to another runtime; prepare a batch for each runtime"));
   const auto& work = *prepared.content_;
   auto backend = options.ready || options.notification ? std::nullopt
                                                        : core_->routes->shortcuts.try_read(work);

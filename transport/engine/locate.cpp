@@ -56,7 +56,9 @@ future<group_locality> locate_peers(engine_core& core, std::vector<peer_id> peer
   for (const auto& peer : peers)
     if (peer.incarnation == 0)
       return future<group_locality>::of(
-          fail(errc::invalid_argument, "{} names no incarnation; use a runtime's whole address",
+          fail(errc::invalid_argument,
+               "the address {} lacks the runtime's id after the port; use the whole address that "
+               "the runtime gives, or a handle's owner",
                to_string(peer)));
   auto asking = std::make_shared<inquiry>(core, std::move(peers));
   core.loop->post([asking] {

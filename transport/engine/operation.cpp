@@ -93,7 +93,8 @@ void operation::start(const transfer_options& options) {
   if (core_.closing)
     return abort({errc::cancelled, "the runtime has ended"});
   if (options.notification && batch_->way != direction::write)
-    return abort({errc::invalid_argument, "only a write can notify its owner; leave the tag out"});
+    return abort({errc::invalid_argument,
+                  "only a write can notify its owner; do not ask for a notification with a read"});
   notification_ = options.notification;
   auto timeout = options.timeout.value_or(core_.options.timeout);
   deadline_ = timer{*core_.loop, timeout, [this, timeout] { abort(detail::timed_out(timeout)); }};
@@ -127,10 +128,11 @@ void operation::begin() {
     if (pieces.front()->remote.owner().incarnation == core_.door.self().incarnation)
       for (const auto* piece : pieces)
         if (overlaps_itself(*piece))
-          return abort({errc::invalid_argument,
-                        "source and destination overlap; go through a copy",
-                        {},
-                        piece->buffer().name});
+          return abort(
+              {errc::invalid_argument,
+               "source and destination overlap; copy the source to a temporary tensor first",
+               {},
+               piece->buffer().name});
   auto& memos = batch_->memos;
   for (auto i = memos.size(); i < batch_->by_peer.size(); ++i)
     memos.push_back({batch_->by_peer[i].size()});

@@ -57,11 +57,12 @@ unexpected refused(errc verdict, const buffer_descriptor& buffer) {
   if (verdict == errc::io)
     return fail_tensor(verdict, buffer.name, "its owner's GPU failed; check `nvidia-smi` there");
   if (verdict == errc::unknown_outcome)
-    return fail_tensor(
-        verdict, buffer.name,
-        "the buffer was dropped, or its GPU failed, under the atomic; ask its owner");
+    return fail_tensor(verdict, buffer.name,
+                       "the buffer was dropped, or its GPU failed, during the atomic, which may "
+                       "have been applied; only the owner can still read the word");
   return fail_tensor(errc::access, buffer.name,
-                     "the owner refused this range or right; use the handle as it was given");
+                     "the owner refused the access, which is outside the buffer or is a write to a "
+                     "read-only one; use the handle as its owner gave it");
 }
 
 unexpected aborted() {

@@ -24,7 +24,7 @@ bool is_hardware_provider(std::string_view name) {
 expected<std::shared_ptr<fi_info>> find_providers(const fabric_api& api) {
   std::shared_ptr<fi_info> hints{api.dupinfo(nullptr), api.freeinfo};
   if (!hints)
-    return fail(errc::unavailable, "libfabric has no memory");
+    return fail(errc::unavailable, "libfabric ran out of memory");
   // No order among requests is asked for, since EFA has none.
   hints->caps = FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
@@ -104,7 +104,7 @@ expected<std::shared_ptr<fabric_rail>> open_fabric_rail(const fabric_api& api, c
   std::shared_ptr<fabric_rail> made{
       new fabric_rail{api, {api.dupinfo(&one), api.freeinfo}, device_of(one)}};
   if (!made->info)
-    return fail(errc::unavailable, "libfabric has no memory");
+    return fail(errc::unavailable, "libfabric ran out of memory");
   if (made->needs(FI_MR_ENDPOINT) && (made->needs(FI_MR_LOCAL) || !made->is_hardware()))
     return fail(errc::unavailable, "libfabric's provider {} ties all memory to one endpoint",
                 made->provider());

@@ -69,11 +69,10 @@ expected<std::shared_ptr<const void>> gpu_registrar::reserve(const memory_range&
                                    [own = own, bytes](const void*) { own->used -= bytes; }};
   if (fits)
     return room;
-  auto full =
-      fail(errc::limit,
-           "{} more would not fit the {} of GPU {} that a NIC may see; drop some buffers, or "
-           "enable resizable BAR",
-           format_bytes(bytes), format_bytes(own->size), range.device.index);
+  auto full = fail(errc::limit,
+                   "{} more would not fit the {} of GPU {} that NICs can address (its BAR1 window, "
+                   "or the setting gpu_window); drop some buffers, or enable resizable BAR",
+                   format_bytes(bytes), format_bytes(own->size), range.device.index);
   context_.gpu.note_refusal("rdma", full.value().cause);
   return full;
 }
@@ -82,7 +81,8 @@ expected<verbs_ptr<ibv_mr>> gpu_registrar::by_dma_buf(const rail& port, const me
                                                       cuda::context home) {
   SHARDWIRE_TRY(own, window_of(range.device.index));
   if (!own->facts.has_dma_buf)
-    return fail(errc::unavailable, "the GPU has none; it needs NVIDIA's open kernel module");
+    return fail(errc::unavailable,
+                "the GPU's driver does not support dma-buf; install NVIDIA's open kernel module");
   auto pages = rounded_out(range, ::getpagesize());
   auto file = cuda::export_dma_buf(home, pages);
   if (!file)
@@ -108,7 +108,9 @@ expected<verbs_ptr<ibv_mr>> gpu_registrar::register_on(const rail& port,
                                                        const memory_range& range) {
   auto memory = cuda::allocation_at(range.begin);
   if (!memory || memory->is_managed) {
-    auto cause = memory ? "managed memory may move" : memory.error().cause;
+    auto cause =
+        memory ? "managed memory may move, so a NIC cannot register it; allocate with cudaMalloc"
+               : memory.error().cause;
     context_.gpu.note_refusal("rdma", cause);
     return fail(errc::unavailable, "{}", cause);
   }

@@ -51,7 +51,7 @@ expected<rail_list> allowed_by(const settings& options, const rail_list& all) {
     for (const auto& one : all)
       names.push_back(one->name);
     return fail(errc::invalid_argument,
-                "no RDMA port fits nics '{}' and nic_port {}; choose from {}", name,
+                "no RDMA port matches the settings nics '{}' and nic_port {}; choose from {}", name,
                 options.nic_port, fmt::join(names, ", "));
   }
   return allowed;
