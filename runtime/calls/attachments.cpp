@@ -19,7 +19,7 @@ namespace {
 const std::string key = "$attachment";
 const std::string pickup_service = "$attachments";
 
-/// A row-major tensor in one of a attachment's blocks, of which there is one for each device.
+/// A row-major tensor in one of an attachment's blocks, of which there is one for each device.
 struct piece {
   size_t block = 0;
   int64_t position = 0;

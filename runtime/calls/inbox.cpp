@@ -45,9 +45,10 @@ void inbox::origin::reply(const answer& said) const {
   if (said.result.size() > size_of_a_refusal &&
       static_cast<int64_t>(link->unsent_reply_bytes(topic::calls)) > most_unsent)
     return reply(
-        {error{errc::limit,
-               "the call ran, but too many answers wait for this caller to keep its result; "
-               "return handles, have fewer calls open, or raise call_queue"},
+        {error{
+             errc::limit,
+             "the call ran, but its result was dropped because too many answers are waiting for "
+             "this caller; return handles, have fewer calls open, or raise the setting call_queue"},
          {},
          said.backlog});
   link->reply(topic::calls, request, encode(said));

@@ -32,8 +32,9 @@ expected<void> outbox::check_room(const callee& at, int64_t cost, int64_t attach
     return {};
   const auto& open = has_too_many_tensors ? at.attachments : at.messages;
   return fail(errc::limit,
-              "{} calls of {} are still open there; wait for them, or raise call_queue", open.calls,
-              format_bytes(open.bytes));
+              "{} calls to it, of {} in all, are still open; wait for them, or raise the setting "
+              "call_queue",
+              open.calls, format_bytes(open.bytes));
 }
 
 void outbox::send(std::span<const peer_id> callees, encoded_call call,

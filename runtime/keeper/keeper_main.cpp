@@ -25,9 +25,9 @@ expected<keeper_orders> read_orders() {
     std::getline(std::cin, line);
   auto orders = parse_json(line).and_then(value_as<keeper_orders>);
   if (!orders) // The parser's own words might show the token.
-    return fail(
-        errc::invalid_argument,
-        "a keeper takes its orders from a launcher of its own release; use `shardwire launch`");
+    return fail(errc::invalid_argument,
+                "a keeper must be started by a launcher of the same release of Shardwire; use "
+                "`shardwire launch`, and install one release on every host");
   return orders;
 }
 

@@ -116,10 +116,15 @@ void kept_rank::bury() {
 
 expected<void> kept_rank::check_joining(int64_t generation) const {
   if (generation != state_.generation || !has_process_)
-    return fail(errc::cancelled, "this life of rank {} is over; let the process end", state_.rank);
+    return fail(
+        errc::cancelled,
+        "rank {} has ended or been restarted since this process started; let this process exit",
+        state_.rank);
   if (is_joined_)
-    return fail(errc::invalid_argument,
-                "another process has joined as rank {}; call join_mesh in one", state_.rank);
+    return fail(
+        errc::invalid_argument,
+        "another process has joined as rank {}; call join_mesh in only one process of each rank",
+        state_.rank);
   return {};
 }
 

@@ -10,8 +10,6 @@ namespace {
 constexpr size_t kept_lines = 20;
 constexpr size_t kept_length = 1000;
 
-/// A shorter one would garble ordinary words, and is no secret anyway.
-
 /// A short token is hidden only where it is a whole word, since it may be part of many others.
 void hide_token(std::string& text, const std::string& token) {
   constexpr std::string_view mark = "[token]";

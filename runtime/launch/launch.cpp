@@ -89,9 +89,9 @@ private:
       SHARDWIRE_CHECK(read_output());
       for (const auto& [index, address, port, host] : launchers_.take_greetings()) {
         if (index < 0 || index >= std::ssize(keepers) || keepers[index].incarnation != 0)
-          return fail(
-              errc::invalid_argument,
-              "the launcher started other tasks than one on each host; check its arguments");
+          return fail(errc::invalid_argument,
+                      "the launcher did not start exactly one task on each host; remove any "
+                      "launcher argument that changes the number of tasks");
         keepers[index] = address;
         plan_.job.record.hosts[index] = host;
         plan_.job.torch_port = index == 0 && options_.torch_env ? port : plan_.job.torch_port;

@@ -28,7 +28,8 @@ expected<int64_t> count_hosts(const mesh_shape& shape, const launch_options& opt
                 "ssh needs hosts, and no other launcher takes them; use --on ssh with --hosts A,B");
   if (options.nodes < 0 || (options.nodes > 0 && options.on != launcher::slurm))
     return fail(errc::invalid_argument,
-                "a number of nodes is for Slurm, and above 0; use --on slurm");
+                "a number of nodes is only for Slurm, and must be above 0; use --on slurm with "
+                "--nodes N, or leave it out");
   if (options.on == launcher::local && !options.launcher_arguments.empty())
     return fail(errc::invalid_argument,
                 "launcher arguments are for ssh and srun; use --on ssh or --on slurm");
@@ -38,7 +39,9 @@ expected<int64_t> count_hosts(const mesh_shape& shape, const launch_options& opt
   auto given = options.on == launcher::ssh ? std::ssize(options.hosts) : options.nodes;
   auto count = given > 0 ? given : is_named ? shape.sizes.front() : 1;
   if (is_named ? count != shape.sizes.front() : shape.ranks() % count != 0)
-    return fail(errc::invalid_argument, "mesh {} does not fit {} hosts; change one or the other",
+    return fail(errc::invalid_argument,
+                "mesh {} does not fit {} hosts; the number of hosts must divide the number of "
+                "ranks, and equal the size of a first dimension named hosts or nodes",
                 to_string(shape), count);
   return count;
 }
@@ -46,7 +49,8 @@ expected<int64_t> count_hosts(const mesh_shape& shape, const launch_options& opt
 expected<void> check_options(const launch_options& options) {
   if (options.detach && options.name.empty())
     return fail(errc::invalid_argument,
-                "nobody could find a detached mesh that has no name; give it one with --name");
+                "a detached mesh needs a name, so that it can be found and stopped; give it one "
+                "with --name");
   if (options.bind != "auto" && options.bind != "cores" && options.bind != "none")
     return fail(errc::invalid_argument, "bind is '{}'; use auto, cores or none", options.bind);
   if (options.restarts < 0 || options.backoff < duration{} || options.start_timeout <= duration{})
@@ -54,16 +58,17 @@ expected<void> check_options(const launch_options& options) {
                 "restarts and back-off cannot be negative, and the start timeout must be above 0; "
                 "raise them");
   if (options.grace && (*options.grace < duration{} || *options.grace > std::chrono::hours{24}))
-    return fail(errc::invalid_argument, "the grace is out of range; give 0 to 86,400 seconds");
+    return fail(errc::invalid_argument,
+                "the grace period is out of range; give 0 to 86,400 seconds");
   if (options.program.empty() && !read_variable("SHARDWIRE_KEEPER").empty())
     return fail(errc::invalid_argument,
-                "a rank would launch its own program without end; test was_spawned() first, or "
-                "name a program");
+                "this process is a rank, and launching its own program again would recurse without "
+                "end; test was_spawned() first, or name a program to launch");
   for (const auto& [name, value] : options.environment)
     if (name.empty() || name.find('=') != std::string::npos || name == "SHARDWIRE_TOKEN")
       return fail(errc::invalid_argument,
-                  "'{}' cannot be set for ranks; they get this runtime's token, and other "
-                  "variables as NAME=VALUE",
+                  "'{}' cannot be set for ranks; write variables as NAME=VALUE, and leave out "
+                  "SHARDWIRE_TOKEN, since the ranks get the launcher's token",
                   name);
   return {};
 }

@@ -103,9 +103,10 @@ expected<rank_placement> under(const convention& used, const variable_reader& re
   SHARDWIRE_TRY(rank, read_count(read, used.rank));
   auto mesh = read("SHARDWIRE_MESH");
   if (*used.size == '\0' && mesh.empty())
-    return fail(errc::invalid_argument,
-                "{} does not say how many ranks there are; set SHARDWIRE_MESH, as to hosts=4",
-                used.launcher);
+    return fail(
+        errc::invalid_argument,
+        "{} does not say how many ranks there are; set SHARDWIRE_MESH to a shape such as hosts=4",
+        used.launcher);
   SHARDWIRE_TRY(size, *used.size != '\0' ? read_count(read, used.size)
                                          : mesh_shape::parse(mesh).map(&mesh_shape::ranks));
   if (rank >= size)

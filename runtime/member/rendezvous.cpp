@@ -49,12 +49,13 @@ private:
     if (guest.at("job") != job_ || guest.at("mesh") != json(record_.shape))
       return asked.reply(
           fail(errc::invalid_argument,
-               "rank 0 there is of job '{}' with mesh {}; give every rank one mesh, and "
-               "each job its own SHARDWIRE_RENDEZVOUS",
+               "this rank reached a rank 0 with a different job or mesh (job '{}', mesh {}); give "
+               "every rank the same mesh, and each job its own SHARDWIRE_RENDEZVOUS",
                job_, to_string(record_.shape)));
     if (is_concluded_)
-      return asked.reply(
-          fail(errc::invalid_argument, "this job's ranks have met already; restart all of them"));
+      return asked.reply(fail(errc::invalid_argument,
+                              "this job's ranks have met already, and a single rank cannot join "
+                              "later; restart all of them"));
     record_.processes.at(guest.at("rank")) = guest.at("address");
     record_.hosts.at(guest.at("rank")) = guest.at("host");
     guests_[guest["rank"]] = asked;
@@ -104,10 +105,10 @@ struct guest final : mesh_host::component, std::enable_shared_from_this<guest> {
           if (!is_early)
             return self->result.set(said.and_then(value_as<mesh_record>));
           if (std::chrono::steady_clock::now() > self->deadline)
-            return self->result.set(
-                fail(errc::deadline,
-                     "rank 0 is not at {} ({}); set SHARDWIRE_RENDEZVOUS to its HOST:PORT",
-                     to_string(self->where), said.error().cause));
+            return self->result.set(fail(errc::deadline,
+                                         "rank 0 is not at {} ({}); check that it has started, or "
+                                         "set SHARDWIRE_RENDEZVOUS to its HOST:PORT",
+                                         to_string(self->where), said.error().cause));
           self->pause = std::min<duration>(self->pause * 2, 1s);
           self->calls->loop().post([self] {
             if (!self->result.get_future().done())
@@ -136,15 +137,14 @@ struct guest final : mesh_host::component, std::enable_shared_from_this<guest> {
 };
 
 error advice_on_sharing_a_token(const std::string& launcher) {
-  return make_failure(
-      errc::auth,
-      "rank 0 holds another token, as hosts that share no home folder each make their own; make "
-      "one "
-      "with `openssl rand -hex 32`, and give it to every rank as SHARDWIRE_TOKEN, {}",
-      launcher == "srun"         ? "which srun passes on once it is exported"
-      : launcher == "mpirun"     ? "as with `mpirun -x SHARDWIRE_TOKEN`"
-      : launcher == "Kubernetes" ? "from a Secret"
-                                 : "exported on each host before torchrun starts");
+  return make_failure(errc::auth,
+                      "rank 0 holds another token, not this rank's, because hosts that share no "
+                      "home folder each create their own; make one with `openssl rand -hex 32`, "
+                      "and give it to every rank as SHARDWIRE_TOKEN, {}",
+                      launcher == "srun"         ? "which srun passes on once it is exported"
+                      : launcher == "mpirun"     ? "as with `mpirun -x SHARDWIRE_TOKEN`"
+                      : launcher == "Kubernetes" ? "from a Secret"
+                                                 : "exported on each host before torchrun starts");
 }
 
 /// If the rank listens on just the addresses that lead to the rendezvous, so does the meeting.

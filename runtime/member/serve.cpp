@@ -21,7 +21,9 @@ expected<void> serve_mesh(actor_types types, const join_options& options) {
     return outcome;
   static_cast<void>(system.release());
   static_cast<void>(config.release());
-  return fail(errc::deadline, "an endpoint is still running though its rank has ended; exit now");
+  return fail(errc::deadline,
+              "an endpoint is still running 5 s after its rank was told to end; exit the process "
+              "without waiting for it");
 }
 
 } // namespace shardwire

@@ -23,8 +23,10 @@ expected<std::vector<json>> order_arguments(const std::vector<std::string>& para
     values.push_back(std::move(arguments));
   }
   if (values.size() > parameters.size())
-    return fail(errc::invalid_argument, "it takes ({}) and was given {} values; give them by name",
-                fmt::join(parameters, ", "), values.size());
+    return fail(
+        errc::invalid_argument,
+        "it takes ({}) and was given {} values; pass one for each parameter, or give them by name",
+        fmt::join(parameters, ", "), values.size());
   values.resize(parameters.size());
   return values;
 }

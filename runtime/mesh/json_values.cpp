@@ -26,7 +26,8 @@ std::string to_hex(const std::string& bytes) {
 
 std::string bytes_at(const json& in, const std::string& tag) {
   if (!member(in, tag).is_string())
-    throw std::invalid_argument{"it is no " + tag.substr(1)};
+    throw std::invalid_argument{"it is not a serialised " + tag.substr(1) +
+                                (tag == "$handle" ? "" : " handle")};
   const auto& text = in[tag].get_ref<const std::string&>();
   std::string bytes(text.size() / 2, '\0');
   for (size_t i = 0; i < bytes.size(); ++i)

@@ -36,7 +36,9 @@ void mesh_host::deliver_broadcasts() {
   auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{3};
   for (const auto& one : pending)
     if (!one.wait_for(deadline - std::chrono::steady_clock::now()))
-      log->warn("the runtime ends before every rank has confirmed its broadcasts; use call");
+      log->warn(
+          "the runtime is ending before every rank has confirmed its broadcasts, so some may be "
+          "lost; use call instead of broadcast, and wait for it");
 }
 
 void mesh_host::close() {

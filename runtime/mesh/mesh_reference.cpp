@@ -43,8 +43,9 @@ expected<Mesh> basic_mesh<Mesh>::from_json(const runtime_ref& runtime, const jso
   if (!read || (wants_actors && read->actor.empty()) ||
       std::ssize(read->view.processes) != read->view.shape.ranks() ||
       !std::all_of(read->view.processes.begin(), read->view.processes.end(), is_rank))
-    return fail(errc::invalid_argument, "{} is no {} mesh; pass one whole", excerpt(value),
-                wants_actors ? "actor" : "process");
+    return fail(errc::invalid_argument,
+                "{} is not a serialised {} mesh; pass the unchanged result of to_bytes or to_json",
+                excerpt(value), wants_actors ? "actor" : "process");
   SHARDWIRE_TRY(host, runtime.meshes());
   auto directory = host->directory_of(read->record);
   for (const auto& [rank, generation, address] : read->known)

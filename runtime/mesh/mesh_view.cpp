@@ -15,7 +15,9 @@ expected<ptrdiff_t> position_of(const mesh_shape& shape, const std::string& dime
   if (found != shape.names.end())
     return found - shape.names.begin();
   if (shape.names.empty())
-    return fail(errc::invalid_argument, "one rank has no dimension '{}'; slice it no further",
+    return fail(errc::invalid_argument,
+                "this slice is a single rank, and has no dimension '{}'; use the mesh that it was "
+                "sliced from",
                 dimension);
   return fail(errc::invalid_argument, "mesh {} has no dimension '{}'; did you mean {}?",
               to_string(shape), dimension, nearest_names(dimension, shape.names, 1).front());
@@ -24,7 +26,8 @@ expected<ptrdiff_t> position_of(const mesh_shape& shape, const std::string& dime
 expected<mesh_view> checked(mesh_view view) {
   SHARDWIRE_TRY(parsed, mesh_shape::parse(to_string(view.shape)));
   if (parsed.names != view.shape.names)
-    return fail(errc::invalid_argument, "{} has a dimension with no name of one word; rename it",
+    return fail(errc::invalid_argument,
+                "{} has a dimension with an invalid name; use only letters, digits and underscores",
                 to_string(view.shape));
   return view;
 }
@@ -39,8 +42,8 @@ expected<mesh_view> apply(const mesh_view& view, std::string_view entry) {
     is_readable = is_readable && (numbers.back() || (text.empty() && texts.size() > 1));
   }
   if (!is_readable)
-    return fail(errc::invalid_argument, "'{}' selects nothing; write NAME=INDEX or NAME=START:STOP",
-                entry);
+    return fail(errc::invalid_argument,
+                "'{}' is not a valid selection; write NAME=INDEX or NAME=START:STOP", entry);
   std::string name{sides.front()};
   if (numbers.size() == 1)
     return view.slice(name, *numbers[0]);

@@ -159,9 +159,9 @@ future<void> proc_mesh::ready(duration timeout) const {
 
 future<void> proc_mesh::respawn(duration timeout) const {
   if (directory_->record.keepers.empty())
-    return failed_future<void>(
-        {errc::invalid_argument,
-         "another launcher started this mesh; restart its ranks through that one"});
+    return failed_future<void>({errc::invalid_argument,
+                                "another launcher started this mesh, so Shardwire cannot respawn "
+                                "its ranks; restart the job through that launcher"});
   return chain(
       ask_keepers(*directory_, processes(), "respawn"),
       [mesh = directory_, view = view_, timeout](const expected<call_results>& all) {
@@ -183,7 +183,7 @@ future<void> proc_mesh::respawn(duration timeout) const {
 future<void> proc_mesh::stop(duration grace) const {
   if (grace < duration{} || grace > std::chrono::hours{24})
     return failed_future<void>(
-        {errc::invalid_argument, "the grace is out of range; give 0 to 86,400 seconds"});
+        {errc::invalid_argument, "the grace period is out of range; give 0 to 86,400 seconds"});
   auto grace_ms = std::chrono::ceil<std::chrono::milliseconds>(grace).count();
   bool is_all = size() == directory_->record.shape.ranks();
   bool has_keepers = !directory_->record.keepers.empty();
@@ -212,7 +212,7 @@ future<void> proc_mesh::stop(duration grace) const {
     };
     return directory_->when(have_gone, grace + std::chrono::seconds{15}, [] {
       return fail(errc::deadline,
-                  "its processes have not ended; check on them with `shardwire ps`");
+                  "the mesh's processes have not ended in time; check on them with `shardwire ps`");
     });
   });
 }

@@ -29,7 +29,8 @@ future<store_handle> spawn_store(const proc_mesh& procs, const std::string& name
                                  int64_t capacity) {
   if (capacity < 1)
     return future<store_handle>::of(
-        fail(errc::invalid_argument, "the capacity is {}; give each volume some bytes", capacity));
+        fail(errc::invalid_argument,
+             "the capacity is {}; give each volume's size in bytes, at least 1", capacity));
   return chain(procs.spawn(name, "store_volume", {{"capacity", capacity}}), handle_of);
 }
 

@@ -37,8 +37,8 @@ TEST(MeshView, SlicesSplitsFlattensAndRenames) {
   EXPECT_TRUE(fails_with(whole.split("gpus", "hosts=4"), errc::invalid_argument));
   EXPECT_TRUE(fails_with(whole.rename("gpus", "hosts"), errc::invalid_argument));
   for (const char* bad : {"a=1,b", " x"}) {
-    EXPECT_TRUE(fails_with(whole.flatten(bad), errc::invalid_argument, "no name"));
-    EXPECT_TRUE(fails_with(whole.rename("gpus", bad), errc::invalid_argument, "no name"));
+    EXPECT_TRUE(fails_with(whole.flatten(bad), errc::invalid_argument, "an invalid name"));
+    EXPECT_TRUE(fails_with(whole.rename("gpus", bad), errc::invalid_argument, "an invalid name"));
   }
 }
 
