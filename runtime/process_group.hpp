@@ -1,5 +1,9 @@
 #pragma once
 
+/// Starts child processes on this host that end with their parent. They form no mesh, and are not
+/// restarted; for that, use `spawn_procs`. This is unrelated to the process groups of
+/// `torch.distributed`.
+
 #include <sys/types.h>
 
 #include <csignal>
@@ -15,30 +19,53 @@
 
 namespace shardwire {
 
+/// How to start one child process.
 struct process_spec {
-  std::vector<std::string> arguments; ///< The first is the program, looked up in PATH if need be.
-  std::map<std::string, std::string> environment; ///< Added to this process's.
-  int input = -1;                                 ///< Its standard input; -1 for none.
-  int output = STDOUT_FILENO;                     ///< Its standard output.
+  /// The program, followed by its arguments. A program with no slash in its name is looked up in
+  /// the child's `PATH`.
+  std::vector<std::string> arguments;
+  /// Variables that are added to this process's environment, or that replace some of it.
+  std::map<std::string, std::string> environment;
+  /// The descriptor that becomes the child's standard input, or -1 for `/dev/null`.
+  int input = -1;
+  /// The descriptor that becomes its standard output.
+  int output = STDOUT_FILENO;
+  /// The descriptor that becomes its standard error. It inherits none beyond these three.
   int errors = STDERR_FILENO;
-  std::vector<int> cpus;       ///< Empty: those of this process.
-  int orphan_signal = SIGKILL; ///< What it gets if its launcher is killed; 0 for nothing.
+  /// The CPUs that it may run on. If empty, it inherits those of its parent.
+  std::vector<int> cpus;
+  /// The signal that the kernel sends it if this process dies, or 0 for none.
+  int orphan_signal = SIGKILL;
 };
 
+/// How a child process ended.
 struct process_exit {
+  /// Its position in the list that `process_group::launch` was given.
   size_t index = 0;
+  /// Its process id.
   pid_t pid = 0;
-  int status = 0; ///< As `waitpid` gives it.
+  /// Its status as `waitpid` gives it, which is 0 for success.
+  int status = 0;
 
-  /// Such as "was killed by SIGKILL".
+  /// The status in words, such as "exited with status 1" or "was killed by SIGKILL".
   std::string describe() const;
 };
 
-/// Local child processes that cannot outlive their launcher: they are killed when this object is
-/// destroyed, and by the kernel if the launcher is.
+/// Owns some child processes. The destructor kills them with SIGKILL and waits for them. If this
+/// process dies first, they get their `orphan_signal`.
+///
+/// Each child leads a Unix process group of its own, so Ctrl-C at a terminal reaches only the
+/// parent. When a child ends, whatever remains in its group is killed. Any thread may call `launch`
+/// and `pid`.
 class process_group {
 public:
-  /// `exited` runs on a thread of the group's, for each process that ends before the group does.
+  /// Starts one process for each of `specs`, and blocks until all have started. `exited`, which may
+  /// be empty, is called for each process that ends before this object is destroyed. It runs on a
+  /// thread that this object owns, and must neither throw nor destroy the object.
+  ///
+  /// Fails with `errc::invalid_argument` if a program cannot be run, and with `errc::limit` if no
+  /// more processes, threads or file descriptors can be had. The processes that had started are
+  /// then killed.
   static expected<std::unique_ptr<process_group>> launch(
       const std::vector<process_spec>& specs, std::function<void(const process_exit&)> exited);
 
@@ -46,6 +73,7 @@ public:
   process_group& operator=(const process_group&) = delete;
   ~process_group();
 
+  /// The process id of the child for `specs[index]`. The index is not checked.
   pid_t pid(size_t index) const { return pids_[index]; }
 
 private:

@@ -1,10 +1,14 @@
 #pragma once
 
+/// The results of calls to an actor mesh, and their conversion from JSON to C++ types. These are
+/// plain values.
+
 #include "shardwire/base/encoding/json.hpp"
 
 namespace shardwire {
 
-/// `value.get<T>()`, with an error for an exception.
+/// Converts a JSON value, such as the result of `actor_mesh::call_one`, to `T`. It fails with
+/// `errc::invalid_argument` where `value.get<T>()` would throw.
 template <class T>
 expected<T> value_as(const json& value) {
   try {
@@ -15,11 +19,13 @@ expected<T> value_as(const json& value) {
   }
 }
 
-/// What each rank answered, in rank order. An error names its rank.
+/// What each rank answered to `actor_mesh::call`.
 struct call_results {
+  /// Each rank's result or error, in the order of the mesh that was called. An error names its
+  /// rank. An endpoint that returns nothing gives null.
   std::vector<expected<json>> by_rank;
 
-  /// The first error, if there is one.
+  /// Succeeds if every rank did, and otherwise gives the error of the lowest rank that failed.
   expected<void> check() const {
     for (const auto& one : by_rank)
       if (!one)
@@ -27,6 +33,8 @@ struct call_results {
     return {};
   }
 
+  /// Converts every rank's result to `T`. Fails with the error of the lowest rank that failed or
+  /// whose result cannot be converted.
   template <class T = json>
   expected<std::vector<T>> values() const {
     std::vector<T> all;

@@ -1,5 +1,64 @@
 #pragma once
 
+/// There are five ways to send a message to an actor mesh.
+///
+/// | Method | Goes to | Is done when |
+/// |---|---|---|
+/// | `call` | every rank | all have answered or failed |
+/// | `call_one` | a mesh of one rank | it has answered |
+/// | `choose` | the rank with the fewest open calls | it has answered |
+/// | `broadcast` | every rank | the message is queued |
+/// | `stream` | every rank | you have had each result, in the order of arrival |
+///
+/// ### Order
+///
+/// Messages from one process to one actor arrive in the order in which they were sent, whichever
+/// method sent them. A message for more ranks than the setting `fan_out` (16 by default) is passed
+/// on from rank to rank through a tree. It still arrives exactly once if a rank inside the tree
+/// dies or freezes.
+///
+/// ### Deadlines
+///
+/// A call has no deadline. It waits for as long as its rank lives and is not frozen.
+///
+/// Ranks may be waiting for each other, however, as in a collective. So once one rank of a `call`
+/// or a `stream` is dead or frozen, the others have the setting `frozen_after` (20 s by default) to
+/// answer. Those that have not answered by then fail with that rank's error, although their
+/// endpoints may still run.
+///
+/// ### Sizes and queues
+///
+/// The arguments of a call, and its result, may each take up to 32 MiB. For more, send a handle to
+/// a buffer. Python's large tensors travel beside the message, and do not count towards this.
+///
+/// The setting `call_queue` (64 MiB by default) bounds three things, so that a slow process costs
+/// the others little memory. A call that would exceed a bound fails with a limit error.
+///
+/// - The bytes of the calls that one process has open to one rank. A single call is always allowed.
+/// - The bytes of the Python tensors that travel beside those calls. Four calls with tensors are
+///   always allowed, however large.
+/// - The bytes of answers that wait to be sent to one caller. Beyond that, the endpoint runs, but a
+///   result of more than 256 bytes is replaced by the error.
+///
+/// ### Broadcasts that fail
+///
+/// Nobody waits for the answers to a broadcast. If one fails on a rank after it was queued, the
+/// sender logs the failure and reports it to its `on_change` listeners. The error also replaces
+/// that actor's next successful answer to the sender, although that later call has run. The sender
+/// forgets the failure when it stops the actor or respawns the rank.
+///
+/// A runtime that is ending waits up to 3 s for its broadcasts to arrive.
+
+// Each actor of a mesh is a CAF actor, and takes CAF's own requests too. But a mesh's calls are a
+// separate topic on the link, because they need what single CAF messages lack: a bound on what is
+// open, a tree, and one order across different routes.
+//
+// A caller numbers its calls to each callee, and the callee delivers them by number. So a call may
+// arrive through the tree, directly, or both ways. The caller keeps a call until the callee has
+// confirmed it, and sends it again directly if that takes half a second (longer for a large call)
+// or if any link is lost. Answers always return directly, so that the death of a rank inside the
+// tree loses none.
+
 #include <atomic>
 #include <list>
 

@@ -1,5 +1,51 @@
 #pragma once
 
+/// ### Stopping a mesh
+///
+/// `shardwire stop NAME`, or `stop` on a process mesh, sends the ranks SIGTERM, and SIGKILL after a
+/// grace period of 30 s in which they can save their work. `--grace SECONDS` sets another period,
+/// and `--force` kills them at once, even during an earlier grace period. When `shardwire launch`
+/// stops the ranks because one has failed, they get the same 30 s, or its own `--grace`.
+///
+/// ### When a launcher or a keeper dies
+///
+/// Unless a mesh is detached, it ends when its launcher ends in any way, SIGKILL included. The
+/// keepers then send the ranks SIGTERM, and SIGKILL after 2 s, and kill any processes that the
+/// ranks left behind. A keeper that only loses its connection to the launcher waits a minute for it
+/// to return.
+///
+/// If a keeper is killed, its ranks die with it. So do their children, unless those have left their
+/// rank's Unix process group.
+///
+/// ### Signals
+///
+/// These signals may be sent to `shardwire launch`, or to a keeper for the ranks of its host.
+///
+/// - SIGUSR1 and SIGUSR2 are passed on to each rank's program, but not to its children, and the
+///   mesh keeps running. A program that has no handler for the signal dies of it.
+/// - SIGTERM is passed on to each rank's process group, and SIGKILL follows after the launcher's
+///   `--grace`. The default is 30 s under Slurm and Kubernetes, and otherwise 2 s.
+/// - SIGINT and SIGHUP give the ranks SIGTERM, and SIGKILL after 2 s. They also cut a longer grace
+///   period short.
+///
+/// So `sbatch --signal=USR1@90` warns each rank once, with or without `B:`. After `scancel` or
+/// pre-emption, the ranks have Slurm's `KillWait` to save their work. Raise `--grace` if your
+/// site's `KillWait` is more than 30 s.
+///
+/// Depending on a site's settings, Slurm signals either the keeper alone or every process of the
+/// step. So that a rank does not get a signal twice, a keeper in a Slurm job has one idle child,
+/// named `signal-probe`. The keeper waits half a second, and passes the signal on only if that
+/// child has not received it too. A signal that reaches both the launcher and the step, as from
+/// `scancel --full`, counts as one if both arrive within 5 s, or within half a second where Slurm
+/// signals every process.
+///
+/// The idle child has the same command line as the keeper. So signal a keeper by its pid, and not
+/// with `pkill -f` or `pidof`.
+
+// A keeper knows only its own host. Whatever a launcher knows can be asked of the keepers again,
+// which is why a mesh can outlive its launcher. An attached keeper ends when its standard input
+// does, because that works through ssh and srun, and also after the launcher got SIGKILL.
+
 #include "shardwire/runtime/keeper/kept_arguments.hpp"
 #include "shardwire/runtime/keeper/kept_rank.hpp"
 #include "shardwire/runtime/keeper/signal_relay.hpp"

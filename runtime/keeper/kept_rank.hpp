@@ -1,5 +1,38 @@
 #pragma once
 
+/// Each rank is in one of these phases, which a process mesh reports through `states` and
+/// `on_change`, and which `shardwire ps NAME` prints.
+///
+/// - `running`: The process is alive. It may be busy for any length of time, because one of
+///   Shardwire's own threads answers pings.
+/// - `frozen`: It has joined the mesh, and has answered no ping for the setting `frozen_after`. In
+///   a mesh with no keepers, a rank that cannot be reached is frozen too. Calls to it fail with a
+///   deadline error. It is not killed, and may recover.
+/// - `restarting`: It has failed, and will be started again after a pause.
+/// - `finished`: It exited with status 0.
+/// - `failed`: It exited with another status or was killed, and has no restarts left.
+/// - `stopped`: It ended after it was told to stop.
+/// - `lost`: Its host's keeper cannot be reached, or it has ended and nobody knows how.
+///
+/// For a rank that has ended, the state also has its exit status or signal, its last 20 lines of
+/// output, and any uncaught C++ or Python exception, which is read from its standard error.
+///
+/// Calls to a rank that dies fail at once, with the reason. The other ranks can still be called,
+/// alone or as a slice. If a keeper freezes, its ranks show as `lost` until it answers again, but
+/// calls to them still work.
+///
+/// ### Restarts
+///
+/// `respawn` on a mesh or a slice kills its processes if they are alive, and starts them again.
+///
+/// With `--restarts N`, a rank that fails is started again automatically, up to N times. The pause
+/// before a restart begins at `--backoff` (0.25 s by default) and doubles with each failure, up to
+/// 30 s. It returns to its first value once the rank has run for a minute.
+///
+/// Either way, the new process creates its actors again from their original arguments. Their
+/// earlier state is gone, and the handles that they gave out are stale. An actor can tell that it
+/// was restarted from the `generation` in its context. Meshes that other processes hold stay valid.
+
 #include "shardwire/runtime/keeper/rank_output.hpp"
 #include "shardwire/runtime/process_group.hpp"
 

@@ -1,6 +1,20 @@
 #pragma once
 
-// Ranks' log files: where they are, how long they are kept, and how they are read.
+/// `shardwire logs NAME` prints a named mesh's output, rank by rank, while it runs and after it has
+/// ended. Standard output and standard error are merged.
+///
+/// Each host appends a rank's output to `~/.local/state/shardwire/logs/NAME/rank-N.log`, and notes
+/// there how the rank failed. Only its owner can read that folder, and `XDG_STATE_HOME` moves it.
+/// When the file reaches 16 MiB it becomes `rank-N.log.1`, and the lines that were there before are
+/// dropped. Launching a named mesh removes the log folders of ended meshes, except for the latest
+/// 32.
+///
+/// With `--log-dir`, the files go to that folder instead, whether or not the mesh has a name. They
+/// then hold only the ranks' own lines, and have no size limit.
+///
+/// While a mesh runs, its keepers serve the logs, so the hosts need no shared file system. After it
+/// has ended, `shardwire logs` reads the files that this host can see. For any other log, it names
+/// the host and the folder.
 
 #include "shardwire/base/system/unique_fd.hpp"
 #include "shardwire/runtime/keeper/protocol.hpp"

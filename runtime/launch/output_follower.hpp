@@ -1,5 +1,19 @@
 #pragma once
 
+/// The launcher prints each line that a rank writes, after that rank's number. Equal lines that
+/// arrive within 0.1 s are merged into one, such as `[0-3] loading (x2)`, unless `--no-fold` is
+/// given.
+///
+/// On a terminal, control characters other than tabs and colours are escaped, so that a rank cannot
+/// garble the screen. A line that redraws itself with carriage returns, such as a progress bar, is
+/// shown as it was last drawn. Pipes and files get the bytes unchanged.
+///
+/// Output is never dropped while a launcher is attached. If whatever reads the launcher's output
+/// stalls, the ranks' writes block once their keeper holds 1 MiB.
+///
+/// If a rank prints the token, the output and the log show `[token]` instead. A token of fewer than
+/// 8 characters is hidden only where it is a whole word.
+
 #include "shardwire/runtime/mesh/launch.hpp"
 #include "shardwire/runtime/mesh/mesh_host.hpp"
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// Shardwire's values as arguments and results of endpoints. Reading a wrong one throws, as
-// nlohmann's own conversions do.
+// JSON conversions for Shardwire's own types, so that they can be arguments and results of
+// endpoints. Reading a value of the wrong kind throws, as nlohmann's own conversions do. A handle
+// becomes an object with one key, such as "$handle", whose value is its bytes in hexadecimal.
 
 #include "shardwire/actors/store.hpp"
 #include "shardwire/actors/table_set.hpp"

@@ -1,5 +1,20 @@
 #pragma once
 
+/// A mesh that was launched with `--name job` can be found from other processes: by
+/// `shardwire ps job`, `top job`, `logs job`, `repl job` and `stop job`, and by `attach` in Python
+/// or C++. `shardwire ps` lists all names. A name has up to 100 letters, digits and `_-.`, and does
+/// not begin with `-` or `.`. A launch fails if a mesh of that name may still be running.
+///
+/// With `--detach`, the launcher exits and the mesh keeps running: it goes on transferring, and
+/// restarting its ranks. Under Slurm, its `srun` stays in the background. A detached mesh ends when
+/// it is stopped, or when all of its ranks have exited with status 0.
+///
+/// A name is a small JSON file of addresses (format version 1) in
+/// `~/.local/state/shardwire/meshes`, or in `$XDG_STATE_HOME/shardwire/meshes` if that variable is
+/// set. It holds no secret. Any host that shares that folder and the token can reach a mesh that
+/// was launched through ssh or Slurm. A mesh that listens only on loopback shows as out of reach on
+/// other hosts, and keeps its name.
+
 #include <algorithm>
 #include <filesystem>
 

@@ -4,7 +4,8 @@
 
 namespace shardwire {
 
-/// Some of a mesh's processes, arranged in named dimensions.
+/// Internal. Some of a mesh's processes, arranged in named dimensions. `basic_mesh` documents the
+/// operations.
 struct mesh_view {
   mesh_shape shape;
   dims processes; ///< For each rank of the view, row-major, its rank in the whole mesh.
@@ -25,10 +26,10 @@ struct mesh_view {
   expected<mesh_view> rename(const std::string& from, const std::string& to) const;
 };
 
-/// Such as "dp=1,tp=0".
+/// Internal. The coordinates of a rank, such as "dp=1,tp=0".
 std::string coordinates_text(const mesh_shape& shape, int64_t rank);
 
-/// Rising ranks, such as "0-3,7".
+/// Internal. Formats ranks that are in rising order, such as "0-3,7".
 std::string ranks_text(const dims& ranks);
 
 } // namespace shardwire
