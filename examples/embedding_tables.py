@@ -1,6 +1,6 @@
 """Trains EmbeddingBag tables on three ranks, and reshards them and Adam's state every few steps.
 
-Each loss is printed beside that of a run that never reshards.
+Each loss is printed beside that of a run that never reshards, to show that training is unaffected.
 
     python examples/embedding_tables.py [--steps N] [--every N]
 """
@@ -23,14 +23,16 @@ TABLES = {
     "items": sw.Table(rows=60, columns=24, states=STATES),
     "places": sw.Table(rows=20, columns=8, states=STATES),
 }
-# Room for every table once, so that some old shards have to wait on the host.
+# A rank's memory budget in bytes: one F32 copy of every table and its two states. It is tight on
+# purpose, so that a reshard has to move some old shards to host memory to make room.
 BUDGET = sum(3 * 4 * table.rows * table.columns for table in TABLES.values())
 
-Routed = list[tuple[torch.Tensor, torch.Tensor]]  # For each shard: row numbers, and their weights.
+# For each local shard: the rows to look up, and a mask that is 0 for those that it does not hold.
+Routed = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def draw_plan(step: int) -> dict[str, sw.Sharding]:
-    """Every rank draws the same one, with no message."""
+    """Draws a random sharding. The step is the seed, so all ranks agree without communicating."""
     dice, plan = random.Random(step), {}
     for name, table in TABLES.items():
         a, b, c = dice.sample(range(RANKS), RANKS)
@@ -81,12 +83,13 @@ class Trainer(sw.Actor):
         self.rebuild([])
 
     def drain(self, _changing: list[str]) -> None:
-        """Prefetched batches were routed by the old plan, and lookups hold the old shards."""
+        """Runs before a reshard, and drops the batches and modules that use the old shards."""
         while self.prefetched:
             self.prefetched.pop().result()
         del self.shards, self.bags, self.optimizers
 
     def rebuild(self, _changing: list[str]) -> None:
+        """Runs after a reshard, and builds modules and optimizers on the new shards."""
         self.shards = self.tables.shards()
         self.bags, self.optimizers = [], []
         for shard in self.shards:

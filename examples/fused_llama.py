@@ -1,7 +1,8 @@
 """A small inference engine for Llama models, laid out as vLLM's are.
 
 Q, K and V are one matrix, and so are gate and up. Under tensor parallelism each rank has whole
-heads, and a padded share of the vocabulary. Nothing here knows of Shardwire.
+heads, and a padded share of the vocabulary. This file does not use Shardwire: grpo.py passes its
+ordinary `load_weights` to a subscriber.
 """
 
 from collections.abc import Iterable
@@ -73,7 +74,10 @@ class FusedLlama(nn.Module):  # type: ignore[misc]
             layer[kind].data.copy_(loaded)
 
     def forward(self, tokens: torch.Tensor, cache: Cache) -> torch.Tensor:
-        """The next token's logits, on one rank. After the prompt, give it one token at a time."""
+        """Gives the next token's logits. Pass the prompt first, and then one token at a time.
+
+        It runs only without tensor parallelism.
+        """
         past = cache[0][0].shape[2] if cache else 0
         turn = self._rotation(past, tokens.shape[1])
         x = self.embed_tokens[tokens]

@@ -1,8 +1,8 @@
 """GRPO with two FSDP2 trainer ranks in fp32, and generators in a fused bf16 layout.
 
-The model learns to answer sums with just the number. New weights reach the generators at every
-step, as deltas, between two tokens, and are verified against the trainer's. Halfway, one generator
-is killed and replaced.
+The model learns to answer sums with just the number. After every step, the generators fetch only
+what has changed, switch to the new weights between two tokens, and verify them against the
+trainer's. Halfway through, one generator is killed and replaced.
 
     python examples/grpo.py [--model NAME_OR_FOLDER] [--steps N]
 """
@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, loggin
 import shardwire as sw
 
 TRAINERS, GENERATORS = 2, 2
-QUESTIONS, GROUP, NEW_TOKENS = 4, 8, 4  # Of one generator, in one step.
+QUESTIONS, GROUP, NEW_TOKENS = 4, 8, 4  # For each generator in each step.
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Rollouts:
 
 
 def reward(answer: str, total: int) -> float:
-    """Half for beginning with the right number, and half for saying nothing but digits."""
+    """Gives up to 1: half for starting with the right number, and half for using only digits."""
     answer = answer.strip()
     is_right = re.match(rf"{total}\b", answer) is not None
     return is_right / 2 + sum(map(str.isdigit, answer)) / max(len(answer), 1) / 2
@@ -79,7 +79,7 @@ class Trainer(sw.Actor):
 
     @sw.endpoint
     def publish(self, version: int) -> str:
-        """Gives the digest that generators should have, worked out with PyTorch alone."""
+        """Publishes, and returns the hash that generators should get, computed by PyTorch alone."""
         self.publisher.publish(version)
         state = self.model.state_dict().items()
         self.reference.load_weights((name, one.bfloat16().full_tensor()) for name, one in state)
@@ -115,6 +115,7 @@ class Generator(sw.Actor):
         self.chance = random.Random(seed)
 
     async def follow(self) -> None:
+        """Fetches each new version in the background, and then switches to it."""
         while True:
             await self.subscriber.available(newer_than=self.subscriber.version)
             await self.subscriber.stage()
@@ -156,7 +157,7 @@ class Generator(sw.Actor):
 
     @sw.endpoint
     async def report(self, version: int) -> tuple[dict[int, str], int]:
-        """Once it holds that version: the digest after each pull, and how many came mid-answer."""
+        """Waits for `version`. Returns each version's hash, and how many arrived mid-answer."""
         while version not in self.digests:
             await asyncio.wait([self.follower], timeout=0.01)
             if self.follower.done():
@@ -165,6 +166,7 @@ class Generator(sw.Actor):
 
 
 def of_the_living(pending: sw.Future[list[Any]], procs: sw.ProcMesh) -> list[Any]:
+    """Returns the results of the generators that answered, and respawns those that died."""
     try:
         return pending.get()
     except sw.PeerLostError as failure:

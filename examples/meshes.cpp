@@ -1,5 +1,6 @@
-// Launches a mesh of four processes, makes an actor in each, calls them, and survives a crash.
-// Run it with no arguments. Any launcher can also run it as the ranks, for the REPL:
+// Launches a mesh of four processes, spawns an actor in each, calls them, and recovers from a
+// crash. Run it with no arguments: it starts copies of itself as the ranks. A launcher can also
+// start the ranks, which you can then call from `shardwire repl demo`:
 //
 //   shardwire launch --mesh dp=2,tp=2 --name demo --detach -- build/bin/meshes
 
@@ -10,6 +11,7 @@
 
 namespace sw = shardwire;
 
+// An actor is a plain class. Each rank has one object of it.
 class trainer {
 public:
   explicit trainer(const sw::actor_context& context) : loss_(1.0 + double(context.rank)) {}
@@ -36,16 +38,19 @@ void drive(const sw::runtime& runtime) {
   auto trainers = or_throw(procs.spawn("trainer", "trainer").get());
   print_losses(trainers);
 
+  // Crash one rank. The call fails with the reason, and the other ranks still answer.
   auto victim = or_throw(trainers.slice("dp=1,tp=0"));
   std::cout << to_string(victim.call_one("crash").get().error()) << '\n';
   print_losses(or_throw(trainers.slice("dp", 0)));
 
+  // The new process constructs its actor again, so its loss starts over.
   or_throw(victim.procs().respawn().get());
   print_losses(trainers);
   or_throw(procs.stop().get());
 }
 
 int main() try {
+  // A rank declares what it can host, and serves calls until it is stopped.
   if (sw::was_spawned()) {
     sw::actor_types types;
     types.add<trainer>("trainer")

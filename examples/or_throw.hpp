@@ -5,6 +5,7 @@
 
 #include "shardwire/base/error.hpp"
 
+// Shardwire returns errors as values. The examples turn them into exceptions, to stay short.
 template <class T>
 T or_throw(shardwire::expected<T> result) {
   if (!result)

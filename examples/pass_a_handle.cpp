@@ -1,5 +1,6 @@
 // Two actors in two processes. The owner answers a request with a handle to its tensor, and the
-// reader fetches half of the columns one-sidedly. Run it with no arguments.
+// reader uses the handle to read half of the columns, without another message to the owning actor.
+// Run it with no arguments: it starts a copy of itself as the reader.
 
 #include <iostream>
 #include <numeric>
@@ -10,6 +11,7 @@
 
 namespace sw = shardwire;
 
+// The handle is valid for as long as the buffer lives, so the actor keeps the buffer.
 caf::behavior owner(caf::event_based_actor*, const sw::buffer& weights) {
   return {[weights](caf::get_atom) { return weights.handle(); }};
 }
@@ -17,6 +19,7 @@ caf::behavior owner(caf::event_based_actor*, const sw::buffer& weights) {
 caf::behavior reader(caf::event_based_actor* self, const sw::runtime_ref& runtime,
                      const sw::view& target) {
   return {[=](const sw::handle& weights) {
+    // Read columns 2 and 3. `respond` answers when the read is done, and does not block the actor.
     return sw::respond(self, runtime.read(weights.slice(1, 2, 4).value(), target));
   }};
 }
@@ -38,6 +41,7 @@ int run_owner(caf::actor_system& system, const sw::runtime& runtime) {
   auto tensor = or_throw(sw::allocate_shareable(sw::dtype::f32, {2, 4}));
   std::iota(tensor.data<float>(), tensor.data<float>() + 8, 0.0F);
   auto actor = system.spawn(owner, or_throw(runtime.expose(tensor).get()));
+  // The name lets another process find this actor, given the address of this runtime.
   or_throw(runtime.name_actor("owner", actor));
   sw::promise<int> status;
   auto child = or_throw(sw::process_group::launch(

@@ -1,10 +1,10 @@
-"""A trainer and generators that are jobs of their own, each under torchrun.
+"""Syncs weights from a trainer to generators that run as separate torchrun jobs.
 
     torchrun --nnodes=2 --nproc-per-node=2 ... separate_jobs.py trainer
     torchrun --standalone --nproc-per-node=2 separate_jobs.py generator HOST:PORT
 
 HOST:PORT is the trainer's MASTER_ADDR and MASTER_PORT. The trainer shards a matrix by rows, and
-each generator by columns. A generator may start, die and come back at any time.
+each generator by columns. A generator may start, die and restart at any time.
 config/jobs/kubernetes-weight-sync.yaml runs both.
 """
 
@@ -38,12 +38,12 @@ def train(arguments: argparse.Namespace) -> None:
     shard = shard.reshape(len(rows), COLUMNS).float()
     weights = {"w": sw.LocalShard(shard, (ROWS, COLUMNS), (rows.start, 0))}
     with sw.Publisher(weights, snapshot=True) as publisher:
-        # torchrun's own store is at a known address, so generators can find the handles there.
+        # Generators need every rank's handle. They can find torchrun's TCPStore, so put it there.
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         store.set("publishers", str(dist.get_world_size()))
         store.set(f"publisher-{dist.get_rank()}", publisher.handle.to_bytes().hex())
         for step in itertools.islice(itertools.count(1), arguments.steps):
-            shard += 1  # In place of an optimizer's step.
+            shard += 1  # Stands for an optimizer's step.
             publisher.publish(step)
             time.sleep(1)
             dist.barrier()

@@ -1,6 +1,6 @@
-// Two trainer ranks and a generator, in three processes. The trainers hold row shards in F32. The
-// generator holds one fused BF16 matrix, and fetches each version aside while it goes on decoding.
-// Run it with no arguments.
+// Syncs weights from two trainer ranks to a generator, in three processes. Each trainer holds half
+// of the rows of two F32 matrices. The generator holds both as one fused BF16 matrix, and fetches
+// each new version into a staging copy while it keeps decoding. Run it with no arguments.
 
 #include <iostream>
 #include <thread>
@@ -22,12 +22,14 @@ constexpr int64_t trainer_ranks = 2;
         sw::weight::shard_at(name, or_throw(sw::allocate_shareable(sw::dtype::f32, {rows, side})),
                              {side, side}, {rank * rows, 0}));
   auto publisher = or_throw(runtime.make_publisher(shards, sw::publish_mode::zero_copy));
+  // Send this rank's handle to the generator, which needs it to pull.
   sw::tell(or_throw(runtime.find_actor(or_throw(sw::peer_id::parse(generator)), "roll").get()),
            publisher.handle());
   for (int64_t step = 1;; ++step) {
-    std::this_thread::sleep_for(std::chrono::milliseconds{50}); // Forward and backward.
+    std::this_thread::sleep_for(std::chrono::milliseconds{50}); // Stands for forward and backward.
+    // Readers read these tensors in place, so wait for them to finish before changing any.
     or_throw(publisher.retract().get());
-    for (const auto& shard : shards) // The optimizer.
+    for (const auto& shard : shards) // Stands for the optimizer's step.
       std::fill_n(shard.memory.data<float>(), rows * side, static_cast<float>(step));
     or_throw(publisher.publish(step).get());
   }
@@ -35,6 +37,7 @@ constexpr int64_t trainer_ranks = 2;
 
 using handles = std::vector<sw::publisher_handle>;
 
+// An actor that collects the trainers' handles.
 caf::behavior roll_call(caf::event_based_actor*, const sw::promise<handles>& complete) {
   return {[complete, seen = std::make_shared<handles>()](const sw::publisher_handle& one) {
     seen->push_back(one);
@@ -43,18 +46,21 @@ caf::behavior roll_call(caf::event_based_actor*, const sw::promise<handles>& com
   }};
 }
 
+// Stands for inference: it reads the last weight, and widens it from BF16.
 float decode(const sw::view& matrix) {
   return std::bit_cast<float>(uint32_t{matrix.data<uint16_t>()[2 * side * side - 1]} << 16);
 }
 
 void generate(const sw::runtime& runtime, const handles& sources) {
   auto fused = or_throw(sw::view::allocate(sw::dtype::bf16, {2 * side, side}));
+  // Each of the trainers' tensors goes to one half of the fused matrix.
   auto subscriber = or_throw(
       runtime.make_subscriber(sources, {{"gate_proj", or_throw(fused.slice(0, 0, side))},
                                         {"up_proj", or_throw(fused.slice(0, side, 2 * side))}}));
   auto version = or_throw(subscriber.pull().get());
   for (int update = 0; update < 3; ++update) {
     or_throw(subscriber.available(version).get());
+    // `stage` leaves the live weights alone. They change only in `commit`.
     auto staged = subscriber.stage();
     std::cout << "version " << version << " has the weight " << decode(fused) << '\n';
     or_throw(staged.get());

@@ -1,18 +1,19 @@
-# A trainer on two pods, and generators that pull from it. Each pod stands for a node, and torchrun
-# starts one rank for each of its GPUs, since only ranks in one pod can share memory.
+# A trainer on two pods, and generators that pull its weights. Give each pod a whole node's GPUs,
+# because only ranks in the same pod can share memory. torchrun starts one rank for each GPU.
 #
 #   python make_image.py image.tar --tag REGISTRY/shardwire:1 ../../examples/separate_jobs.py
 #   openssl rand -hex 32 | kubectl create secret generic shardwire --from-file=token=/dev/stdin
 #   kubectl apply -f kubernetes-weight-sync.yaml
 #
-# Push the image and name it below. Then fit the limits to your cluster:
+# Before you apply this file, push the image and put its name in both `image` fields. Then adapt the
+# resource limits to your cluster:
 #
-# - `rdma/hca` stands for the name that its RDMA device plugin uses, which `kubectl describe node`
-#   shows. Without that line, tensors go between pods by TCP.
-# - RoCE needs an address on the NIC, from a second network or from `hostNetwork: true` with
-#   `dnsPolicy: ClusterFirstWithHostNet`.
-# - RDMA pins memory, so set `LimitMEMLOCK=infinity` in containerd's service. The capability IPC_LOCK
-#   does the same only for root, and the baseline Pod Security Standard refuses it.
+# - Replace `rdma/hca` with the resource name of your RDMA device plugin, which
+#   `kubectl describe node` shows. If you remove that line, tensors go between pods over TCP.
+# - For RoCE (RDMA over Ethernet), the pod needs an IP address on the NIC. Attach a second network,
+#   or use `hostNetwork: true` with `dnsPolicy: ClusterFirstWithHostNet`.
+# - RDMA pins memory, so set `LimitMEMLOCK=infinity` in containerd's systemd unit. The capability
+#   IPC_LOCK helps only a root user, and the baseline Pod Security Standard forbids it.
 apiVersion: v1
 kind: Service
 metadata:
@@ -32,15 +33,15 @@ spec:
   # Change these two and --nnodes together.
   completions: 2
   parallelism: 2
-  # Its ranks meet once, so a pod that came again could not join.
+  # The trainer's ranks meet only once, at the start, so a replacement pod could not join.
   backoffLimit: 0
   template:
     spec:
       subdomain: trainer
       restartPolicy: Never
-      # Or a Service named shardwire would set variables that look like Shardwire's settings.
+      # Otherwise a Service named shardwire would set variables that look like Shardwire's settings.
       enableServiceLinks: false
-      # Or the program would be process 1, which ignores SIGTERM unless it has a handler.
+      # Otherwise the program would be process 1, which ignores SIGTERM unless it has a handler.
       shareProcessNamespace: true
       containers:
         - name: ranks
@@ -56,7 +57,7 @@ spec:
             - --steps=3600
             - trainer
           env:
-            # Tells this job's weights from those of an earlier job of the same name.
+            # Lets Shardwire tell this Job's weights from those of an earlier Job of the same name.
             - name: SHARDWIRE_JOB_UID
               valueFrom:
                 fieldRef:
@@ -66,7 +67,7 @@ spec:
                 secretKeyRef:
                   name: shardwire
                   key: token
-          # With limits alone, the requests equal them, and the pod is the last to be evicted.
+          # Requests default to these limits, which makes the pod one of the last to be evicted.
           resources:
             limits:
               cpu: 8
@@ -77,7 +78,7 @@ spec:
             - name: shm
               mountPath: /dev/shm
       volumes:
-        # For NCCL and data loaders, which need more than a container's 64 MiB.
+        # For NCCL and data loaders, which need more than a container's default of 64 MiB.
         - name: shm
           emptyDir:
             medium: Memory
@@ -91,7 +92,7 @@ spec:
   # Each pod is one replica of the model. Change these two together.
   completions: 1
   parallelism: 1
-  # A generator needs nothing of its earlier life, so one that has failed or was deleted is replaced.
+  # A new generator simply pulls the latest weights, so a failed or deleted pod is replaced.
   backoffLimit: 1000
   template:
     spec:

@@ -1,10 +1,10 @@
-"""Makes a container image of the Python that runs this, with its packages and with Shardwire.
+"""Builds a container image from the current Python environment, including Shardwire.
 
     python make_image.py image.tar --tag REGISTRY/shardwire:1 examples/separate_jobs.py
 
 It needs no container engine and no base image. The result is an archive for `docker load`,
 `podman load`, `skopeo copy docker-archive:...` or `ctr images import`. The image has `python` and
-`shardwire` in PATH, the given files in /app, the libraries that all of these link, and no shell.
+`shardwire` in PATH, the given files in /app, and the libraries that these need. It has no shell.
 """
 
 import argparse
@@ -28,13 +28,13 @@ PACKAGES = Path("/opt/site-packages")
 OWN_PACKAGE = Path("/opt/shardwire")
 USER = 1000
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-# These are loaded at run time, so nothing links them. NVIDIA's container runtime adds the driver,
-# which needs the parts of glibc that are named here.
+# These libraries are loaded at run time, so `ldd` does not find them. The parts of glibc among them
+# are for the GPU driver, which NVIDIA's container runtime adds.
 LOADED_LIBRARIES = r"lib(ibverbs|fabric|dl|pthread|rt|util|nss_dns|nss_files|resolv)\.so\.\d+"
 
 
 def files_under(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    """Pairs of a path in the image and its source. Links are followed."""
+    """Yields each file's path in the image and its path on this host. It follows links."""
     if source.is_dir():
         for child in source.iterdir():
             yield from files_under(child, target / child.name)
@@ -60,7 +60,7 @@ def linked_libraries(files: list[Path]) -> set[Path]:
 
     found: set[Path] = set()
     for file in filter(is_program, files):
-        # It fails for a program that links nothing.
+        # ldd fails for a statically linked program, which needs no libraries.
         listing = subprocess.run(["ldd", file], capture_output=True, text=True).stdout
         paths = re.findall(r"^\t(?:\S+ => )?(/.*) \(0x", listing, re.MULTILINE)
         found.update(Path(os.path.normpath(path)) for path in paths)
@@ -68,7 +68,7 @@ def linked_libraries(files: list[Path]) -> set[Path]:
 
 
 def contents(programs: list[Path], left_out: list[str]) -> dict[Path, Path]:
-    """For each path in the image, the file that it gets."""
+    """Maps each path in the image to the file on this host that is copied there."""
     package = importlib.util.find_spec("shardwire")
     if package is None or package.origin is None:
         sys.exit(f"{sys.executable} has no shardwire; install it, or set PYTHONPATH=build/python")
@@ -88,7 +88,7 @@ def contents(programs: list[Path], left_out: list[str]) -> dict[Path, Path]:
             sys.exit(f"there is no {program}; name the files and folders of your program")
         files.update(files_under(program, Path("/app") / program.resolve().name))
     files.update((file, file) for file in [Path(sys.executable).resolve(), *system_files()])
-    # A library that a package brings is found beside that package.
+    # A library that ships inside a package has been copied with it, and needs no second copy.
     packaged = {source.resolve() for target, source in files.items() if target != source}
     libraries = linked_libraries(list(files.values()))
     return files | {one: one for one in libraries if one.resolve() not in packaged}
@@ -114,7 +114,7 @@ def write_layer(path: Path, files: dict[Path, Path]) -> None:
         for target, source in sorted(files.items()):
             about = source.stat()
             file = entry(target, tarfile.REGTYPE, 0o755 if about.st_mode & 0o100 else 0o644)
-            # Python compiles a source again if its time has changed.
+            # Keep the time, or Python would treat the cached bytecode as out of date.
             file.size, file.mtime = about.st_size, int(about.st_mtime)
             with source.open("rb") as content:
                 layer.addfile(file, content)
@@ -167,7 +167,7 @@ def main() -> None:
         action="append",
         default=[],
         metavar="GLOB",
-        help="leaves out the installed packages that fit",
+        help="leaves out the installed packages that match this glob",
     )
     arguments = parser.parse_intermixed_args()
     write_image(arguments.out, arguments.tag, contents(arguments.programs, arguments.without))

@@ -1,4 +1,5 @@
-# A CAF application of its own. It uses an installed Shardwire, or the one in SHARDWIRE_CHECKOUT.
+# A separate CMake project for a CAF application. It uses an installed Shardwire, or builds the
+# source tree that -DSHARDWIRE_CHECKOUT=<folder> names.
 cmake_minimum_required(VERSION 3.25)
 project(own_application LANGUAGES CXX)
 

@@ -1,5 +1,6 @@
-// A back end from outside the tree, and about the least that keeps the promises. Each chunk is one
-// request and one reply on a control connection, and both loops copy.
+// A minimal transport back end, built outside Shardwire's own source tree, that passes the
+// conformance suite. It moves each chunk as one request and one reply over a socket. On both sides,
+// the thread of the event loop copies the bytes.
 
 #include <cstring>
 #include <map>
@@ -16,7 +17,7 @@ using namespace shardwire;
 constexpr std::string_view own_name = "messages";
 constexpr int64_t chunk_bytes = 256 << 10;
 
-/// Copies between packed bytes and the source side of a pattern.
+/// Copies between `packed` and the strided memory that the source side of `pattern` describes.
 void exchange(std::byte* first, const copy_pattern& pattern, byte_range range, std::string& packed,
               bool into_memory) {
   packed.resize(range.size());
@@ -32,7 +33,8 @@ void exchange(std::byte* first, const copy_pattern& pattern, byte_range range, s
   }
 }
 
-/// The owner's side. It holds a buffer only while it copies, so there is nothing to revoke.
+/// The side that owns the buffers, and answers one peer's requests. It holds a buffer only while it
+/// copies, so it has nothing to revoke when a buffer is dropped.
 class messages_session final : public session {
 public:
   messages_session(const backend_context& context, unique_fd socket)
@@ -72,7 +74,8 @@ private:
   buffer_table& buffers_;
 };
 
-/// Only the loop touches local memory, so that is quiet as soon as a transfer is forgotten.
+/// The side that starts reads and writes. Only the event loop touches local memory, so nothing
+/// accesses that memory once a transfer has been removed from `waiting_`.
 class messages_channel final : public channel {
 public:
   messages_channel(const backend_context& context, connection dialled)
@@ -93,7 +96,8 @@ public:
     if (found == waiting_.end())
       return;
     auto ended = waiting_.extract(found).mapped().work;
-    // Its last chunk may still land. Closing has the engine fence it off from later writes.
+    // The write's last chunk may still arrive at the owner. Closing the channel makes the engine
+    // shut that connection at the owner, so that the chunk cannot overwrite a later write.
     if (ended->way == direction::write)
       end_all(connection_lost(), next_step::retry_innocent);
     ended->end(aborted());
@@ -105,7 +109,7 @@ public:
     auto ended = std::exchange(waiting_, {});
     auto tell_engine = std::exchange(on_closed, {});
     auto unfenced = has_written_ ? id_ : 0;
-    std::shared_ptr(line)->close(); // That may be the end of `this`.
+    std::shared_ptr(line)->close(); // This may destroy `this`.
     if (tell_engine)
       tell_engine(unfenced);
     for (auto& [ticket, one] : ended)
@@ -172,6 +176,7 @@ private:
   std::map<uint64_t, progress> waiting_;
 };
 
+/// Creates a channel to each peer that this process dials, and a session for each that dials it.
 class messages_backend final : public backend {
 public:
   explicit messages_backend(const backend_context& context) : context_(context) {}
@@ -206,6 +211,7 @@ private:
   backend_context context_;
 };
 
+// Registers the back end under its name when the program starts.
 [[maybe_unused]] const auto registered = register_backend(
     std::string{own_name},
     [](const backend_context& context) { return std::make_shared<messages_backend>(context); });
