@@ -1,7 +1,8 @@
 #pragma once
 
-// Between futures and messages. Threads `ask` actors; actors `await` futures. An actor may be
-// typed or not, and so may its `Handle`.
+/// These functions connect futures and actors. An actor must never block on a future, so it uses
+/// `await` or `respond`. A thread that is not an actor uses `ask` or `tell` to reach one. They all
+/// work with typed and untyped actors, in this process or in another.
 
 #include "shardwire/actors/messages.hpp"
 
@@ -16,7 +17,8 @@ future<caf::message> ask(const caf::actor& receiver, caf::message request);
 
 } // namespace detail
 
-/// Sends a message with no sender, from any thread.
+/// Sends `values` to `receiver` as one message with no sender, and expects no answer. It does
+/// nothing if the handle is empty. Any thread may call it.
 template <class Handle, class... Ts>
 void tell(const Handle& receiver, Ts&&... values) {
   if (auto target = caf::actor_cast<caf::strong_actor_ptr>(receiver))
@@ -25,7 +27,8 @@ void tell(const Handle& receiver, Ts&&... values) {
                     nullptr);
 }
 
-/// For `buffer_options::on_write`: sends each `write_notice` to an actor, without keeping it alive.
+/// Makes a listener for `buffer_options::on_write` that sends each `write_notice` to `receiver`.
+/// The listener does not keep the actor alive, and drops the notices once the actor has ended.
 template <class Handle>
 write_listener notify_actor(const Handle& receiver) {
   return [address = caf::actor_cast<caf::actor_addr>(receiver)](const write_notice& notice) {
@@ -33,15 +36,24 @@ write_listener notify_actor(const Handle& receiver) {
   };
 }
 
-/// Tells an actor to quit. It is done when the actor has.
+/// Sends `actor` an exit message with the reason `user_shutdown`. The future completes when the
+/// actor has ended, or at once if the handle is empty. It has no deadline, and an actor that
+/// handles exit messages itself may ignore this one. Any thread may call it.
 future<void> stop_actor(const caf::actor& actor);
 
+/// Stops a typed actor in the same way.
 template <class... Signatures>
 future<void> stop_actor(const caf::typed_actor<Signatures...>& actor) {
   return stop_actor(caf::actor_cast<caf::actor>(actor));
 }
 
-/// Sends a request from any thread. `Reply` is the answer's one value, or void to ignore it.
+/// Sends `values` to `receiver` as a request, and gives a future of the answer. `Reply` is the type
+/// of the answer's one value, or `void` to ignore it. Any thread may call it, and it does not
+/// block. The request has no deadline of its own, so pass a timeout to `future::get`.
+///
+/// An error that the actor answers with is converted by `from_caf`. The future also fails with
+/// `errc::peer_lost` if the actor has ended, with `errc::protocol` if the answer has another type,
+/// and with `errc::invalid_argument` if the handle is empty.
 template <class Reply, class Handle, class... Ts>
 future<Reply> ask(const Handle& receiver, Ts&&... values) {
   return detail::ask(caf::actor_cast<caf::actor>(receiver),
@@ -57,8 +69,10 @@ future<Reply> ask(const Handle& receiver, Ts&&... values) {
       });
 }
 
-/// Runs `handler(expected<T>)` in the actor once the future is done. Other messages go on
-/// meanwhile.
+/// Runs `handler(expected<T>)` in the actor `self` once `pending` completes, so the handler may use
+/// the actor's state. Call it only from within that actor. It returns at once, and the actor
+/// handles other messages meanwhile. If the actor quits first, the handler never runs and the
+/// operation is not cancelled.
 template <class T, class Handler>
 void await(caf::scheduled_actor* self, future<T> pending, Handler handler) {
   auto wake = detail::resume_in_actor(
@@ -66,8 +80,9 @@ void await(caf::scheduled_actor* self, future<T> pending, Handler handler) {
   pending.on_done([wake = std::move(wake)](const expected<T>&) { wake(); });
 }
 
-/// Answers the actor's current request with a future's result. Return it from the handler. The
-/// answer to a `future<void>` is `caf::ok_atom`.
+/// Answers the current request of `self` with the result of `pending`, once that completes. Call it
+/// from a message handler, as in `return respond(self, subscriber.pull());`. The answer to a
+/// `future<void>` is `caf::ok_atom`, and an error is converted by `to_caf`.
 template <class T>
 caf::response_promise respond(caf::scheduled_actor* self, future<T> pending) {
   auto answer = self->make_response_promise();

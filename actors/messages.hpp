@@ -1,6 +1,14 @@
 #pragma once
 
-// Shardwire's types as CAF messages. `configure` registers them.
+/// After `configure`, these types can be sent in CAF messages.
+///
+/// - To any process: `advertisement`, `error`, `group_locality`, `handle`, `locality`, `peer_id`,
+///   `transfer_report` and `write_notice`.
+/// - Only within one process, because they refer to its memory: `buffer`, `held_tensors` and
+///   `view`.
+///
+/// Shardwire's CAF type ids start at the CMake option `SHARDWIRE_FIRST_TYPE_ID`, which is 3000 by
+/// default, and it may use 100 of them.
 
 #include "shardwire/actors/buffers/advertisement.hpp"
 #include "shardwire/actors/compat.hpp"
@@ -15,28 +23,33 @@ namespace shardwire {
 
 struct registration_request;
 
-/// For the registration actor alone.
+/// Internal. A message for the registration actor.
 using registration_request_ptr = std::shared_ptr<registration_request>;
 
+/// Internal. A function for one of Shardwire's own actors to run.
 struct actor_task {
   std::function<void()> run;
 };
 
-/// For Shardwire's own actors alone: the registration actor, services, and those of meshes.
+/// Internal. A message for the registration actor, for services, and for the actors of meshes.
 using actor_task_ptr = std::shared_ptr<actor_task>;
 
+/// The tensors that one `put_atom` message gives to a buffer actor.
 using held_tensors = std::vector<held_tensor>;
 
+/// Internal. A type that CAF serialises through its `to_bytes` and `from_bytes`.
 template <class T>
 concept has_own_bytes = requires(const T& value) {
   T::from_bytes(value.to_bytes());
 };
 
+/// Internal. A type that CAF serialises through its `fields`.
 template <class T>
 concept has_wire_bytes = std::is_same_v<T, error> ||
     (!has_own_bytes<T> &&
      requires(const T& value, wire_writer& visit) { T::fields(value, visit); });
 
+/// Internal. CAF calls it.
 template <class Inspector, has_own_bytes T>
 auto inspect(Inspector& inspector, T& value) {
   return compat::inspect_bytes(
@@ -46,6 +59,7 @@ auto inspect(Inspector& inspector, T& value) {
       });
 }
 
+/// Internal. CAF calls it.
 template <class Inspector, has_wire_bytes T>
 auto inspect(Inspector& inspector, T& value) {
   if constexpr (compat::is_printer<Inspector>)
@@ -56,9 +70,13 @@ auto inspect(Inspector& inspector, T& value) {
         [&](const std::string& bytes) { return decode(bytes, value); });
 }
 
-/// As a `caf::sec::runtime_error` that carries the typed error.
+/// Wraps `failure` in a `caf::error`, so that an actor can answer a request with it. The result is
+/// a `caf::sec::runtime_error` from which `from_caf` recovers the original, in any process.
 caf::error to_caf(const error& failure);
 
+/// Converts a `caf::error`. One that `to_caf` made gives the original error. Of CAF's own errors, a
+/// request's timeout becomes `errc::deadline`, a receiver that has ended or is unreachable becomes
+/// `errc::peer_lost`, and any other becomes `errc::actor`.
 error from_caf(const caf::error& failure);
 
 } // namespace shardwire

@@ -1,6 +1,7 @@
 #pragma once
 
-// The handles of services, and the calls of meshes, as CAF messages. `configure` registers them.
+/// After `configure`, a `publisher_handle`, a `store_handle`, a `tables_handle` and the two types
+/// below can be sent in CAF messages, to any process.
 
 #include "shardwire/actors/messages.hpp"
 #include "shardwire/actors/store.hpp"
@@ -10,26 +11,38 @@
 
 namespace shardwire {
 
-/// A call of one endpoint of a mesh's actor, with arguments as `actor_mesh::call` takes them.
+/// A CAF request that calls one endpoint of a mesh's actor.
 struct endpoint_call {
+  /// The endpoint's name.
   std::string endpoint;
+  /// Its arguments, as `actor_mesh::call` takes them.
   json arguments;
 
+  /// The call as bytes.
   std::string to_bytes() const;
+
+  /// Reads the result of `to_bytes`. Fails with `errc::protocol` if it cannot read the bytes.
   static expected<endpoint_call> from_bytes(std::string_view bytes);
 };
 
+/// The answer to an `endpoint_call`.
 struct endpoint_result {
+  /// What the endpoint returned.
   json value;
 
+  /// The result as bytes, in CBOR.
   std::string to_bytes() const;
+
+  /// Reads the result of `to_bytes`. Fails with `errc::protocol` if it cannot read the bytes.
   static expected<endpoint_result> from_bytes(std::string_view bytes);
 };
 
+/// A short text for logs, in which long values are cut off.
 std::string to_string(const endpoint_call& call);
 std::string to_string(const endpoint_result& result);
 
-/// What `find_actor` gives for an actor of a mesh whose type is a class with endpoints.
+/// The typed handle of a mesh's actor whose type is a class with endpoints. It answers an
+/// `endpoint_call` with an `endpoint_result`.
 using mesh_actor = caf::typed_actor<compat::signature<endpoint_result, endpoint_call>>;
 
 } // namespace shardwire

@@ -1,6 +1,7 @@
 #pragma once
 
-// Everything that an application needs.
+/// Include this header, as `"shardwire/runtime/shardwire.hpp"`, to get the runtime, weight sync,
+/// the store, tables and meshes. Link the CMake target `shardwire::shardwire`.
 
 #include "shardwire/actors/await.hpp"
 #include "shardwire/actors/buffers/buffer_actor.hpp"

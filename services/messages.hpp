@@ -1,6 +1,13 @@
 #pragma once
 
-// The services as CAF sees them: their typed handles, and their messages' type ids.
+/// Each publisher, subscriber and store volume is a CAF actor with a thread of its own. `actor_of`
+/// gives its typed handle, which you can name with `runtime_ref::name_actor`, monitor, and send
+/// requests to from any process. For example,
+/// `ask<int64_t>(actor_of(subscriber), sync::pull_version{})` starts a pull.
+///
+/// A failure is a `caf::error`, which `from_caf` converts. The messages that are listed here are
+/// the public ones. The actors' other messages are Shardwire's own protocols, which may change in
+/// any release. `shardwire.hpp` does not include this header.
 
 #include "shardwire/actors/messages.hpp"
 #include "shardwire/services/host/service.hpp"
@@ -12,17 +19,32 @@
 
 namespace shardwire {
 
-/// Each handle takes the messages that those variants list, and answers with their `reply`, or with
-/// `caf::ok_atom` for `void`. Name one with `name_actor`, monitor it, and call it with `request`.
+/// The typed handle of a publisher's actor. It answers these requests with `caf::ok_atom`:
+///
+/// - `sync::publish_version{version}` works like `publisher::publish`, with the default stream. It
+///   fails with `errc::invalid_argument` if the publisher was made from a function and not a list.
+/// - `sync::retract_version{}` works like `publisher::retract`.
 using publisher_actor = interface_of<sync::publisher_request, sync::request>::type;
+
+/// The typed handle of a subscriber's actor. It answers these requests with the version, as an
+/// `int64_t`, and uses the default stream and `settings::timeout`:
+///
+/// - `sync::pull_version{version, is_staging}` works like `subscriber::pull`, or like
+///   `subscriber::stage` if `is_staging` is true. Both fields may be left out.
+/// - `sync::commit_stage{}` works like `subscriber::commit`.
 using subscriber_actor = interface_of<sync::subscriber_request, sync::request>::type;
+
+/// The typed handle of a store volume's actor. It answers `storage::has_key{.key = key}` with a
+/// `bool` that says whether the key has a value. Ask the volume that `store::home_of` names.
 using volume_actor = interface_of<storage::request>::type;
 
-/// They are empty once it has closed. Drop them before the actor system ends.
+/// The actor behind a publisher, a subscriber or a volume, or an empty handle once that has closed.
+/// Any thread may call it. Drop the handle before the actor system ends.
 publisher_actor actor_of(const publisher& service);
 subscriber_actor actor_of(const subscriber& service);
 volume_actor actor_of(const store_volume& service);
 
+/// Internal. `configure` calls it.
 void register_service_types(caf::actor_system_config& config);
 
 // CAF looks for `inspect` in a message's own namespace.

@@ -1,5 +1,11 @@
 #pragma once
 
+// Why actor messages stay out of CAF's middleman: CAF 0.17 gives one node id to containers that
+// share their MAC addresses, root file system and pid, so a node id cannot say who is who. The
+// middleman also keeps one route for each node, which the application's own TLS traffic would then
+// follow. Here a peer is known by its incarnation, a random number that each runtime draws when it
+// starts, and never by a pid, a host name or a node id.
+
 #include <map>
 #include <set>
 #include <unordered_map>

@@ -8,8 +8,11 @@ namespace shardwire {
 /// thread, and every callback runs there.
 ///
 /// It is an actor of its own, with no mailbox. So the other service sees one client for each
-/// connection, and sees it end when this is destroyed. Answers, other messages and the news of a
-/// loss all pass through it, and so keep their order.
+/// connection, monitors it, and sees it end when this is destroyed. Answers, other messages and the
+/// news of a loss all pass through it, and so keep their order.
+///
+/// It keeps its open requests in a map, because CAF's own list would make a pull from a thousand
+/// publishers take quadratic time.
 class service_client {
 public:
   struct handlers {

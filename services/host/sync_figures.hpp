@@ -7,26 +7,37 @@
 
 namespace shardwire {
 
+/// One lease that a reader holds on a version.
 struct lease_figures {
+  /// The address of the reader's runtime.
   peer_id holder;
+  /// The leased version.
   int64_t version = 0;
-  double seconds = 0; ///< Since it was granted.
+  /// The time since the lease was granted.
+  double seconds = 0;
 };
 
-/// One publisher or subscriber.
+/// The metrics of one publisher or subscriber.
 struct party_figures {
+  /// True for a publisher, and false for a subscriber.
   bool is_publisher = false;
-  std::string name;     ///< A publisher's, or else its id.
-  int64_t version = -1; ///< The last that it has published, or the one that it holds. -1 for none.
-  /// How many versions a subscriber is behind its sources, or a publisher's slowest reader behind
-  /// it. -1 if that is not known.
+  /// A publisher's option `name`, or else its random id in hexadecimal.
+  std::string name;
+  /// The last version that a publisher published, or the one that a subscriber holds. -1 for none.
+  int64_t version = -1;
+  /// How many versions a subscriber is behind its sources, or a publisher's slowest reader is
+  /// behind the publisher. -1 if that is not known.
   int64_t lag = -1;
+  /// How fast it has recently published or taken versions.
   double versions_per_minute = 0;
-  double pull_bytes_per_second = 0;  ///< Of a subscriber's last pull that moved any.
-  std::vector<lease_figures> leases; ///< At a subscriber, those of the readers that it relays to.
+  /// The speed of a subscriber's last pull that moved any bytes.
+  double pull_bytes_per_second = 0;
+  /// The leases that it has granted. At a subscriber, these belong to the readers that it relays
+  /// to.
+  std::vector<lease_figures> leases;
 };
 
-/// What the publishers and subscribers of one process add up to.
+/// Internal. The sums over the publishers and subscribers of one process.
 struct sync_figures {
   int64_t leases = 0;
   int64_t revoked_leases = 0;

@@ -1,7 +1,12 @@
 #pragma once
 
-// A key's home keeps its record, and has the tensors' bytes kept in blobs, in its own volume or
-// in others. Clients talk only to homes, and read and write the blobs one-sidedly.
+// The store's messages. A key's home keeps the key's record in its `directory`. The tensors' bytes
+// are in blobs, in the `blob_store` of that volume or of others. Clients talk only to homes, and
+// read and write the blobs one-sidedly.
+//
+// A put reserves blobs, writes them, and has the home swap the record. A blob is never written
+// again and has a buffer of its own, so the generation check of an ordinary read proves that a
+// reader got one value. Blobs end with their home, since nobody else knows of them.
 
 #include <variant>
 

@@ -1,6 +1,11 @@
 #pragma once
 
 // One reshard's proposals and votes, as one rank knows them.
+//
+// Ranks exchange one kind of message, which only adds knowledge, and so may arrive twice or by way
+// of another rank. A rank never changes its vote, so no two ranks can see different outcomes. The
+// price is that a rank may see no outcome. A rank in doubt tells the others its wish before it
+// settles, so that two ranks that can reach each other never settle differently.
 
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/services/sync/publisher_handle.hpp"

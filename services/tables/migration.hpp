@@ -6,7 +6,8 @@
 namespace shardwire::tables {
 
 /// Builds a rank's new shards beside its old ones. The old ones are published, and a subscriber
-/// plans and reads what the new ones need from other ranks.
+/// plans and reads what the new ones need from other ranks. So a reshard has the packing and the
+/// checks of weight sync.
 class migration {
 public:
   migration(const services& wire, const table_list& tables, shard_storage& keeper,

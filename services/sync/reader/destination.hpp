@@ -1,5 +1,29 @@
 #pragma once
 
+/// Each tensor arrives in the dtype of its destination. F16, BF16, F32 and F64 are cast to each
+/// other as in PyTorch: to the nearest value, with ties to even, and from F64 by way of F32. A NaN
+/// stays a NaN, with the bits that PyTorch 2.10 gives it in a contiguous F32 tensor on x86-64. Any
+/// other difference of dtype is a plan error. Integers are never cast, and FP8 needs scales, which
+/// the option `quantize` makes.
+///
+/// Unlike in PyTorch, a cast that would make a finite value infinite, such as 65536 to F16, is an
+/// error (`errc::invalid_argument`, or `ArgumentError`) that names the tensor and the value.
+/// Infinities and NaNs that the source already has are passed on. After that error:
+///
+/// - from `pull`, the weights hold no version;
+/// - from `stage`, the weights keep the version that they had;
+/// - from `publish` of a snapshot, the new version is not offered.
+///
+/// ### Narrowed snapshots
+///
+/// A publisher can narrow its snapshots, such as from F32 to BF16, which saves memory and time. The
+/// option is `type` in C++ and `dtype` in Python. A generator that keeps a tensor in another dtype,
+/// such as an F32 output head, would get rounded values from such a snapshot, so its pull fails
+/// with a plan error. Two options of the publisher take globs of names, and prevent that error:
+///
+/// - Tensors that match `wide` keep their own dtype in the snapshot, as do tensors tied to them.
+/// - Tensors that match `rounded` are narrowed, and may fill a destination of any of those dtypes.
+
 #include "shardwire/actors/buffers/buffer_set.hpp"
 #include "shardwire/services/sync/protocol.hpp"
 #include "shardwire/transport/executor/executor.hpp"

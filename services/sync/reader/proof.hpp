@@ -1,7 +1,24 @@
 #pragma once
 
-// A pull fetches some bytes from the trainer under a lease. All others are proved by full digests:
-// those that it holds already, and those that a relay sent.
+/// A pull trusts only the bytes that it reads from the trainer under a lease. It *proves* all
+/// others: it compares their digest with the trainer's, and fetches them if the two differ. These
+/// digests cover every element, so a single changed element always shows. A pull proves:
+///
+/// - the weights, when the version that is already held is pulled or staged again;
+/// - the tensors that the trainer calls `unchanged`;
+/// - everything that a relay sent;
+/// - the weights to which a delta is applied.
+///
+/// An ordinary pull has none of these, and computes no full digest. A proof reads the tensors once
+/// on each side, and a publisher remembers its digests for other subscribers of that version.
+///
+/// A proof needs the trainer to offer the version still, unless the subscriber has the digests from
+/// an earlier proof or from `verify`. With neither, pulling or verifying the held version fails
+/// with a version-gone error. A pull that has all the digests takes no lease unless it finds
+/// something to repair.
+///
+/// The application runs between `stage` and `commit`. So `commit` checks again the weights that
+/// `stage` skipped or fetched a delta for, and fails with a mismatch error if they have changed.
 
 #include "shardwire/services/sync/digests.hpp"
 #include "shardwire/services/sync/reader/agreement.hpp"

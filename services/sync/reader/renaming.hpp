@@ -1,14 +1,24 @@
 #pragma once
 
+/// The option `rename` of a subscriber or a stream is a function that gives each of the sources'
+/// tensors the name by which the reader knows it, or drops the tensor. It applies first, so the
+/// destinations, `ignore` and `parts` all use the new names. It runs on a thread of its own when a
+/// plan is made for new sources, and so runs again after `set_sources`.
+///
+/// If two tensors get the same new name, the pull fails with a plan error that names both. Other
+/// plan errors give the new name, and add what the sources call the tensor. An error from the
+/// trainer's side, such as a write with no `retract`, has the trainer's name for the tensor.
+
 #include "shardwire/base/async/worker_pool.hpp"
 #include "shardwire/services/sync/listing.hpp"
 
 namespace shardwire::sync {
 
-/// Gives the sources' catalogs the names by which a reader knows their tensors.
+/// Gives the planner the sources' catalogs under the reader's names, so that nothing after it needs
+/// to know about renaming.
 ///
 /// Entries keep their numbers, since requests to a source use those. So a tensor that is dropped
-/// stays too, under a name that fits `dropped_glob`.
+/// stays too, under a name that matches `dropped_glob`.
 class renaming {
 public:
   static constexpr auto dropped_glob = "* (dropped by rename)";

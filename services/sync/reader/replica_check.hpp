@@ -1,5 +1,15 @@
 #pragma once
 
+/// Several publishers may hold the same elements, either as whole tensors that are `replicated` or
+/// as shards that overlap. Before a subscriber writes anything, it compares digests of samples from
+/// those replicas. If their write counters have moved apart, which suggests that one of them was
+/// written to alone, it compares full digests. If replicas differ, the pull fails with a mismatch
+/// error whose `tensors` lists the names.
+///
+/// A subscriber compares up to 4,096 digests across all replicas, but always at least three
+/// replicas of each shard: the one that it reads, the first in its list of sources, and one more. A
+/// pull waits for the replicas that it compares, just as it waits for those that it reads.
+
 #include "shardwire/services/sync/reader/proof.hpp"
 
 namespace shardwire::sync {
@@ -19,10 +29,7 @@ struct replica_plan {
   std::vector<uint64_t> harmless_spreads;
 };
 
-/// Refuses a version in which sources differ on a box that they all hold.
-///
-/// It compares sampled digests. Where the replicas' write counters have moved apart, one of them
-/// was written to alone, and full digests decide.
+/// Fails with `errc::mismatch` if the leased sources differ on a box that they all hold.
 future<void> compare_replicas(const catalog& wanted, const agreement& leases);
 
 } // namespace shardwire::sync

@@ -1,5 +1,34 @@
 #pragma once
 
+/// Both sides describe their memory as a list of *weights*. A weight says that one view of memory
+/// is a named tensor, or one shard of it. The subscriber matches the two lists by name, so the two
+/// sides may be sharded, fused and strided in different ways. Each weight's memory must have an
+/// owner that keeps it alive, and a subscriber's weights must never change their addresses.
+///
+/// | The memory holds | Describe it as |
+/// |---|---|
+/// | A whole tensor | its name and its view |
+/// | A shard | also the whole tensor's shape, and the shard's place in it |
+/// | Fused QKV or gate/up, stacked experts | one weight for each source name, each a slice |
+/// | A transposed tensor | the transposed view |
+/// | A tensor with another name | the source's name, or use the option `rename` |
+/// | Replicated KV heads | the same shard on several ranks |
+/// | Tied weights | several names with exactly the same view |
+///
+/// Tied weights move only once, and a source may offer them under either name.
+///
+/// Before any byte moves, the subscriber checks that the sources fill every element exactly. Each
+/// of these cases is a plan error (`errc::plan`, or `PlanError`) that names the tensor:
+///
+/// - No source offers a name. The error lists the nearest names.
+/// - A source offers a name that the subscriber never reads, and that matches no glob of `ignore`.
+/// - The sources' shards leave a gap, a shard is `partial` (a sum that has not been reduced yet),
+///   or the sources disagree on a shape or a dtype.
+/// - Several publishers offer the same whole tensor, and it matches no glob of their `replicated`.
+///   Without this rule, shards whose offsets were forgotten would be taken for replicas.
+/// - Two destinations overlap, or two destinations are tied although their sources are not.
+/// - A snapshot has narrowed a tensor, and the destination has another dtype.
+
 #include "shardwire/services/sync/reader/renaming.hpp"
 #include "shardwire/services/sync/reader/source_plan.hpp"
 #include "shardwire/tensor/plan/quantise_plan.hpp"

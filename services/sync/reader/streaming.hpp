@@ -8,9 +8,15 @@
 
 namespace shardwire::sync {
 
-/// A stream's service. It makes one plan and takes one lease at each source, and then reads the
-/// plan batch by batch into new memory. A batch goes to the consumer once its sources have vouched
-/// for it.
+/// A stream's service. It makes one plan, takes one lease at each source, and divides the plan's
+/// reads among batches, so that a batch costs no more in a larger model.
+///
+/// After each batch it asks the sources to confirm just those buffers, which keeps the lease and
+/// frees its ring for other readers. Only then does the batch go to the consumer. A source's last
+/// batch gets the full confirmation.
+///
+/// Each tensor has an allocation of its own, since the consumer may keep any of them. Large ones
+/// are mapped with huge pages, because every byte lands in a page that has not been touched before.
 class streaming final : public service {
 public:
   struct setup {

@@ -1,5 +1,31 @@
 #pragma once
 
+/// When their sources are across a network, subscribers pass weights on to each other. A subscriber
+/// that does so is a *relay*. The trainer then sends about one copy of the model, however many
+/// generators there are. This is on by default. Turn off the subscriber's option `relay` if the
+/// trainer's network links have bandwidth to spare.
+///
+/// The model is cut into up to 256 *stripes*. A subscriber passes each stripe on as soon as it has
+/// it, so that every host's uplink is in use. One of the publishers tells the subscribers who has
+/// which stripe. It moves no tensor data for that, and if it is lost, they read from the trainer.
+///
+/// - Subscribers with different shardings serve each other the parts that both hold in the same
+///   dtype.
+/// - If several ranks on one host want the same bytes, only one fetches them across the network.
+///   Ranks count as being on one host if their first addresses are the same.
+/// - If a relay is slow, frozen or dead, its readers wait eight times as long as a stripe usually
+///   takes, but at least half a second, and then ask elsewhere. After two such failures, nobody is
+///   sent to that relay for that version.
+/// - If something has written to a relay's weights, the reader notices, because it compares each
+///   piece with the trainer's digest before it keeps or serves it. It reads those pieces from the
+///   trainer.
+/// - If nobody else wants a subscriber's bytes, then from its second pull on it reads them as if
+///   there were no relays.
+///
+/// A subscriber keeps its leases at the trainer throughout. Before a relay's own next pull
+/// overwrites its weights, it gives its readers at most a second to finish. The first read from a
+/// new relay has to make a connection.
+
 #include <set>
 
 #include "shardwire/services/sync/reader/reading.hpp"

@@ -28,8 +28,11 @@ struct offer {
 /// Leases versions to readers: the serving side of a publisher, and of a subscriber that relays. It
 /// lives in their actor.
 ///
-/// A lease is never confirmed once its memory may have changed. That alone keeps versions apart,
-/// so no buffer has to be dropped between them.
+/// A reader takes a lease, reads one-sidedly, and then asks to have the lease confirmed. A lease is
+/// never confirmed once its memory may have changed. That alone keeps versions apart, with no clock
+/// on the reader's side: time decides only how long a trainer waits. So handles and prepared
+/// batches stay valid from version to version. A buffer is dropped between versions only if a NIC
+/// or a GPU's peer holds its pages, or if a reader was cut off.
 class lease_server {
 public:
   enum class role : uint8_t { publisher, relay };

@@ -1,5 +1,14 @@
 #pragma once
 
+// A checkpoint is served by a publisher with one version, whose buffers lie in read-only mappings.
+// Only its own engine reads those. Peers go through rings, so that no NIC pins a file and no page
+// fault blocks the engine's loop.
+//
+// The publisher compares each file's size and times with those from its opening before it grants a
+// lease, sends digests or confirms. If a file shrinks during a copy, `fault_guard` catches the
+// SIGBUS and maps zeros in its place, and that comparison then fails the pull. Reading with system
+// calls would need no handler, but would cost one call for each row of a column shard.
+
 #include "shardwire/tensor/io/checkpoint.hpp"
 #include "shardwire/tensor/plan/weight_catalog.hpp"
 #include "shardwire/transport/memory/mapped_file.hpp"

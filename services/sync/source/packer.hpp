@@ -1,5 +1,26 @@
 #pragma once
 
+/// A subscriber usually reads each piece of a tensor straight from the publisher's memory. That is
+/// slow for a piece with short rows, as when a trainer is sharded by rows and a generator by
+/// columns, because each row is a separate request or copy. The publisher then *packs* the piece:
+/// it copies the rows next to each other into a buffer, which the subscriber reads. It also packs a
+/// piece whose dtype changes, and casts it on the way, so that a narrowing cast sends fewer bytes.
+///
+/// | The piece travels by | It is packed if its rows are under |
+/// |---|---|
+/// | Verbs | 32 KiB |
+/// | TCP or libfabric, or from ordinary memory on the same host | 4 KiB |
+/// | Shareable memory on the same host, or within one process | 32 bytes |
+///
+/// The buffer is a ring of four slots of up to 4 MiB, and the subscriber reads one slot while the
+/// next ones are filled. Each publisher and each subscriber keeps its rings within the
+/// `staging_budget` setting. If there are more readers than rings, they take turns.
+/// `shardwire plan` shows what would be packed, and why.
+///
+/// On one host, a subscriber that can map the source's memory casts rows of 128 bytes or more as it
+/// copies them, with no ring. That applies from shareable memory into host memory, and from a GPU
+/// into a GPU.
+
 #include <set>
 
 #include "shardwire/actors/buffers/buffer_set.hpp"

@@ -7,6 +7,9 @@ namespace shardwire::sync {
 
 /// A publisher's service. It publishes and retracts in the order of the calls, and leaves the
 /// readers to its `lease_server`.
+///
+/// It exposes its memory as a `buffer_set`, and does not keep it in a buffer actor. Granting a
+/// lease and giving out handles must be one step, which two mailboxes could not guarantee.
 class publishing final : public service {
 public:
   struct setup {

@@ -1,5 +1,23 @@
 #pragma once
 
+/// A zero-copy trainer must call `retract` before it changes its tensors. If it forgets, the pull
+/// fails with a mismatch error (`errc::mismatch`, or `MismatchError`), whose `tensors` lists the
+/// tensors that were written to. The publisher then refuses that version to every subscriber, and
+/// the next `publish` fails unless a `retract` comes first.
+///
+/// To notice such a write, the publisher records two things about each tensor in `publish`, and
+/// compares them whenever a subscriber has read its last byte:
+///
+/// - The tensor's write counter. PyTorch's tensors have one, which every in-place operation raises.
+///   In C++ it is `weight::write_counter`. Views of one tensor share a counter, so a write to any
+///   of them counts for all.
+/// - A digest of a sample of its bytes. The sample has 64 bytes for each 4 MiB, and at least both
+///   ends of the tensor and one place between them. The places change with the version, and a tiny
+///   model is covered completely.
+///
+/// So an optimizer step is noticed in any memory. A write to only a few elements of a large tensor
+/// is reliably noticed only if the tensor has a write counter.
+
 #include "shardwire/services/sync/digests.hpp"
 
 namespace shardwire::sync {
