@@ -1,4 +1,8 @@
 // A rank's side of meshes: the actor type "python", whose objects live on Python threads.
+//
+// A Python actor is a hosted C++ actor that fetches each call's large tensors (see
+// runtime/calls/attachments.hpp) and then passes the call on to its Python thread. Those tensors
+// are copies, since a caller may change its own as soon as it has sent them.
 
 #include "objects.hpp"
 #include "shardwire/runtime/mesh/join.hpp"

@@ -1,7 +1,14 @@
 #pragma once
 
-// Living beside the interpreter. No thread of Shardwire's ever takes the GIL: it leaves a request
-// in a mailbox, or an object on a list, for a Python thread to pick up.
+// How the C++ core works with the Python interpreter. No thread of Shardwire's ever takes the GIL,
+// so a busy or exiting interpreter can neither stall nor deadlock a transfer.
+//
+// To run Python code, a native thread leaves a request in a `mailbox`, whose eventfd a Python
+// thread waits on. Endpoints, hooks, scanners, ranks' output and `await` all work that way.
+// Likewise, a tensor that the core lets go of waits on a list until a Python thread releases it.
+//
+// A transfer can depend on Python in two places: a scan of an allocator's segments, and a reader's
+// renaming of its sources' tensors. Both waits end at a deadline.
 
 #include <nanobind/nanobind.h>
 
@@ -62,8 +69,12 @@ void release_now(std::shared_ptr<void> owner);
 /// `wake` runs on any thread, when the list is no longer empty.
 void on_objects_to_release(std::function<void()> wake);
 
-/// Something of this process's runtime. A forked child has no such threads and shares its memory
-/// and sockets, so there it can neither be used nor destroyed.
+/// Holds an object of this process's runtime. A forked child has none of the runtime's threads, so
+/// it can neither use such an object nor destroy it.
+///
+/// In the child, base/system/forks.hpp replaces the copies of the runtime's sockets, which would
+/// otherwise hide the parent's death from its peers. The child also gets new arenas of shareable
+/// memory, and maps the parent's privately.
 template <class T>
 class own {
 public:

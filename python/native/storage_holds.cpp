@@ -2,7 +2,10 @@
 // storage object, and PyTorch has no call that holds the allocation, or that makes a storage
 // resizable again. So this changes two fields of `c10::StorageImpl`, and puts them back afterwards.
 // Giving a storage shareable memory changes the same fields for good. _storage.py finds them in the
-// PyTorch that is loaded.
+// PyTorch that is loaded, by looking at two storages whose contents it knows. If this PyTorch lays
+// them out differently, the user gets a warning and no memory is held.
+//
+// The two fields are the storage's deleter and its resizable flag.
 
 #include "storage_holds.hpp"
 

@@ -9,10 +9,19 @@ from ._tensors import borrow, current_stream, note_write
 
 
 class Handle:
-    """Names a tensor in some process's memory.
+    """Refers to a tensor in some process's memory. Get one from `Buffer.handle`.
 
-    It is a plain value, which can be pickled, and sliced as NumPy's basic indexing does without
-    asking the owner. It does not keep the buffer alive.
+    A handle is a plain value, which you can pickle, compare and hash. It does not keep its buffer
+    alive.
+
+    Index it as you would a NumPy array, with integers, slices, `None` and `...`, to get a handle to
+    part of the tensor. For example, `handle[2:4, ::2]` transfers only those elements. Indexing does
+    not contact the owner.
+
+    Threads:
+        A handle is immutable, and any number of threads may transfer through it at once.
+        `read_into` and `write_from` return without waiting for the transfer, though a small read
+        may have finished by then.
     """
 
     def __init__(self, native: _core.Handle) -> None:
@@ -20,23 +29,36 @@ class Handle:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Restores a handle.
+
+        Args:
+            data: What `to_bytes` returned, in Python or in C++.
+
+        Returns:
+            An equal handle.
+
+        Raises:
+            Error: `data` is not a handle that this release can read.
+        """
         return cls(_core.Handle.from_bytes(bytes(data)))
 
     def to_bytes(self) -> bytes:
-        """The same bytes as in C++."""
+        """Returns the handle as bytes, in the same format as C++ uses."""
         return self._native.to_bytes()
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the tensor, or of the part that this handle selects."""
         return tuple(self._native.shape)
 
     @property
     def dtype(self) -> str:
-        """As PyTorch names it, such as "bfloat16"."""
+        """PyTorch's name for the dtype, such as `"bfloat16"`."""
         return self._native.dtype
 
     @property
     def T(self) -> "Handle":
+        """A handle to the same elements, with the dimensions in reverse order."""
         return Handle(self._native.strided(self.shape[::-1], self._native.strides[::-1], 0))
 
     def __getitem__(self, index: Any) -> "Handle":
@@ -83,11 +105,48 @@ class Handle:
         return spelt
 
     def read_into(self, out: Any, timeout: float | None = None) -> Future[dict[str, Any]]:
-        """Fills `out`, which has this shape and dtype. The result counts the bytes moved."""
+        """Starts copying the remote tensor into a local one.
+
+        Leave `out` alone until the future is done. After that no further byte arrives, even if the
+        read has failed. A failed read may have filled part of `out`.
+
+        Args:
+            out: A writable tensor with the handle's shape and dtype, and any strides.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of a dict with the keys `useful_bytes`, `wire_bytes`, `requests` and
+                `bytes_by_transport`, which `Subscriber.last_pull` explains.
+
+        Raises:
+            ArgumentError: At once, if `out` cannot be written to. From the future, if its shape or
+                dtype differs from the handle's.
+            StaleHandleError: From the future, if the buffer was dropped or its owner has restarted.
+            PeerLostError: From the future, if the owner has died or cannot be reached.
+            DeadlineError: From the future, if the timeout expires.
+        """
         return self._transfer(False, out, timeout)
 
     def write_from(self, source: Any, timeout: float | None = None) -> Future[dict[str, Any]]:
-        """Writes `source`, which has this shape and dtype, into a writable buffer."""
+        """Starts copying a local tensor into the remote one.
+
+        Do not change `source` until the future is done. A failed write may have changed part of the
+        remote tensor.
+
+        Args:
+            source: A tensor with the handle's shape and dtype, and any strides.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of the same report as `read_into` gives.
+
+        Raises:
+            AccessError: From the future, if the buffer is not writable.
+            ArgumentError: From the future, if the shape or dtype differs from the handle's.
+            StaleHandleError: From the future, if the buffer was dropped or its owner has restarted.
+            PeerLostError: From the future, if the owner has died or cannot be reached.
+            DeadlineError: From the future, if the timeout expires.
+        """
         return self._transfer(True, source, timeout)
 
     def _transfer(
@@ -125,7 +184,46 @@ class Handle:
 
 
 class Buffer:
-    """Keeps a tensor alive, and open to whoever has its handle, until `drop` or collection."""
+    """Lets other processes read, and optionally write, one tensor of this process.
+
+    Send them its `handle`. They then transfer the bytes without any Python code running here. A
+    handle does not keep the buffer alive, so hold on to the `Buffer`. It keeps the tensor's memory
+    until `drop`, the end of a `with` block, or garbage collection. It cannot be pickled.
+
+    ```python
+    import numpy as np
+    import shardwire as sw
+
+    table = sw.empty((8, 4), "float32")  # Peers on this host map it, which is fastest.
+    table[:] = 1
+    buffer = sw.Buffer(table, writable=True)
+    handle = buffer.handle  # Pickle this to send it to another process.
+
+    out = np.zeros((2, 2), np.float32)
+    handle[2:4, ::2].read_into(out).get()
+    handle[0, :2].write_from(2 * out[0], timeout=5).get()
+    buffer.drop()
+    assert table[0].tolist() == [2, 2, 1, 1]
+    ```
+
+    A buffer has no versions, so a read that overlaps a write may see some of each. For weights that
+    change while others read them, use a `Publisher`.
+
+    Args:
+        tensor: The tensor, on the CPU or an NVIDIA GPU. It is not copied.
+        writable: Whether peers may write to it too.
+        name: A label that travels in the handle and appears in errors.
+
+    Raises:
+        TypeError: `tensor` is not a tensor, or has an unsupported dtype.
+        ArgumentError: The tensor is not plain dense memory, as with a sparse tensor or a DTensor.
+            Or `writable` is set, and the memory is read-only or overlaps itself.
+        LimitError: No more memory can be registered.
+
+    Threads:
+        Any thread may use it. The constructor blocks until the memory is registered, and for a GPU
+        tensor until the work on its stream is done.
+    """
 
     def __init__(self, tensor: Any, writable: bool = False, *, name: str = "") -> None:
         memory, gpu = borrow(tensor)
@@ -139,10 +237,15 @@ class Buffer:
 
     @property
     def handle(self) -> Handle:
+        """The handle through which any process reads or writes the tensor."""
         return Handle(self._native.handle)
 
     def drop(self) -> None:
-        """Once this returns, no transfer through any copy of the handle succeeds."""
+        """Ends all access to the tensor. Calling it again does nothing.
+
+        Once it returns, no transfer through any copy of the handle succeeds. The memory is released
+        when no peer can still be writing to it.
+        """
         self._native.drop()
         if hold := self._hold():
             hold.allow_resizing()

@@ -7,82 +7,108 @@ from . import _core
 
 
 class Error(Exception):
-    """The base of Shardwire's errors."""
+    """The base class of Shardwire's errors.
+
+    It is raised itself where no subclass applies: for a fault of the operating system or a device,
+    a back end that is not available, or a message from a peer that cannot be read.
+
+    Attributes:
+        peer: The other process, if one was involved.
+        tensor: The tensor's name, if one was involved.
+        rank: For a call to an endpoint, the rank that failed.
+        results: For a call to several ranks, each rank's result, with `None` where it failed.
+        errors: For a call to several ranks, each failure by its index in `results`.
+
+    Threads:
+        Errors are ordinary exceptions, and may be passed between threads.
+    """
 
     peer: str | None = None
-    """The other process, if one was involved."""
     tensor: str | None = None
-    """The tensor's name, if one was involved."""
     rank: int | None = None
-    """For a call, the rank that failed."""
     results: Sequence[Any] = ()
-    """For a call to many ranks, what each answered; None where it failed."""
     errors: Mapping[int, "Error"] = {}
-    """For a call to many ranks, each failure by its place in `results`."""
 
 
 class ArgumentError(Error, ValueError):
-    """A bad argument or setting."""
+    """An argument, a file or a setting is invalid. It is also a `ValueError`."""
 
 
 class StaleHandleError(Error):
-    """The buffer was dropped, or its owner restarted."""
+    """The handle's buffer or publisher has been dropped or closed, or its owner has restarted."""
 
 
 class VersionGoneError(Error):
-    """The sources no longer offer that version."""
+    """The sources no longer offer that version, or a store's key already has a later one."""
 
 
 class PeerLostError(Error):
-    """The peer died or cannot be reached."""
+    """The other process has died or cannot be reached."""
 
 
 class DeadlineError(Error, TimeoutError):
-    """Time ran out."""
+    """A timeout has expired, or a rank is frozen. It is also a `TimeoutError`."""
 
 
 class CancelledError(Error):
-    """The operation was cancelled, or the runtime ended."""
+    """The operation was cancelled, its object was closed, or the runtime has ended.
+
+    It is not related to `asyncio.CancelledError`.
+    """
 
 
 class AccessError(Error):
-    """The buffer does not allow this access."""
+    """The buffer does not allow this access, such as a write to a read-only buffer."""
 
 
 class AuthError(Error):
-    """The two sides hold different tokens."""
+    """The two processes have different tokens. Give both the same `SHARDWIRE_TOKEN`."""
 
 
 class PlanError(Error):
-    """The sources cannot fill the destinations."""
+    """The sources cannot fill the destinations, or a sharding plan is invalid.
+
+    For example, a name is missing, two shapes differ, or no shard covers part of a tensor.
+    """
 
 
 class MismatchError(Error):
-    """Tensors that should be equal are not."""
+    """Tensors that should be equal differ, such as replicas, or weights and their source.
+
+    Attributes:
+        tensors: The names of the tensors that differ.
+    """
 
     tensors: Sequence[str] = ()
-    """The names of those that differ."""
 
 
 class NotFoundError(Error, LookupError):
-    """Nothing goes by that name."""
+    """No key or actor has that name. It is also a `LookupError`."""
 
 
 class LimitError(Error):
-    """Memory ran out, or a volume is full."""
+    """A resource has run out, such as memory, file descriptors or a store's capacity."""
 
 
 class InDoubtError(Error):
-    """This rank voted for a new plan of tables, and does not know the outcome."""
+    """This rank voted for a new plan in `Tables.reshard`, and does not know the outcome.
+
+    It keeps the shards of both plans until you call `Tables.settle`.
+    """
 
 
 class ActorError(Error):
-    """An endpoint, a constructor or a hook raised."""
+    """Your own code raised an exception, in an endpoint, an actor's constructor or a hook.
+
+    Attributes:
+        traceback: For an endpoint or a constructor, the traceback as the rank would have printed
+            it.
+        exception: A copy of the exception that an endpoint raised. It is `None` if that cannot be
+            pickled and unpickled, or takes more than 1 MiB.
+    """
 
     traceback = ""
-    """As it would have been printed there."""
     exception: BaseException | None = None
-    """A copy of what an endpoint raised, if that can be pickled."""
 
 
 def plan_error(tensor: str, cause: str) -> PlanError:

@@ -32,9 +32,22 @@ def _check_timeout(timeout: float) -> None:
 
 
 class Future(Generic[T]):
-    """The result of an operation under way. It can be awaited.
+    """The result of an operation that is under way. Wait for it with `get`, or `await` it.
 
-    Dropping it cancels nothing. The error of a dropped transfer or pull is logged.
+    Shardwire makes futures; you never construct one. Dropping a future does not cancel its
+    operation. If a transfer or a pull fails and nobody reads the result, the error goes to the
+    logger `shardwire`.
+
+    A wait can end early, because the timeout of `get` expires, Ctrl-C interrupts it, or the
+    awaiting task is cancelled. What happens next depends on the operation:
+
+    - A transfer, an operation of a subscriber, or a put or get of a store is cancelled. The wait
+      raises only once the operation has stopped touching your tensors.
+    - Any other operation, such as a call to an endpoint, goes on. You can wait for it again.
+
+    Threads:
+        Any number of threads may use one future, and all get the same result. `get` releases the
+        GIL while it waits. `await` works in any asyncio event loop.
     """
 
     def __init__(
@@ -67,19 +80,31 @@ class Future(Generic[T]):
                     _runtime.current().when_done(self._native, report)
 
     def done(self) -> bool:
+        """Returns whether the operation has ended, in success or failure. It does not block."""
         if (is_done := self._native.wait(0)) and self._release:
             self._release()
         return is_done
 
     def cancel(self) -> None:
-        """Asks the operation to end. Its memory is quiet once the future is done."""
+        """Asks the operation to end, and returns at once.
+
+        The operation may touch its tensors until the future is done, and may still succeed. A call
+        that has been sent to an endpoint still runs there.
+        """
         self._native.cancel(None)
 
     def get(self, timeout: float | None = None) -> T:
-        """Waits for the result, for at most `timeout` seconds.
+        """Waits for the operation to end. Ctrl-C interrupts the wait.
 
-        If that expires or Ctrl-C comes, a transfer or a pull is cancelled, and this raises once its
-        memory is quiet. A call goes on, and can be waited for again.
+        Args:
+            timeout: Seconds to wait. With `None`, only the operation's own timeout applies.
+
+        Returns:
+            The operation's result.
+
+        Raises:
+            DeadlineError: `timeout` has expired.
+            Error: The operation has failed. The call that returned this future lists the causes.
         """
         if timeout is not None:
             _check_timeout(timeout)

@@ -26,9 +26,23 @@ def current_gpu() -> int:
 
 
 def warm_up_gpu(gpu: int | None = None) -> Future[None]:
-    """Loads Shardwire's kernels on a GPU, by default the current one.
+    """Starts loading Shardwire's CUDA kernels on a GPU.
 
-    That may wait for all work on the GPU. The first Buffer, Publisher or Subscriber there starts
-    it too, so this is for waiting until it has ended, before the GPU gets busy.
+    Loading may wait for all work that is queued on the GPU. The first `Buffer`, `Publisher` or
+    `Subscriber` there starts it anyway. Wait for this call during start-up, so that loading is over
+    before the GPU gets busy.
+
+    Args:
+        gpu: The GPU's index. The default is the calling thread's current GPU.
+
+    Returns:
+        A future that is done when the kernels are loaded.
+
+    Raises:
+        Error: From the future, if there is no such GPU, no driver, or no CUDA support in this
+            build.
+
+    Threads:
+        Any thread may call it. It may block while CUDA starts, but does not wait for the loading.
     """
     return Future(_core.warm_up_gpu(current_gpu() if gpu is None else gpu))

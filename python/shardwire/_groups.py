@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 
 
 class Group(NamedTuple):
-    """One rank's place among the ranks of a generator.
+    """One rank's place among the ranks of a generator, for the `group` of a `Subscriber`.
 
-    `name` is the same on all of them, and on no other generator that reads the same sources.
+    Use it where there is no process group of `torch.distributed`.
+
+    Attributes:
+        name: The same on all these ranks, and different for every other generator that reads the
+            same sources.
+        rank: This rank's number, from 0.
+        size: The number of ranks.
+
+    Threads:
+        It is immutable, so any thread may use it.
     """
 
     name: str

@@ -1,4 +1,8 @@
-"""Where each element of a tensor came from, through slices, transposes, reshapes and joins."""
+"""Where each element of a tensor came from, through slices, transposes, reshapes and joins.
+
+Loader tracing keeps, for each placeholder, a list of strided pieces of the flattened sources. That
+stays exact under reshapes, and its cost does not depend on the tensors' sizes.
+"""
 
 import itertools
 import math

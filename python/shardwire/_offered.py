@@ -17,11 +17,19 @@ _NOT_WEIGHT = GlobSet(NOT_WEIGHTS)
 
 
 class OfferedTensor(NamedTuple):
-    """A whole tensor, of which some publisher has at least a part."""
+    """Describes a whole tensor, of which some publisher has at least a part.
+
+    Attributes:
+        name: Its name at the sources.
+        dtype: PyTorch's name for its dtype, such as `"bfloat16"`.
+        shape: The shape of the whole tensor.
+
+    Threads:
+        It is immutable, so any thread may use it.
+    """
 
     name: str
     dtype: str
-    """As PyTorch calls it, such as "bfloat16"."""
     shape: tuple[int, ...]
 
 
@@ -44,9 +52,28 @@ def list_offered(
     *,
     quantize: Mapping[str, str] | None = None,
 ) -> list[OfferedTensor]:
-    """The tensors that `stream` would yield, in its order.
+    """Lists the tensors that `stream` would yield, in the same order.
 
-    It waits for every source to answer. It needs no published version, and moves no tensor data.
+    It needs no published version, and moves no tensor data. A value that travels as a pickle, such
+    as a sparse tensor, is listed as its bytes, although a stream yields the value itself.
+
+    Args:
+        sources: The handles of the trainer's publishers.
+        timeout: Seconds to allow. The default is the `timeout` setting.
+        quantize: A dict from globs to formats, as for `stream`. Each matrix that matches is listed
+            as its codes and its scales.
+
+    Returns:
+        The name, dtype and shape of each tensor.
+
+    Raises:
+        ArgumentError: There is no source, or a format is unknown.
+        StaleHandleError: A publisher has closed.
+        PeerLostError: A publisher has died or cannot be reached.
+        DeadlineError: The timeout has expired.
+
+    Threads:
+        Any thread may call it. It blocks until the sources have answered.
     """
     weights = [one for one in list_everything(sources, timeout) if is_weight(one.name)]
     stored = Quantising(quantize, None).of_offered([(a, b, list(c)) for a, b, c in weights])

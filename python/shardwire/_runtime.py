@@ -123,9 +123,28 @@ def init(
     token: str | None = None,
     **settings: str | float | bool,
 ) -> None:
-    """Starts the runtime with these settings, which override the file's and the environment's.
+    """Starts this process's runtime with the given settings.
 
-    Times are in seconds, and sizes in bytes. Without this call, the runtime starts on first use.
+    Call it before any other use of Shardwire, since the first use starts the runtime by itself. The
+    arguments override the settings file and the `SHARDWIRE_*` variables. A later call does nothing
+    if it only repeats arguments of the first.
+
+    Args:
+        listen: Where to accept connections: `"HOST"` or `"HOST:PORT"`, or several separated by
+            commas. `"0.0.0.0"` lets other hosts connect on any interface.
+        advertise: The addresses that peers dial, separated by commas, if they differ from those of
+            `listen`, as behind NAT.
+        token: The secret that all processes share. The default comes from a private file in the
+            home folder.
+        **settings: Any other setting, such as `timeout=60` or `transport="tcp"`. Times are in
+            seconds. Sizes are in bytes, or are strings such as `"256 MiB"`.
+
+    Raises:
+        ArgumentError: A setting is unknown or invalid, or the runtime has already started without
+            these settings.
+
+    Threads:
+        Any thread may call it. It blocks until the runtime has started.
     """
     given = {"listen": listen, "advertise": advertise, "token": token, **settings}
     wanted = {

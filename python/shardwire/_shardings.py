@@ -20,8 +20,20 @@ def _typed(states: States) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Table:
-    """An embedding table and its optimizer state, by name. A state is float32 unless a dict gives
-    its dtype. `states` have a number for each weight, and `row_states` one for each row of a shard.
+    """Describes an embedding table and its optimizer state, for `Tables`.
+
+    Args:
+        rows: The number of embeddings.
+        columns: The size of each embedding.
+        dtype: The dtype of the weights: a PyTorch dtype, a NumPy dtype, or a name.
+        states: The optimizer states that have one number for each weight, as Adam's do. Give a list
+            of names for float32 states, or a dict from names to dtypes.
+        row_states: The states that have one number for each row of a shard, as row-wise Adagrad's
+            does, in the same form. Splitting a shard by columns copies such a state to each part.
+            Merging shards takes the mean, weighted by their columns.
+
+    Threads:
+        Its fields are immutable, so any thread may use it.
     """
 
     rows: int
@@ -54,21 +66,56 @@ def _integers(values: Iterable[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Make one with a class method. A rank may come several times. With no sizes, the parts are cut
-    as `torch.chunk` cuts them."""
+    """Says which rank holds which part of one table. Make one with a class method.
+
+    A plan is a dict from tables' names to shardings. A rank may be listed several times, and then
+    holds several shards. Where no sizes are given, a table is cut as `torch.chunk` cuts it.
+
+    A sharding is checked when `Tables` or `Tables.reshard` takes it. They raise `PlanError` if it
+    does not cover its table exactly.
+
+    Threads:
+        It is immutable, so any thread may use it.
+    """
 
     _plain: dict[str, Any]
 
     @classmethod
     def table_wise(cls, rank: int) -> Self:
+        """Puts the whole table on one rank.
+
+        Args:
+            rank: The rank that holds it.
+
+        Returns:
+            The sharding.
+        """
         return cls({"table_wise": operator.index(rank)})
 
     @classmethod
     def row_wise(cls, ranks: Iterable[int], sizes: Iterable[int] = ()) -> Self:
+        """Cuts the table into ranges of rows.
+
+        Args:
+            ranks: The rank that holds each range, in order.
+            sizes: The number of rows in each range.
+
+        Returns:
+            The sharding.
+        """
         return cls({"row_wise": _integers(ranks), "row_sizes": _integers(sizes)})
 
     @classmethod
     def column_wise(cls, ranks: Iterable[int], sizes: Iterable[int] = ()) -> Self:
+        """Cuts the table into ranges of columns.
+
+        Args:
+            ranks: The rank that holds each range, in order.
+            sizes: The number of columns in each range.
+
+        Returns:
+            The sharding.
+        """
         return cls({"column_wise": _integers(ranks), "column_sizes": _integers(sizes)})
 
     @classmethod
@@ -78,17 +125,47 @@ class Sharding:
         row_sizes: Iterable[int] = (),
         column_sizes: Iterable[int] = (),
     ) -> Self:
-        """`ranks[i][j]` gets the i-th run of rows and the j-th run of columns."""
+        """Cuts the table by both rows and columns.
+
+        Args:
+            ranks: A list of equally long lists. `ranks[i][j]` holds the i-th range of rows in the
+                j-th range of columns.
+            row_sizes: The number of rows in each range of rows.
+            column_sizes: The number of columns in each range of columns.
+
+        Returns:
+            The sharding.
+        """
         sizes = {"row_sizes": _integers(row_sizes), "column_sizes": _integers(column_sizes)}
         return cls({"grid": [_integers(row) for row in ranks], **sizes})
 
     @classmethod
     def replicated(cls, ranks: Iterable[int]) -> Self:
+        """Gives each of some ranks a copy of the whole table.
+
+        You must keep the copies equal. If their weights or states differ when the table is
+        resharded, `Tables.reshard` raises `MismatchError`.
+
+        Args:
+            ranks: The ranks that hold a copy.
+
+        Returns:
+            The sharding.
+        """
         return cls({"replicated": _integers(ranks)})
 
     @classmethod
     def of_shards(cls, shards: Iterable[tuple[int, Sequence[int], Sequence[int]]]) -> Self:
-        """Each is a rank, an offset and a shape. They tile the table; equal boxes are replicas."""
+        """Places each shard explicitly.
+
+        Args:
+            shards: A `(rank, offset, shape)` for each shard, such as `(0, (600, 0), (400, 64))`.
+                They must cover the table. Two shards must not overlap, unless they are equal, which
+                makes them replicas.
+
+        Returns:
+            The sharding.
+        """
         listed = [
             {"rank": operator.index(rank), "offset": _integers(offset), "shape": _integers(shape)}
             for rank, offset, shape in shards
@@ -120,7 +197,25 @@ def _from_torchrec(table: str, sharding: Any) -> Sharding:
 
 
 def plan_from_torchrec(plan: Any) -> dict[str, Sharding]:
-    """Converts a `ShardingPlan`, or the plan of one module in it."""
+    """Converts a TorchRec sharding plan into a plan for `Tables`.
+
+    Only the plan is converted. A `DistributedModelParallel` has memory of its own, which
+    `Tables.reshard` does not move.
+
+    Args:
+        plan: A TorchRec `ShardingPlan`, or the plan of one module in it.
+
+    Returns:
+        A dict from each table's name to its sharding.
+
+    Raises:
+        PlanError: Two modules have a table of the same name, or a table's sharding lists no shards
+            or ranks.
+        TypeError: `plan` is not a plan of embedding tables.
+
+    Threads:
+        Any thread may call it. It contacts no other process.
+    """
     converted: dict[str, Sharding] = {}
     for module in plan.plan.values() if hasattr(plan, "get_plan_for_module") else [plan]:
         if not isinstance(module, Mapping):

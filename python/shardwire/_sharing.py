@@ -51,12 +51,41 @@ def _host_storages(name: str, value: Any) -> Iterator[Any]:
 
 
 def share(weights: T) -> T:
-    """Moves the tensors of a module or a dict into shareable memory, and returns its argument.
+    """Moves existing PyTorch tensors into shareable host memory, in place.
 
-    Peers on this host then map them, which is the fastest path. Values, ties and all views are
-    kept, so optimizers and wrappers go on working. Call it before making a Publisher, a Subscriber
-    or a Buffer for them. Tensors on a GPU, in pinned memory or in PyTorch's shared memory stay
-    where they are. As after `share_memory_()`, export tensors to other libraries anew.
+    Other processes on this host can then map them, which is the fastest path. Values, tied weights
+    and views are kept, so optimizers and wrappers such as FSDP go on working. Call it before you
+    make a `Publisher`, a `Subscriber` or a `Buffer` for the tensors.
+
+    ```python
+    import torch
+    import shardwire as sw
+
+    model = torch.nn.Linear(4, 4)
+    weight, values = model.weight, model.weight.clone()
+    sw.share(model)
+    assert model.weight is weight and torch.equal(weight, values)
+    ```
+
+    Tensors on a GPU, in pinned memory or in PyTorch's own shared memory stay where they are. As
+    after `share_memory_()`, other libraries' views of the old memory no longer follow the tensor:
+    an array from `.numpy()` keeps the old values, and one from DLPack must not be used again.
+
+    Args:
+        weights: A module, a dict of tensors, or one tensor.
+
+    Returns:
+        The same `weights`.
+
+    Raises:
+        ArgumentError: A publisher, subscriber or buffer is using one of the tensors.
+        TypeError: A value is not a PyTorch tensor.
+        LimitError: There is not enough memory.
+        Error: Shardwire does not recognise the storages of this version of PyTorch.
+
+    Threads:
+        Any thread may call it, while no other thread uses the tensors. It holds the GIL while it
+        copies them.
     """
     found: dict[int, tuple[str, Any]] = {}
     for name, value in _named_tensors(weights):

@@ -72,9 +72,48 @@ def _destination_of(into: Any) -> tuple[Mapping[str, Any], Callable[[Mapping[Any
 
 
 class Store:
-    """Get one from `create` or `open`. It can be pickled, and used in any process.
+    """Keeps tensors, state dicts and Python objects by key, in the memory of a mesh's processes.
 
-    Every operation gives a future. Tensors must stay as they are until a put is done.
+    Get one from `create` or `open`. You can pickle it and use it in any process, and a value
+    outlives the process that put it. Each process of the mesh holds one part of the store, called a
+    volume. There is one copy of each value, in memory only, so a volume's keys are lost with its
+    process. Operations on those keys then raise `PeerLostError`, and other keys go on working.
+
+    The page "Rules of the store and tables" covers values with several writers, capacity, and lost
+    volumes.
+
+    Threads:
+        Any number of threads may use it. `create` and `open` block. The other operations return a
+        future, and those that overlap in time have no order. The last steps of a get run on the
+        thread that waits for its future: unpickling, filling `into` from a pickled value, and
+        `load_state_dict`.
+
+    ### Values that are pickled
+
+    Anything but a dense tensor or a shard is pickled. That includes jagged, nested and sparse
+    tensors, a `TensorDict`, and a list or dict that is given to `put`. Tensors in such a value can
+    still fill `into`, but that takes one more copy and cannot change their sharding.
+
+    ### State dicts from several writers
+
+    The writers' dicts are merged into one, as follows:
+
+    - Different keys are all kept.
+    - Elements of a tensor that several writers put are compared by digests. A DTensor's replicas
+      are compared too, and only one of them is sent.
+    - `param_groups` that name their parameters, as those from `get_optimizer_state_dict` do, are
+      merged. Groups in the same position with equal settings become one. A get returns them in its
+      result, and does not write them to `into`.
+    - Numbers, strings, or lists of those under one key must be equal, or the last put raises
+      `MismatchError`.
+    - Other objects under one key must be equal too. Only a reader can unpickle them, so it is the
+      get that fails. A glob of `ignore` leaves that key out.
+
+    ### Writers that exit
+
+    If a writer fails, its shards that still wait for other writers are dropped. `os._exit` counts
+    as a failure whatever its status, except in a child of `multiprocessing`, which normally ends
+    that way. To tell the store so, a put with several writers wraps `os._exit` in such a child.
     """
 
     def __init__(self, data: bytes) -> None:
@@ -82,7 +121,22 @@ class Store:
 
     @classmethod
     def create(cls, procs: ProcMesh, capacity: int | str, name: str = "store") -> Self:
-        """Makes a volume of `capacity`, such as "1 GiB", in each process: actors of that name."""
+        """Makes a new store, with one volume in each process of a mesh.
+
+        The volumes are actors, and `procs.actors(name).stop()` ends the store. Their number is
+        fixed.
+
+        Args:
+            procs: The processes that hold the values.
+            capacity: The capacity of each volume, in bytes or as a string such as `"1 GiB"`.
+            name: The name of the volumes' actors, by which `open` finds the store.
+
+        Returns:
+            The store.
+
+        Raises:
+            ArgumentError: The capacity is invalid, or the mesh already has actors of that name.
+        """
         size = _core.parse_bytes(capacity) if isinstance(capacity, str) else int(capacity)
         if size < 0:
             raise ArgumentError(f"{capacity!r} is no capacity; give bytes, or such as '1 GiB'")
@@ -90,14 +144,40 @@ class Store:
 
     @classmethod
     def open(cls, procs: ProcMesh, name: str = "store") -> Self:
-        """Finds its volumes as they are now, so with an empty one in each respawned process."""
+        """Finds an existing store, with its volumes as they are now.
+
+        Call it again after `ProcMesh.respawn`, to get a store that has an empty volume in place of
+        each lost one.
+
+        Args:
+            procs: The mesh that the store was created on.
+            name: The name that was given to `create`.
+
+        Returns:
+            The store.
+
+        Raises:
+            NotFoundError: The mesh has no store of that name.
+        """
         return cls(Future[bytes](_core.find_store(procs._native, name)).get())
 
     def to_bytes(self) -> bytes:
+        """Returns the store's handle as bytes, in the format of `store_handle` in C++."""
         return self._data
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Opens a store from its handle.
+
+        Args:
+            data: What `to_bytes` returned, in Python or in C++.
+
+        Returns:
+            The store.
+
+        Raises:
+            ArgumentError: `data` is not a store's handle.
+        """
         made = cls(bytes(data))
         made._native()
         return made
@@ -116,11 +196,37 @@ class Store:
         run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
-        """Stores a tensor, a shard of one, or anything that can be pickled.
+        """Starts storing one value under a key, replacing any earlier value.
 
-        A value of several `writers` needs a `version`, and appears when the last has put its shard.
-        For DTensors, the writers are by default all ranks of the job. Only shards of one `run`
-        make a value, and by default that is the launcher's.
+        Do not change the value's tensors until the future is done. A reader gets all of the old
+        value or all of the new one.
+
+        Args:
+            key: The key.
+            value: A tensor, a shard such as a DTensor or a `LocalShard`, or any object that can be
+                pickled.
+            version: A number above that of the key's current value, such as the training step. A
+                lone writer may repeat the number or leave it out. Several writers must all give the
+                same one.
+            writers: How many processes each put a part of this value. It appears when the last part
+                is in. The default is 1, or for a DTensor the job's world size.
+            run: The name of the training run. Only parts from one run are combined. The default is
+                the launcher's name for this job.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future that is done when this writer's part is stored.
+
+        Raises:
+            LimitError: From the future, if the value does not fit in its volume. The key keeps its
+                old value.
+            VersionGoneError: From the future, if `version` is not above the key's, or another
+                writer has been restarted since this put began.
+            MismatchError: From the last writer's future, if the writers contradict each other.
+            PlanError: From the last writer's future, if the shards do not cover the tensor.
+            ArgumentError: From the future, if several writers give no version, or disagree on
+                `writers`.
+            PeerLostError: From the future, if the key's volume is lost.
         """
         return self.put_batch(
             {key: value}, version=version, writers=writers, run=run, timeout=timeout
@@ -135,6 +241,23 @@ class Store:
         run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
+        """Starts storing several values, with fewer messages than separate puts would take.
+
+        The batch is not atomic: if it fails, some keys may have their new values.
+
+        Args:
+            items: A dict from keys to values, each as for `put`.
+            version: As for `put`, for every key.
+            writers: As for `put`, for every key.
+            run: As for `put`.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future that is done when every key's put has ended.
+
+        Raises:
+            Error: From the future, the first of the errors that `put` would raise.
+        """
         encoded = {key: values.encode_value(_checked(key), one) for key, one in items.items()}
         return self._put(encoded, False, version, writers, [], run, timeout)
 
@@ -149,10 +272,27 @@ class Store:
         run: str | None = None,
         timeout: float | None = None,
     ) -> Future[None]:
-        """Spreads a module's state, or a dict that may be nested, over all volumes.
+        """Starts storing a state dict under one key, with its tensors spread over all volumes.
 
-        `replicated` has globs of the plain tensors that other writers put too. Copies that differ,
-        and other values that differ and cannot be merged, are a `MismatchError`.
+        Do not change the tensors until the future is done.
+
+        Args:
+            key: The key.
+            state: A module, whose extra state is stored too, or a dict. Its tensors may be sharded,
+                and may lie in nested dicts and lists. Other values are pickled.
+            version: As for `put`.
+            writers: As for `put`. If any tensor is a DTensor, the default is the job's world size.
+            replicated: Globs of the plain tensors that other writers put too, with the same values.
+            run: As for `put`.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future that is done when this writer's part is stored.
+
+        Raises:
+            PlanError: From the last writer's future, if several writers put a plain tensor that
+                matches no glob of `replicated`.
+            Error: From the future, for the same causes as in `put`.
         """
         extra = {
             name: values.Pickled(part.get_extra_state())
@@ -171,10 +311,31 @@ class Store:
         stage: bool = False,
         timeout: float | None = None,
     ) -> Future[Any]:
-        """Gives the value, or fills and gives `into`: a tensor, a shard, or a list or dict of them.
+        """Starts reading a key's value.
 
-        `part` is such as `np.s_[2:4, :8]`, and only that is read. With `stage`, a failed read
-        leaves `into` as it was.
+        If it fails after it has begun to fill `into`, the error says so.
+
+        Args:
+            key: The key.
+            into: Where to put the value: a tensor or a shard, in any sharding, strides and castable
+                dtype. For a pickled value it may be a list or dict of tensors. By default the value
+                comes in new host memory.
+            part: Slices without a step, such as `np.s_[2:4, :8]`. Only that part of a tensor is
+                read.
+            stage: Whether to read into new host memory first, so that a failed read leaves `into`
+                as it was.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of the value, or of `into` if that was given.
+
+        Raises:
+            NotFoundError: From the future, if the key has no value.
+            PlanError: From the future, if the value does not match `into`.
+            ArgumentError: At once, if `part` is not such slices. From the future, if `part` does
+                not apply to the value, or a finite value would become infinite in the dtype of
+                `into`.
+            PeerLostError: From the future, if a volume that has part of the value is lost.
         """
         return self._get({_checked(key): into}, part, stage, timeout, operator.itemgetter(key))
 
@@ -185,7 +346,21 @@ class Store:
         stage: bool = False,
         timeout: float | None = None,
     ) -> Future[dict[str, Any]]:
-        """Takes keys, or a dict of each key's `into`, and gives each key's value."""
+        """Starts reading several keys, with fewer messages than separate gets would take.
+
+        The batch is not atomic: each key is read on its own.
+
+        Args:
+            keys: The keys, or a dict from each key to its `into`, which may be `None`.
+            stage: As for `get`.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of a dict from each key to what `get` would give.
+
+        Raises:
+            Error: From the future, the first of the errors that `get` would raise.
+        """
         targets = keys if isinstance(keys, Mapping) else dict.fromkeys(_keys(keys))
         return self._get(targets, None, stage, timeout, dict)
 
@@ -198,9 +373,27 @@ class Store:
         stage: bool = False,
         timeout: float | None = None,
     ) -> Future[dict[Any, Any]]:
-        """Gives the dict. With `into`, a module or a dict in any sharding, its tensors are those.
+        """Starts reading a state dict.
 
-        A stored tensor that `into` lacks is a `PlanError`, unless it fits a glob of `ignore`.
+        A flat dict comes back sorted by name, and with PyTorch tensors if it was stored with any.
+
+        Args:
+            key: The key.
+            into: A module or a dict whose tensors are filled, in any sharding. A module with load
+                hooks is filled through `load_state_dict`, which takes a copy of its state. By
+                default every tensor comes whole, in new host memory.
+            ignore: Globs of the stored names that `into` need not have.
+            stage: As for `get`.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of the state dict. With `into`, it refers to the tensors that were filled.
+
+        Raises:
+            PlanError: From the future, if `into` has a tensor that is not stored. Also if it lacks
+                a stored one, unless that matches `ignore` or is in a list.
+            ArgumentError: From the future, if the value is an object that `put` pickled.
+            Error: From the future, for the same causes as in `get`.
         """
         targets, load = _destination_of(into)
         filled = values.destinations(targets)
@@ -223,20 +416,64 @@ class Store:
         return Future(pending, finish, cancels=True, release=hold.release)
 
     def delete(self, keys: str | Iterable[str], timeout: float | None = None) -> Future[int]:
-        """Gives how many of them existed."""
+        """Starts deleting keys, and any of their shards that still wait for other writers.
+
+        Args:
+            keys: One key or several. A key that does not exist is no error.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of how many of the keys existed.
+
+        Raises:
+            PeerLostError: From the future, if a key's volume is lost.
+        """
         return Future(self._native().erase(_keys(keys), timeout))
 
     def exists(self, key: str, timeout: float | None = None) -> Future[bool]:
+        """Starts checking whether a key has a value.
+
+        Args:
+            key: The key.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of the answer.
+
+        Raises:
+            PeerLostError: From the future, if the key's volume is lost.
+        """
         return Future(self._native().exists(_checked(key), timeout))
 
     def keys(
         self, prefix: str = "", *, skip_lost: bool = False, timeout: float | None = None
     ) -> Future[list[str]]:
-        """Sorted. A lost volume is an error, unless it is to be skipped."""
+        """Starts listing the keys.
+
+        Args:
+            prefix: Only keys that begin with this are listed.
+            skip_lost: Whether to leave out the keys of lost volumes, and not fail.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of the sorted keys.
+
+        Raises:
+            PeerLostError: From the future, if a volume is lost and `skip_lost` is false.
+        """
         return Future(self._native().keys(_checked(prefix), skip_lost, timeout))
 
     def usage(self, timeout: float | None = None) -> Future[list[dict[str, int] | None]]:
-        """Each volume's `capacity`, `used_bytes` and `keys`, or None if it does not answer."""
+        """Starts asking each volume how full it is.
+
+        Args:
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            A future of a list with one entry for each volume. That is a dict with `capacity` and
+                `used_bytes`, both in bytes, and `keys`, the number of keys that belong to the
+                volume. It is `None` for a volume that does not answer.
+        """
         return Future(self._native().usage(timeout))
 
     def _native(self) -> _core.Store:

@@ -23,7 +23,20 @@ Hook = Callable[[list[str]], object]
 
 @dataclass(frozen=True, eq=False)
 class TableShard:
-    """One box of a table. The tensors are PyTorch's if that has been imported, or else NumPy's."""
+    """One shard of a table on this rank. `Tables.shards` returns these.
+
+    The tensors are the shard's own memory. They are PyTorch tensors if `torch` has been imported,
+    and otherwise what `empty` would return.
+
+    Attributes:
+        table: The table's name.
+        offset: The shard's first row and first column in the table.
+        weights: A tensor of the shard's rows by its columns.
+        states: The tensor of each optimizer state, by name, row states included.
+
+    Threads:
+        Any thread may use the tensors, until the `drain` hook runs for their table.
+    """
 
     table: str
     offset: tuple[int, int]
@@ -55,11 +68,40 @@ def _placed(by_table: Mapping[str, list[dict[str, Any]]]) -> dict[str, list[Plac
 
 
 class Tables:
-    """One rank's shards of some embedding tables, which begin as zeros.
+    """One rank's shards of some embedding tables, which can be resharded between training steps.
 
-    `budget` is the most bytes of shards that may ever be on the device. `drain` runs before
-    anything moves, and must stop using the tables that it is given and drop their tensors.
-    `rebuild` runs after each `drain`. Both run on the thread that calls `reshard` or `settle`.
+    Each rank makes one, exchanges `handle` with the others, and calls `connect`. Shardwire
+    allocates the shards, as zeros, because it must be able to free them. `shards` lends them to you
+    as tensors. When all ranks call `reshard`, either all take the new plan or none does. The page
+    "Rules of the store and tables" covers the budget, steps and failures.
+
+    The tables last until `close`, the end of a `with` block, or garbage collection.
+
+    Args:
+        tables: A dict from names to tables, the same on all ranks.
+        plan: A dict from each table's name to its first sharding, the same on all ranks.
+        rank: This rank's number, from 0.
+        device: Where the shards live: `"cpu"`, `"cuda"`, `"cuda:N"` or such a `torch.device`.
+        budget: The most bytes that old and new shards may take on the device at once, states
+            included. To stay within it, a reshard moves old shards to host memory first. `None`
+            means no limit.
+        drain: A function that is called once the ranks agree on a new plan, before anything moves.
+            It gets the names of the tables that change on any rank. It must stop all use of those
+            tables, prefetching included, and drop every reference to their tensors.
+        rebuild: A function that is called after each `drain`, with the same names, once the rank
+            has the new plan or is back on the old one. It should call `shards` again, and give the
+            tensors to the model and its optimizer. Neither hook runs if no table changes.
+
+    Raises:
+        PlanError: The plan does not cover the tables exactly, or its shards exceed the budget.
+        ArgumentError: A table, the rank, the device or the budget is invalid.
+        TypeError: `tables` or `plan` is not such a dict, or a hook is async.
+        LimitError: There is not enough memory for the shards.
+
+    Threads:
+        Any thread may use it. `reshard` and `settle` block, and run the hooks on the calling
+        thread. Only one of them can be under way, and a second call raises `ArgumentError`. Other
+        threads may call `status` or `close` meanwhile.
     """
 
     def __init__(
@@ -91,17 +133,43 @@ class Tables:
 
     @property
     def handle(self) -> bytes:
+        """The bytes that identify this rank's tables. Send them to every rank, for `connect`."""
         return self._native.handle
 
     def connect(self, handles: Iterable[bytes]) -> None:
-        """Takes every rank's `handle`, its own included, in any order."""
+        """Tells this rank about all ranks. Call it once, before the first `reshard`.
+
+        The set of ranks is then fixed. After losing a rank, make new tables and copy the surviving
+        shards into them.
+
+        Args:
+            handles: Every rank's `handle`, this rank's included, in any order.
+
+        Raises:
+            ArgumentError: A rank is missing or listed twice, or the tables are already connected.
+        """
         self._native.connect(list(handles))
 
     def shards(self, table: str | None = None) -> list[TableShard]:
-        """With no copy. A shard's memory is freed only once its tensors have gone.
+        """Lends this rank's shards as tensors, without a copy.
 
-        A write to a shard that has moved is lost, so the next call of this, `reshard` or `close` is
-        then a `MismatchError`. A PyTorch optimizer raises that before it writes.
+        A shard's memory is freed only once you have dropped its tensors. After a shard has moved,
+        you can still read its old tensors, but a write to them reaches no table. A PyTorch
+        optimizer therefore raises `MismatchError` before it updates one. Any other write, such as
+        that of TorchRec's fused optimizers, is found by a digest in the next `shards`, `reshard` or
+        `close`. So each of those calls reads the old shards that you still refer to.
+
+        Args:
+            table: The name of one table. By default the shards of all tables are returned.
+
+        Returns:
+            The shards that this rank holds.
+
+        Raises:
+            MismatchError: A shard was written to after it had moved. This is raised once.
+            ArgumentError: There is no such table, or the shards are moving, as they are from the
+                end of `drain` until `rebuild`.
+            InDoubtError: The last reshard is in doubt. Call `settle`.
         """
         if table is not None and table not in self._native.status()["plan"]:
             raise ArgumentError(f"there is no table {table!r}; `status` lists them")
@@ -123,11 +191,47 @@ class Tables:
     def reshard(
         self, plan: Mapping[str, Sharding], timeout: float | None = None, *, step: int | None = None
     ) -> dict[str, Any]:
-        """Every rank calls it with the same plan, which may leave out the tables that stay.
+        """Moves the tables and their optimizer state to a new plan. Every rank must call it.
 
-        It returns a report. After an error the rank has its old shards, unless that is an
-        `InDoubtError` or comes from `rebuild`. Only calls with the same `step`, such as the
-        training step, are paired.
+        Each rank fetches only what it newly owns. After an error the rank still has its old shards,
+        unless the error is an `InDoubtError` or comes from `rebuild`. After Ctrl-C, the call first
+        gets back to one plan and runs `rebuild`.
+
+        The report has these keys:
+
+        - `changed_tables`: the names of the tables whose sharding changed.
+        - `moved_bytes`: the bytes fetched from other ranks.
+        - `moved`: more on those transfers, in the dict that `Handle.read_into` gives.
+        - `copied_bytes`: the bytes copied from this rank's own old shards.
+        - `kept_bytes`: the bytes of the shards that stayed untouched.
+        - `offloaded_bytes`: the bytes moved to host memory to stay within the budget.
+        - `peak_device_bytes`: the most bytes of shards that were on the device at once.
+
+        Args:
+            plan: A dict from tables' names to their new shardings, the same on all ranks. It may
+                leave out the tables that stay as they are.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+            step: A number that is the same on all ranks, such as the training step. Only calls with
+                the same step are paired, so one call too many or too few costs one reshard. A step
+                may be repeated, but cannot be below that of the last reshard that took effect.
+                Calls without a step are paired by their count and their plan.
+
+        Returns:
+            The report, as a dict.
+
+        Raises:
+            PlanError: The ranks differ in their tables or plans, the plan is invalid or exceeds a
+                budget, or another rank is waiting at a later step.
+            MismatchError: A table's replicas differ, or a shard was written to after it had moved.
+            LimitError: Memory has run out, or the budget needs a shard to be offloaded whose
+                tensors you still refer to.
+            ActorError: A hook raised an exception. On the hook's own rank, that is the error's
+                `__cause__`. If it was `rebuild`, the message says which plan the rank has.
+            InDoubtError: This rank voted for the plan, and another rank's vote is missing. Call
+                `settle`.
+            ArgumentError: The tables are not connected, or `step` is too low.
+            PeerLostError: A rank has died or cannot be reached.
+            DeadlineError: The timeout has expired.
         """
         if step is not None and not 0 <= (step := operator.index(step)) < 2**63:
             raise ArgumentError(f"the step is {step}; give a whole number from 0 up")
@@ -153,10 +257,25 @@ class Tables:
     def settle(
         self, keep: Literal["old", "new"] | None = None, timeout: float | None = None
     ) -> bool:
-        """Ends a doubt, and says whether the last reshard took effect.
+        """Brings this rank back to one plan, after `reshard` has raised `InDoubtError`.
 
-        `keep` counts only while the votes leave the outcome open. A choice that conflicts with
-        another rank's is a `PlanError`, and with no choice this rank follows another's.
+        It also brings back old shards that stayed in host memory after a failed reshard, because
+        the device had no room for them.
+
+        Args:
+            keep: With `None`, it waits for the missing votes again, or follows another rank's
+                choice. If the silent rank is gone for good, choose `"old"` or `"new"`. A choice
+                counts only while the votes leave the outcome open. Ranks that cannot reach each
+                other can choose differently, and the next reshard then refuses to run.
+            timeout: Seconds to allow. The default is the `timeout` setting.
+
+        Returns:
+            Whether the last reshard took effect.
+
+        Raises:
+            InDoubtError: A vote is still missing, and no rank has chosen.
+            PlanError: Another rank has made the opposite choice.
+            ArgumentError: `keep` has another value.
         """
         if keep not in (None, "old", "new"):
             raise ArgumentError(f"keep is {keep!r}; use 'old', 'new', or None to await the votes")
@@ -164,12 +283,33 @@ class Tables:
         return bool(self._run(lambda: self._native.settle(keeps_new, timeout)))
 
     def status(self) -> dict[str, Any]:
-        """`phase`, `plan`, `device_bytes`, `lost_ranks` and `lost_shards`."""
+        """Describes this rank's tables, without waiting for other ranks.
+
+        The keys are:
+
+        - `phase`: `"settled"`, `"resharding"`, `"in_doubt"`, or `"offloaded"` if some old shards
+          are still in host memory after a failed reshard. `settle` ends the last two.
+        - `plan`: the plan in force, which in doubt is the old one. It maps each table's name to a
+          list of named tuples `(rank, offset, shape)`.
+        - `device_bytes`: the bytes of shards that are on the device.
+        - `lost_ranks`: the ranks that are dead, closed or out of reach.
+        - `lost_shards`: the parts that only lost ranks held, in the same form as `plan`. Load them
+          from a checkpoint.
+
+        Returns:
+            A dict with those keys.
+        """
         found = self._native.status()
         return found | {key: _placed(found[key]) for key in ("plan", "lost_shards")}
 
     def close(self) -> None:
-        """To the other ranks, this one is then lost."""
+        """Ends these tables, and fails a reshard that is under way.
+
+        The other ranks then count this one as lost.
+
+        Raises:
+            MismatchError: A shard was written to after it had moved.
+        """
         self._box.close()
         Future[None](self._native.close()).get()
 

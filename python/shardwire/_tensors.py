@@ -184,10 +184,26 @@ def dtype_name(dtype: Any) -> str:
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> Any:
-    """A tensor that peers on this host can map, which is the fastest path between them.
+    """Allocates an uninitialised tensor in shareable host memory.
 
-    A dtype of PyTorch's gives a `torch.Tensor`. NumPy's, or a name, gives an array, unless only
-    PyTorch has that dtype. With neither installed, the result has DLPack and the buffer protocol.
+    Other processes on this host can map such memory, which is the fastest path between them. For
+    tensors that already exist, use `share`.
+
+    Args:
+        shape: The size of each dimension, or one size.
+        dtype: A PyTorch dtype, a NumPy dtype, or a name such as `"float32"`.
+
+    Returns:
+        A `torch.Tensor` for a PyTorch dtype, or for a name that NumPy lacks, such as `"bfloat16"`.
+            Otherwise a NumPy array, or a `torch.Tensor` if NumPy is not installed. If no installed
+            library can hold the tensor, it is an object that supports DLPack.
+
+    Raises:
+        ArgumentError: The dtype is unknown, or the shape is invalid.
+        LimitError: There is not enough memory.
+
+    Threads:
+        Any thread may call it.
     """
     sizes = [operator.index(one) for one in (shape if isinstance(shape, Iterable) else [shape])]
     memory = _core.Tensor.allocate(dtype_name(dtype), sizes, -1)

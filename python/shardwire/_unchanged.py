@@ -1,6 +1,12 @@
 """Proving quickly that weights are made of the same objects and memory as before.
 
-A proof only ever saves work. Whatever it cannot vouch for is read again in full.
+Asking PyTorch about each of 50,000 tensors takes far longer than moving them. So a proof records
+the addresses in a module's dicts, and the fields of its tensors and storages, and
+native/watches.cpp compares them in one pass. The record keeps no tensor alive, so a trainer can
+offload its model between versions.
+
+A proof only ever saves work. After any difference, and for anything that a proof cannot cover, the
+weights are read again in full.
 """
 
 import ctypes

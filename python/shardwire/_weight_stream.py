@@ -58,10 +58,23 @@ def _is_pickle(memory: _core.Tensor, tensor: Any) -> bool:
 
 
 class WeightStream:
-    """What `stream` gives: an iterator of `(name, tensor)`, and a context manager that closes it.
+    """An iterator of `(name, tensor)` over one version of the weights. `stream` returns one.
 
-    Once it has failed, or was closed before its end, every `next` raises. So a loop over it ends
-    normally only after the last tensor.
+    It is also a context manager, which closes it. Once it has failed, or has been closed before its
+    end, every `next` raises. So a loop over it ends normally only after the last tensor. Ctrl-C
+    during a wait closes it. It cannot be pickled.
+
+    Raises:
+        VersionGoneError: From `next`, if the trainer took the version back, because the stream
+            outlasted `max_hold` or its snapshot's slot was needed.
+        MismatchError: From `next`, if the trainer wrote without `retract`.
+        PeerLostError: From `next`, if a source has died or cannot be reached.
+        DeadlineError: From `next`, if a batch took longer than the stream's `timeout`.
+        CancelledError: From `next`, if the stream was closed or interrupted.
+
+    Threads:
+        Iterate from one thread at a time. `next` blocks until the tensor has arrived. Any thread
+        may read `version` and `report`, or call `close`.
     """
 
     def __init__(self, native: _core.WeightStream, unpickles: bool) -> None:
@@ -72,11 +85,12 @@ class WeightStream:
 
     @property
     def version(self) -> int:
+        """The version that every tensor of this stream belongs to."""
         return self._native.version
 
     @property
     def report(self) -> dict[str, Any]:
-        """What has been fetched so far, with the keys of `Subscriber.last_pull`."""
+        """What has been fetched so far, as a dict with the keys of `Subscriber.last_pull`."""
         return self._native.report()
 
     def __iter__(self) -> Self:
@@ -109,7 +123,10 @@ class WeightStream:
         return value.to(tensor.device) if is_torch(value) else value
 
     def close(self) -> None:
-        """Ends the leases, and frees what was fetched ahead. Dropping the stream does so too."""
+        """Releases the version at the sources, and frees the tensors that were fetched ahead.
+
+        Reaching the end does this too, as does garbage collection.
+        """
         Future[None](self._native.close()).get()
 
     def __enter__(self) -> Self:
@@ -149,18 +166,50 @@ def stream(
     quantize: Mapping[str, str] | None = None,
     fused: Fused | None = None,
 ) -> WeightStream:
-    """Yields `(name, whole tensor)` of one version; by default the newest that all sources offer.
+    """Opens a stream of one version's whole tensors, for an engine's own `load_weights`.
 
-    It returns once that version is leased, and then fetches ahead within `staging_budget`. The
-    tensors are the caller's to keep or change. They are PyTorch's if that is imported, and are on
-    `device`, by default the CPU. They come in the order of their names, with numbers as numbers.
+    The tensors come in the order of their names, with numbers compared as numbers. Each is in new
+    memory, which you may keep or change. They are PyTorch tensors if `torch` has been imported, and
+    otherwise what `empty` would return. The stream fetches ahead within the `staging_budget`
+    setting. The page "Rules of weight sync" has the details.
 
-    `rename(name)` gives a source's tensor another name, or None to drop it. Tensors whose new names
-    fit a glob of `ignore` are left out. With `parts`, which are `(name, offset, shape)`, exactly
-    those boxes come, in that order. `timeout` is for this call, and then for each batch of bytes.
+    From a published module, extra state is left out, as is the original beside a trained copy in
+    PEFT's `modules_to_save`. A tensor of a wrapper subclass comes as its plain values.
 
-    Every matrix that fits a glob of `quantize` comes as its codes and its scales, as for a
-    `Subscriber`.
+    Args:
+        sources: The handles of the trainer's publishers, one for each rank.
+        version: The version to read, which it waits for if necessary. The default is the newest
+            that every needed source offers.
+        ignore: Globs of the names to leave out. They do not apply to `parts`.
+        rename: A function that takes the name of a source's tensor, and returns its new name, or
+            `None` to leave it out. It is called once for each name. `ignore` and `parts` use the
+            new names. If it raises an exception, this call raises that exception.
+        parts: A list of `(name, offset, shape)`. Exactly these parts of tensors come, in this
+            order, in place of the whole tensors.
+        device: Where the tensors are made: `"cpu"`, which is the default, `"cuda"`, `"cuda:N"` or
+            such a `torch.device`. GPU memory comes from the driver, and not from PyTorch's caching
+            allocator.
+        timeout: Seconds to allow for this call, and then for each batch of tensors. Your own time
+            between tensors does not count. The default is the `timeout` setting.
+        quantize: A dict from globs to formats, as for a `Subscriber`. Every matrix that matches
+            comes as its codes and its scales, whose names `parts` then uses.
+        fused: Groups of layers that share a scale, as for a `Subscriber`.
+
+    Returns:
+        An iterator of `(name, tensor)`.
+
+    Raises:
+        PlanError: The sources do not cover a tensor or a part, or belong to different runs. Or a
+            weight has a PEFT adapter that is not merged, so that a loader could mistake it for the
+            trained weight.
+        VersionGoneError: The sources no longer offer `version`.
+        MismatchError: The trainer's replicas differ.
+        ArgumentError: There is no source, or the device or a format is unknown.
+        DeadlineError: The timeout has expired.
+
+    Threads:
+        Any thread may call it. It blocks until the sources have reserved the version for this
+        stream. `rename` runs on another thread.
     """
     arguments: dict[str, Any] = {
         "runtime": _runtime.current().native,

@@ -23,7 +23,22 @@ _PLAIN_NAMES = {"Tensor", "Parameter"}
 
 @dataclass(frozen=True, eq=False)
 class LocalShard:
-    """`tensor` is the box, of a tensor of the global `shape`, whose first index is `offset`."""
+    """Says which part of a larger tensor a local tensor is.
+
+    For example, `LocalShard(local, (8, 4), (6, 0))` with a `local` of shape `(2, 4)` is the last
+    two rows of an 8 by 4 tensor. Use it wherever weights or a store take a tensor. A DTensor needs
+    none, since its placements say the same. If a rank holds several parts of one tensor, give a
+    list.
+
+    Args:
+        tensor: The local tensor. It may be a view, such as a slice of a fused weight.
+        shape: The shape of the whole tensor.
+        offset: The index of the local tensor's first element in the whole tensor, with one number
+            for each dimension.
+
+    Threads:
+        Its fields are immutable, so any thread may use it.
+    """
 
     tensor: Any
     shape: Sequence[int]

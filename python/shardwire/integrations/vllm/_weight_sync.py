@@ -9,7 +9,8 @@ from typing import Any, Self, TypeVar
 
 from ..._errors import ArgumentError
 from ..._globs import as_globs
-from ..._sync import Publisher, PublisherHandle
+from ..._publisher import Publisher
+from ..._sync import PublisherHandle
 from ..._weights import Weights
 from .._ranks import on_every_rank
 from ._clients import Client, client_of
