@@ -64,8 +64,9 @@ future<Reply> ask(const Handle& receiver, Ts&&... values) {
         else if (reply.match_elements<Reply>())
           return reply.get_as<Reply>(0);
         else
-          return unexpected{error{
-              errc::protocol, "the actor answered with another type; ask for the one it sends"}};
+          return unexpected{error{errc::protocol,
+                                  "the actor answered with another type than was asked for; give "
+                                  "`ask` the type that the actor sends"}};
       });
 }
 

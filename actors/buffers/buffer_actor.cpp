@@ -50,7 +50,8 @@ private:
   };
 
   static caf::error unknown(const std::string& name) {
-    return to_caf({errc::not_found, "the buffer actor does not hold it; put it first", {}, name});
+    return to_caf(
+        {errc::not_found, "the buffer actor holds no tensor of this name; put it first", {}, name});
   }
 
   caf::response_promise put(const held_tensors& tensors) {
@@ -75,7 +76,8 @@ private:
       const auto& memory = buffers[i].handle().geometry();
       auto [position, is_new] = added.try_emplace(one.name, buffers[i]);
       if (!is_new)
-        return fail_tensor(errc::invalid_argument, one.name, "it is named twice; rename one");
+        return fail_tensor(errc::invalid_argument, one.name,
+                           "two tensors in this message have this name; rename one");
       auto part = one.part ? *one.part : *shard_of(memory.shape, {}, {}, 0);
       SHARDWIRE_CHECK(bind_shard(position->second.bindings, one.name,
                                  one.part ? one.global_shape : memory.shape, part, 0, memory));

@@ -73,7 +73,8 @@ future<caf::actor> links::search(peer_id peer, std::string name) {
     co_return caf::actor_cast<caf::actor>(*found);
   auto failure =
       found ? make_failure(errc::not_found,
-                           "no actor there is named '{}'; call name_actor there first", name)
+                           "no actor there is named '{}'; call name_actor in that process first",
+                           name)
             : found.error();
   if (failure.peer.empty())
     failure.peer = to_string(peer);

@@ -18,8 +18,10 @@ struct service_client::state {
     if (content.match_elements<caf::down_msg>())
       return lose(
           content.get_as<caf::down_msg>(0).reason == caf::exit_reason::remote_link_unreachable
-              ? error{errc::peer_lost, "it has ended, or its process has; check that it runs"}
-              : error{errc::stale_handle, "it was closed; ask for a new handle"});
+              ? error{errc::peer_lost,
+                      "its actor or its process has ended; check that the process is running"}
+              : error{errc::stale_handle,
+                      "it was closed by its owner; get a new handle from that process"});
     if (!id.is_response()) {
       if (auto handler = given.receive) // A copy, since it may destroy the client.
         handler(content);

@@ -40,8 +40,8 @@ expected<void> blob_store::check_room(int64_t bytes) const {
   if (bytes < 0 || bytes > capacity - live_)
     return fail(errc::limit,
                 "it is full: {} more bytes do not fit, with {} of {} in use; delete keys or raise "
-                "the capacity, which must hold both values while one is overwritten, and shards "
-                "that wait for other writers",
+                "the capacity, which needs room for both the old and the new value of a key that "
+                "is overwritten, and for shards that wait for other writers",
                 bytes, live_, capacity);
   if (std::ssize(blobs_) >= std::max(capacity / bookkeeping_bytes, few_blobs))
     return fail(errc::limit,
@@ -62,8 +62,10 @@ future<reserved_blob> blob_store::grant(reserve asked) {
       // Readers of replaced values then start again on the new ones.
       drop_if(std::mem_fn(&kept_blob::is_retired));
       if (auto held = used() - live_; held > capacity)
-        co_return fail(errc::limit,
-                       "frozen writers still hold {} bytes of it; let them run, or end them", held);
+        co_return fail(
+            errc::limit,
+            "frozen writers still hold {} bytes of its memory; resume those processes, or end them",
+            held);
       break;
     }
     if (!patience)

@@ -27,9 +27,10 @@ expected<void> directory::check_version(const begin_put& asked, moment run_began
   // A share that came again after its value had appeared would wait, and join another value.
   auto version = *held.described.version;
   if (*asked.version < version || (*asked.version == version && asked.writers > 1))
-    return fail(errc::version_gone,
-                "it has version {}, and this is {}; put a later one, or delete the key first",
-                version, *asked.version);
+    return fail(
+        errc::version_gone,
+        "it has version {}, and this put has version {}; put a later one, or delete the key first",
+        version, *asked.version);
   return {};
 }
 

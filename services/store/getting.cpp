@@ -14,8 +14,9 @@ namespace {
 expected<box> box_of(const std::vector<index_range>& slice, const dims& shape) {
   if (slice.size() > shape.size())
     return fail(errc::invalid_argument,
-                "the slice has {} dimensions, and the shape is {}; drop some", slice.size(),
-                to_string(shape));
+                "the slice has {} dimensions, and the stored tensor has shape {}; use a slice with "
+                "fewer dimensions",
+                slice.size(), to_string(shape));
   auto region = box::whole(shape);
   for (size_t i = 0; i < slice.size(); ++i) {
     auto clamp = [size = shape[i]](int64_t index) {
@@ -70,13 +71,15 @@ private:
     for (const auto& one : asked_.into)
       filled.insert(one.name);
     if (!asked_.slice.empty() && !index.tensors.contains(asked_.key))
-      return fail(errc::invalid_argument, "it holds no lone tensor; get it with no slice");
+      return fail(errc::invalid_argument,
+                  "the value is not a single tensor, so it cannot be sliced; get it with no slice");
     for (auto& one : all)
       if (!asked_.slice.empty() && one.name == asked_.key) {
         const auto& shape = index.tensors.at(asked_.key).shape;
         SHARDWIRE_TRY(region, box_of(asked_.slice, shape));
         if (one.part || one.memory.geometry.shape != region.shape)
-          return fail(errc::plan, "the slice has shape {}; give a plain tensor of that shape",
+          return fail(errc::plan,
+                      "the slice has shape {}; give an unsharded destination of that shape",
                       to_string(region.shape));
         one = weight::shard_at(asked_.key, one.memory, shape, region.offset);
       }

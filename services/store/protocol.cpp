@@ -16,7 +16,7 @@ error at_volume(const place& where, error failure) {
   if (failure.cause.starts_with("volume "))
     return failure;
   failure.peer = to_string(where.volume.owner);
-  failure.cause = is_loss(failure) ? fmt::format("volume {} is lost, and with it what it kept ({})",
+  failure.cause = is_loss(failure) ? fmt::format("volume {} is lost, and so are its values ({})",
                                                  where.number, failure.cause)
                                    : fmt::format("volume {}: {}", where.number, failure.cause);
   if (is_loss(failure))

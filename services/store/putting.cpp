@@ -132,7 +132,8 @@ future<void> put(store_operation call, put_plan plan) {
 expected<prepared_operation> make_put(size_t home, const put_request& asked,
                                       const put_options& options, const run_id& run) {
   if (options.writers < 1)
-    return fail(errc::invalid_argument, "writers is {}; count this one", options.writers);
+    return fail(errc::invalid_argument,
+                "writers is {}; pass at least 1, since this writer counts too", options.writers);
   if (options.writers > 1 && !options.version)
     return fail_tensor(errc::invalid_argument, asked.key,
                        "{} writers need a version, or shards of two values could mix; give all the "

@@ -76,8 +76,8 @@ private:
       holder = std::ranges::find_if(pieces, holds_it);
     if (holder == pieces.end())
       return fail_tensor(errc::plan, replica.name,
-                         "a writer has a replica of {}, which is no writer's shard; shard it in "
-                         "one way on all",
+                         "a writer has a replica of {}, which is no writer's shard; shard the "
+                         "tensor in the same way on all writers",
                          to_string(region));
     made_.comparisons_.push_back({replica.name, region, probe_of(*holder, region), replica.sum});
     return {};

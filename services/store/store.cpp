@@ -149,10 +149,11 @@ future<void> store::put_batch(const std::vector<put_request>& all,
   std::set<std::string_view> seen{""};
   auto run = current_run(options.run);
   for (const auto& one : all) {
-    auto made = seen.insert(one.key).second
-                    ? make_put(home_of(one.key), one, options, run)
-                    : fail_tensor(errc::invalid_argument, one.key,
-                                  "a key is empty or comes twice; give each value its own");
+    auto made =
+        seen.insert(one.key).second
+            ? make_put(home_of(one.key), one, options, run)
+            : fail_tensor(errc::invalid_argument, one.key,
+                          "a key is empty or comes twice; give each value a key of its own");
     if (!made)
       return failed_future<void>(made.error());
     puts.push_back(std::move(*made));
@@ -196,7 +197,7 @@ future<view> store::get(const std::string& key, std::vector<index_range> slice,
         const auto& tensors = values.front().fetched;
         if (tensors.size() != 1 || !tensors.contains(key))
           return fail_tensor(errc::invalid_argument, key,
-                             "it is no lone tensor; use get_state_dict");
+                             "the value is not a single tensor; use get_state_dict");
         return tensors.at(key);
       });
 }

@@ -56,8 +56,8 @@ struct store_volume::state {
 
 expected<store_volume> store_volume::make(service_host& host, int64_t capacity) {
   if (capacity < 1)
-    return fail(errc::invalid_argument, "the capacity is {}; give each volume some bytes",
-                capacity);
+    return fail(errc::invalid_argument,
+                "the capacity is {}; give each volume a positive number of bytes", capacity);
   volume_handle own{host.transfers().self(), random_id()};
   SHARDWIRE_TRY(
       actor, host.spawn({storage::actor_name(own)}, [capacity, id = own.id](service_actor& self) {

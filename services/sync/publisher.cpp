@@ -38,13 +38,14 @@ expected<catalog_ptr> catalog_now(const weight_source& tensors, const offer_opti
 expected<void> check_options(publish_mode mode, const publisher_options& options) {
   constexpr int most_slots = 64;
   if (options.type && mode != publish_mode::snapshot)
-    return fail(
-        errc::invalid_argument,
-        "only snapshots are narrowed; leave the dtype out, and let the subscribers' decide");
+    return fail(errc::invalid_argument,
+                "only snapshots can be given a dtype; publish snapshots, or leave the dtype out, "
+                "since each subscriber casts to the dtype of its own weights");
   if (options.slots < 1 || options.slots > most_slots)
     return fail(errc::invalid_argument, "slots is {}; use 1 to {}", options.slots, most_slots);
   if (*options.max_hold <= duration{} || *options.max_hold > longest_wait)
-    return fail(errc::invalid_argument, "max_hold is out of range; give it some seconds");
+    return fail(errc::invalid_argument,
+                "max_hold is out of range; give it a positive number of seconds, such as 30");
   return options.type ? check_narrowing(*options.type) : expected<void>{};
 }
 
@@ -143,7 +144,9 @@ future<void> publisher::publish(checked_weights tensors, int64_t version,
     return future<void>::of(fine);
   tensors = tensors ? tensors : state_->captured;
   if (!tensors)
-    return failed_future<void>({errc::invalid_argument, "the weights are empty; call check"});
+    return failed_future<void>(
+        {errc::invalid_argument,
+         "this publisher has no captured weights; pass the result of `check`"});
   auto ready = work_queued_on(stream, tensors->buffers);
   // Each step ends in bounded time, and only then may the tensors change.
   return uncancellable(state_->actor->run<sync::publishing>(

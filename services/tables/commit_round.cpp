@@ -18,18 +18,23 @@ constexpr duration wish_patience = std::chrono::seconds{5};
 expected<void> compare(const proposal& own, const proposal& other, const table_list& tables,
                        const std::string& both) {
   if (own.ranks != other.ranks)
-    return fail(errc::plan, "{} were connected to different ranks; give all the same handles",
-                both);
+    return fail(
+        errc::plan,
+        "{} were connected to different ranks; pass the same handles to connect on every rank",
+        both);
   if (own.tables != other.tables || other.from.size() != tables.size() ||
       other.to.size() != tables.size())
-    return fail(errc::plan, "{} have different tables or states; give all the same", both);
+    return fail(errc::plan, "{} have different tables or states; give every rank the same tables",
+                both);
   for (size_t i = 0; i < tables.size(); ++i) {
     if (own.from[i] != other.from[i])
       return fail_tensor(errc::plan, tables[i].name,
-                         "{} differ on how it is sharded now; start all with the same plan", both);
+                         "{} differ on how it is sharded now; start every rank with the same plan",
+                         both);
     if (own.to[i] != other.to[i])
       return fail_tensor(errc::plan, tables[i].name,
-                         "{} were given different plans for it; give all the same", both);
+                         "{} were given different plans for it; give every rank the same plan",
+                         both);
   }
   return {};
 }
@@ -118,7 +123,8 @@ expected<void> commit_round::wait(std::string_view activity, const std::function
     return unexpected{*reason};
   if (now() < deadline_)
     return {};
-  return fail(errc::deadline, "{:g} s ran out while {}; check that every rank runs, or allow more",
+  return fail(errc::deadline,
+              "{:g} s ran out while {}; check that every rank is running, or allow more time",
               std::chrono::duration<double>{timeout_}.count(), activity);
 }
 

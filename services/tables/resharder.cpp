@@ -41,7 +41,8 @@ expected<void> resharder::connect(std::vector<tables_handle> ranks) {
       return fail(errc::invalid_argument, "rank {} {}; pass one handle for each rank from 0 on",
                   std::min(i, ranks[i].rank), ranks[i].rank < i ? "comes twice" : "is missing");
   if (options_.rank >= std::ssize(ranks) || ranks[options_.rank].id != others->own.id)
-    return fail(errc::invalid_argument, "the handles lack this rank's own; pass all of them");
+    return fail(errc::invalid_argument,
+                "the handles lack this rank's own; pass every rank's handle, including this one's");
   std::scoped_lock lock{mutex_, others->mutex};
   SHARDWIRE_CHECK(check_ranks(tables_, layout_, std::ssize(ranks)));
   if (!others->ranks.empty())
@@ -60,7 +61,7 @@ void resharder::enter(table_phase phase) {
 
 expected<table_layout> resharder::check(const expected<table_plan>& plan) {
   if (phase_ != table_phase::settled)
-    return fail(errc::invalid_argument, "its last reshard is not over; call settle there");
+    return fail(errc::invalid_argument, "its last reshard is not over; call settle on that rank");
   SHARDWIRE_CHECK(plan);
   SHARDWIRE_TRY(next, lay_out(tables_, *plan, layout_));
   SHARDWIRE_CHECK(check_ranks(tables_, next, std::ssize(others->ranks)));
@@ -213,7 +214,8 @@ expected<std::vector<table_shard>> resharder::shards() {
   if (phase_ == table_phase::in_doubt)
     return fail(errc::unknown_outcome, "this rank is in doubt between two plans; call settle");
   if (phase_ == table_phase::resharding)
-    return fail(errc::invalid_argument, "the shards are moving; ask in the rebuild hook, or later");
+    return fail(errc::invalid_argument,
+                "the shards are moving; call shards in the rebuild hook, or after the reshard");
   SHARDWIRE_CHECK(old_shards().check());
   return keeper_.lend();
 }

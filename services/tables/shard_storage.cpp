@@ -28,7 +28,8 @@ view lent_view(kept_tensor& tensor) {
 expected<void> shard_storage::check_budget(const table_layout& layout, int64_t rank) const {
   if (auto needed = bytes_on(tables_, layout, rank); budget_ > 0 && needed > budget_)
     return fail(errc::plan,
-                "rank {} would hold {} bytes, and its budget is {}; give it less, or raise that",
+                "rank {} would hold {} bytes, and its budget is {}; give it fewer shards, or raise "
+                "its budget",
                 rank, needed, budget_);
   return {};
 }
@@ -132,10 +133,11 @@ expected<std::vector<kept_tensor*>> shard_storage::choose_offloads(const table_m
     }
   auto picked = least_that_frees(sizes, needed);
   if (!picked)
-    return fail_tensor(errc::limit, tables_[in_use].name,
-                       "the budget needs {} of old shards off the device, and one of this table's "
-                       "is still referred to; drop its tensors in the drain hook",
-                       format_bytes(needed));
+    return fail_tensor(
+        errc::limit, tables_[in_use].name,
+        "to stay within the budget, {} of old shards must leave the device, but a shard of this "
+        "table is still referred to; drop its tensors in the drain hook",
+        format_bytes(needed));
   std::vector<kept_tensor*> chosen;
   for (auto index : *picked)
     chosen.push_back(movable[index]);

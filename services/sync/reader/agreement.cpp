@@ -128,7 +128,7 @@ expected<void> agreement::check_answers() {
         one.held->to().mark_outdated();
       return unexpected{asked.to().blame(
           {errc::stale_handle,
-           "its tensors keep changing shape; pull again once they stay the same"})};
+           "the publisher's tensors keep changing shape; pull again once they stay the same"})};
     }
     if (asked.failure &&
         (asked.failure->code != errc::version_gone || (terms_.exactly && !terms_.is_met_already())))

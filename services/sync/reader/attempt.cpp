@@ -128,11 +128,11 @@ expected<void> attempt::settle_reads() {
     if (!plan_->shares[i].reads_any(needed_))
       leases_.release(i);
     else if (!leases_.can_read(i))
-      return unexpected{mismatch_of(
-          names_of_buffers(own_.wanted.contents, needed_),
-          fmt::format("it has changed since version {} was pulled, and the sources no longer offer "
-                      "that; pull a newer version",
-                      leases_.version()))};
+      return unexpected{
+          mismatch_of(names_of_buffers(own_.wanted.contents, needed_),
+                      fmt::format("it has changed since version {} was pulled, and the sources no "
+                                  "longer offer that version; pull a newer version",
+                                  leases_.version()))};
   return {};
 }
 

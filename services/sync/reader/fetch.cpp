@@ -109,7 +109,7 @@ private:
     state_.group_version = group_->version();
     if (state_.version && state_.group_version > *state_.version)
       return fail(errc::invalid_argument,
-                  "this rank names version {}, and another can only get {} or a later one; name "
+                  "this rank asks for version {}, and another can only get {} or a later one; name "
                   "the same version on every rank, or none",
                   *state_.version, state_.group_version);
     return has_met;
@@ -135,7 +135,9 @@ private:
     while (true) {
       SHARDWIRE_CO_TRY(has_met, hear_group(plan));
       if (!has_met)
-        co_return fail(errc::peer_lost, "the link to the generator's other ranks was lost");
+        co_return fail(errc::peer_lost,
+                       "the connection to the publisher through which the generator's ranks agree "
+                       "was lost; pull again on every rank");
       if (one.lowest_possible() < group_->version())
         co_return fail(errc::version_gone, "another rank could only get a later version");
       group_->report(one.lowest_possible(), false);

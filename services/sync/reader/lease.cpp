@@ -23,7 +23,8 @@ lease::lease(std::shared_ptr<source> to, task changed)
     : to_(std::move(to)), changed_(std::move(changed)), id_(next_ticket()) {
   to_->leases_[id_] = this;
   if (!to_->client_)
-    failure = to_->blame({errc::peer_lost, "the link was lost; check that it is still running"});
+    failure = to_->blame(
+        {errc::peer_lost, "the connection to the source was lost; check that it is still running"});
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory throws here.

@@ -135,8 +135,8 @@ expected<void> check_sources(const std::vector<publisher_handle>& sources) {
 
 expected<void> check_version(std::optional<int64_t> version) {
   if (version && *version < 0)
-    return fail(errc::invalid_argument, "version {} is negative; name none for the newest",
-                *version);
+    return fail(errc::invalid_argument,
+                "version {} is negative; leave the version out to get the newest", *version);
   return {};
 }
 

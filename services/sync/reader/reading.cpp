@@ -19,7 +19,8 @@ future<std::shared_ptr<const prepared_reads>> prepare_reads(source_plan& part, l
     if (given.encoded.size() != buffers.size())
       co_return unexpected{unreadable_message()};
     if (held.granted->memory_id != memory)
-      co_return fail(errc::version_gone, "it has moved the version to other memory; pull again");
+      co_return fail(errc::version_gone,
+                     "the source has moved this version to other memory; pull again");
     for (size_t i = 0; i < buffers.size(); ++i) {
       SHARDWIRE_CO_TRY(parsed, handle::from_bytes(given.encoded[i]));
       known->emplace(buffers[i], std::move(parsed));

@@ -159,11 +159,15 @@ bool source::is_silent() const {
 void source::lose(error& reason) {
   bool was_ready = is_ready();
   if (reason.code == errc::not_found && handle_.id == 0)
-    reason = make_failure(errc::not_found, "no publisher there is named '{}'; start it first",
-                          handle_.name);
+    reason = make_failure(
+        errc::not_found,
+        "no publisher there is named '{}'; start one with that `name` in that process first",
+        handle_.name);
   else if (reason.code == errc::not_found ||
            (reason.code == errc::stale_handle && reason.peer.empty()))
-    reason = {errc::stale_handle, "the publisher was closed; ask for a new handle"};
+    reason = {errc::stale_handle,
+              "the publisher was closed; keep it alive while it is read, or pass a new publisher's "
+              "handle to set_sources"};
   give_up(reason);
   if (was_ready) // Dialling again tells a lost link from a dead peer.
     state_ = state::idle;

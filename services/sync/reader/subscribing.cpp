@@ -21,7 +21,9 @@ future<std::shared_ptr<void>> subscribing::await_turn(future<void> ready) {
     SHARDWIRE_CO_CHECK(explained(ended, hook_is_late));
   }
   SHARDWIRE_AWAIT(is_ready, observe(ready));
-  SHARDWIRE_CO_CHECK(explained(is_ready, late("its stream is still busy; allow more time")));
+  SHARDWIRE_CO_CHECK(explained(
+      is_ready,
+      late("the work that is queued on the GPU stream has not finished; allow more time")));
   co_return turn;
 }
 

@@ -92,7 +92,7 @@ void lease_server::withdraw(int64_t version) {
     return;
   revoke_all(version, make_failure(errc::version_gone,
                                    "version {} was replaced while it was being read; give the "
-                                   "publisher more slots, or choose again",
+                                   "publisher more slots, or pull a newer version",
                                    version));
   offers_.erase(version);
   changed_.notify();
@@ -201,10 +201,9 @@ void lease_server::review() {
   }
   for (auto ticket : packer_.in_the_way())
     if (is_due(leases_.all().at(ticket).renewed + leases_.term()))
-      revoke(
-          ticket,
-          {errc::version_gone,
-           "the lease lapsed while others waited for its ring; raise max_hold or staging_budget"});
+      revoke(ticket, {errc::version_gone,
+                      "this reader stalled while others waited for the publisher's packing buffer, "
+                      "so its lease was ended; raise the publisher's max_hold or staging_budget"});
   next_review_ = next_due == moment::max()
                      ? timer{}
                      : timer{*executor::current(), next_due - now(), [this] { review(); }};
@@ -400,7 +399,9 @@ std::optional<expected<grant>> lease_server::answer(client_id client, const want
   if (open == nullptr) {
     if (role_ == role::publisher && (asked.which != choice::exactly || asked.version > latest_))
       return std::nullopt;
-    return fail(errc::version_gone, "version {} has passed, and the latest is {}; choose again",
+    return fail(errc::version_gone,
+                "version {} has passed, and the latest is {}; pull a newer version, or leave the "
+                "version out",
                 asked.version, latest_);
   }
   check_files(*open);

@@ -58,7 +58,8 @@ future<void> publishing::handle(client_id, publish_version asked) {
   if (!captured_)
     return failed_future<void>(
         {errc::invalid_argument,
-         "a message can publish only weights that were captured; call publish on the publisher"});
+         "a message can publish only weights that were captured as a list, and this publisher was "
+         "given a function; call publish on the publisher"});
   return publish({captured_, asked.version, {}, work_queued_on({}, captured_->buffers)});
 }
 
@@ -104,7 +105,9 @@ future<void> publishing::drop_slots() {
 
 expected<void> publishing::check_step(int64_t version) {
   if (version <= leases_.latest())
-    return fail(errc::invalid_argument, "version {} is not above {}, the latest; count upwards",
+    return fail(errc::invalid_argument,
+                "version {} is not above {}, the latest; version numbers must count upwards, so "
+                "publish a higher one",
                 version, leases_.latest());
   if (mode_ == publish_mode::snapshot || !leases_.is_lending())
     return {};
