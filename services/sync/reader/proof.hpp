@@ -15,7 +15,8 @@
 /// A proof needs the trainer to offer the version still, unless the subscriber has the digests from
 /// an earlier proof or from `verify`. With neither, pulling or verifying the held version fails
 /// with a version-gone error. A pull that has all the digests takes no lease unless it finds
-/// something to repair.
+/// something to repair. If the trainer no longer offers the version by then, the pull fails with a
+/// mismatch error.
 ///
 /// The application runs between `stage` and `commit`. So `commit` checks again the weights that
 /// `stage` skipped or fetched a delta for, and fails with a mismatch error if they have changed.
