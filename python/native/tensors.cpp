@@ -35,9 +35,10 @@ dtype dtype_of(nb::dlpack::dtype given) {
     if (code == given)
       return type;
   throw nb::type_error(
-      fmt::format("its elements (DLPack code {}, {} bits) are of no dtype that safetensors has; "
-                  "view it as one that is",
-                  given.code, given.bits)
+      fmt::format(
+          "its elements (DLPack code {}, {} bits) have a dtype that Shardwire does not support; "
+          "view the tensor as a dtype that safetensors supports, such as uint8",
+          given.code, given.bits)
           .c_str());
 }
 
@@ -134,7 +135,9 @@ tensor_object from_row_major_bytes(const std::string& type, const dims& shape,
                                    const nb::bytes& bytes) {
   auto made = or_raise(view::allocate(or_raise(parse_dtype(type)), shape));
   if (made.geometry.bytes() != static_cast<int64_t>(bytes.size()))
-    raise({errc::protocol, "a tensor in a message has the wrong size; run one release"});
+    raise({errc::protocol,
+           "a tensor in a message has the wrong size; run the same release of Shardwire in every "
+           "process"});
   std::memcpy(made.data(), bytes.data(), bytes.size());
   return tensor_object{{std::move(made)}};
 }

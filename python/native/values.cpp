@@ -88,7 +88,9 @@ json from_python(nb::handle value, int depth) {
     return all;
   }
   if (!PyList_Check(object) && !PyTuple_Check(object))
-    throw nb::type_error("only numbers, text, bytes, lists and dicts are plain values");
+    throw nb::type_error(
+        "only numbers, text, bytes, lists and dicts can be passed here; convert the value to "
+        "those");
   auto all = json::array();
   for (auto one : value)
     all.push_back(from_python(one, depth + 1));

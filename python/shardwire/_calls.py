@@ -57,7 +57,10 @@ def _outcome(place: int, answer: Any) -> Outcome:
     try:
         return place, _read(*answer), None
     except Exception as problem:
-        failure = Error(f"result {place} cannot be unpickled here ({problem!r}); import its module")
+        failure = Error(
+            f"result {place} cannot be unpickled here ({problem!r}); make its class's "
+            "module importable in this process"
+        )
         failure.__cause__ = problem
         return place, None, failure
 
@@ -249,7 +252,9 @@ class Endpoint:
             return runtime, self._name, *_messages.pack((args, kwargs), to=self._mesh)
         named = dict(zip(self._parameters, args, strict=False))
         if len(named) < len(args) or named.keys() & kwargs.keys():
-            raise TypeError(f"{self._name} takes ({', '.join(self._parameters)}); give each once")
+            raise TypeError(
+                f"{self._name} takes ({', '.join(self._parameters)}); give each argument once"
+            )
         return runtime, self._name, _messages.to_plain(named | kwargs), None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -76,13 +76,20 @@ def _pairs(into: Any, found: Any, name: str) -> list[tuple[Any, Any]]:
     if into is found or not has_destinations(into):
         return []
     if isinstance(into, LocalShard) or is_dtensor(into):
-        raise plan_error(name, "it was pickled, and cannot fill a shard; use put_state_dict")
+        raise plan_error(
+            name,
+            "it was pickled, and cannot fill a shard; store it with put_state_dict",
+        )
     if _is_destination(into):
         if not (is_torch(found) or is_array(found)):
-            raise plan_error(name, f"a {type(found).__name__} is stored there; get it with no into")
+            raise plan_error(
+                name, f"a {type(found).__name__} is stored there; call get without `into`"
+            )
         if _shape_of(into) != _shape_of(found):
             raise plan_error(
-                name, f"it has shape {_shape_of(found)}, not {_shape_of(into)}; get it with no into"
+                name,
+                f"it has shape {_shape_of(found)}, not {_shape_of(into)}; give `into` that shape, "
+                "or call get without `into`",
             )
         check_cast(name, found, into)
         return [(into, found)]
@@ -96,7 +103,7 @@ def _pairs(into: Any, found: Any, name: str) -> list[tuple[Any, Any]]:
         if key in keys:
             pairs += _pairs(one, found[key], f"{name}[{key!r}]")
         elif has_destinations(one):
-            raise plan_error(f"{name}[{key!r}]", "nothing is stored there; leave it out")
+            raise plan_error(f"{name}[{key!r}]", "nothing is stored there; leave it out of `into`")
     return pairs
 
 

@@ -20,7 +20,7 @@ class Quantising:
             raise TypeError("quantize maps globs to formats; pass {'*.weight': 'fp8_block'}")
         groups = None if fused is None else list(fused)
         if any(isinstance(one, str) for one in groups or ()):
-            raise TypeError("fused has a list of names for each layer; pass [('w1', 'w3')]")
+            raise TypeError("fused must be a list of groups of names; pass one like [('w1', 'w3')]")
         self.native = list(given.items()), None if groups is None else list(map(list, groups))
 
     def of_offered(self, offered: Offered, is_wanted: Callable[[str], bool] = bool) -> Offered:

@@ -163,7 +163,7 @@ class ReplanningSubscriber:
             if not self._gives_up_changed(operation, loads):
                 return version
             if self._is_in_group:
-                raise MismatchError("the weights have changed since the stage; stage again")
+                raise MismatchError("the weights have changed since stage was called; stage again")
             return self._retry(functools.partial(self._start_pull, version, stream), operation)
 
         return self._in_turn(work, None)

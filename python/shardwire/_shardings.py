@@ -220,11 +220,13 @@ def plan_from_torchrec(plan: Any) -> dict[str, Sharding]:
     for module in plan.plan.values() if hasattr(plan, "get_plan_for_module") else [plan]:
         if not isinstance(module, Mapping):
             raise TypeError(
-                f"a {type(module).__name__} is no plan of embedding tables; pass a ShardingPlan, "
-                "or one module's plan"
+                f"a {type(module).__name__} is not a plan of embedding tables; pass a "
+                "ShardingPlan, or one module's plan"
             )
         for table, sharding in module.items():
             if table in converted:
-                raise plan_error(table, "two modules have this table; convert their plans apart")
+                raise plan_error(
+                    table, "two modules have this table; convert each module's plan separately"
+                )
             converted[table] = _from_torchrec(table, sharding)
     return converted

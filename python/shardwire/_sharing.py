@@ -35,7 +35,10 @@ def _host_storages(name: str, value: Any) -> Iterator[Any]:
 
     for tensor in map(local_tensor, parts_of(value)):
         if not is_torch(tensor):
-            raise TypeError(f"tensor '{name}': only PyTorch's can move; allocate it with sw.empty")
+            raise TypeError(
+                f"tensor '{name}': only PyTorch tensors can be moved into shareable memory; "
+                "allocate it with sw.empty"
+            )
         if is_wrapper_subclass(tensor):
             for inner in getattr(tensor, "__tensor_flatten__", lambda: [[]])()[0]:
                 yield from _host_storages(name, getattr(tensor, inner))

@@ -115,7 +115,11 @@ class WrapperDestination(StagingDestination):
     def _wrappers(self) -> dict[str, Any]:
         now = self._read()
         if gone := self._wrapped.difference(now):
-            raise plan_error(min(gone), "it has been taken out; make a new Subscriber")
+            raise plan_error(
+                min(gone),
+                "it has been removed from the weights since the Subscriber was made; make a new "
+                "Subscriber",
+            )
         return {name: now[name] for name in sorted(self._wrapped)}
 
     def _loaded_values(self) -> Mapping[str, Any]:

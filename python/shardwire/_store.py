@@ -29,7 +29,7 @@ _MOST_OPEN = 32
 
 def _checked(key: object) -> str:
     if not isinstance(key, str):
-        raise TypeError(f"a key is {key!r}; use text")
+        raise TypeError(f"a key is {key!r}; use a str")
     return key
 
 
@@ -139,7 +139,9 @@ class Store:
         """
         size = _core.parse_bytes(capacity) if isinstance(capacity, str) else int(capacity)
         if size < 0:
-            raise ArgumentError(f"{capacity!r} is no capacity; give bytes, or such as '1 GiB'")
+            raise ArgumentError(
+                f"{capacity!r} is not a capacity; give a number of bytes, or a str such as '1 GiB'"
+            )
         return cls(Future[bytes](_core.spawn_store(procs._native, name, size)).get())
 
     @classmethod
@@ -501,7 +503,7 @@ class Store:
         if writers is None:
             writers = sys.modules["torch"].distributed.get_world_size() if is_whole_job else 1
         if not isinstance(run, str | None):
-            raise TypeError(f"run is {run!r}; use text")
+            raise TypeError(f"run is {run!r}; use a str")
         if writers > 1 and _is_multiprocessing_child():
             _announce_abrupt_exit()
         items = []

@@ -156,7 +156,9 @@ def _part(state: Mapping[Any, Any]) -> tuple[dict[str, Any], list[tuple[Path, Le
 
     def add(name: str, tensor: Any) -> None:
         if name in tensors:
-            raise ArgumentError(f"two tensors go by '{name.removeprefix(_LISTED)}'; rename one")
+            raise ArgumentError(
+                f"two tensors are both named '{name.removeprefix(_LISTED)}'; rename one"
+            )
         tensors[name] = tensor
 
     def take_out(value: Any, name: str) -> Any:
@@ -199,7 +201,9 @@ def fill_pickled(into: Mapping[Any, Any], state: dict[Any, Any]) -> None:
         for key in path[:-1]:
             parent = parent.get(key) if isinstance(parent, Mapping) else None
         if not isinstance(parent, dict) or path[-1] not in parent:
-            raise plan_error(name_of(path), "no tensor of its kind is stored there; leave it out")
+            raise plan_error(
+                name_of(path), "no tensor of its kind is stored there; leave it out of `into`"
+            )
         fill(target, parent[path[-1]], name_of(path))
         if is_composite(target):
             parent[path[-1]] = target

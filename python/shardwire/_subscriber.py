@@ -198,8 +198,11 @@ class Subscriber:
     When a version's last byte has arrived, the subscriber checks that the weights still have their
     storage, increments each tensor's `_version` as `copy_` does, runs any loading code, and calls
     the hook. It then waits for the GPU work that these have queued. Only then does it hold the
-    version. All this happens whether or not you wait for the future, and no timeout interrupts it.
-    A failed pull increments `_version` too.
+    version. All this happens whether or not you wait for the future. A failed pull increments
+    `_version` too.
+
+    These steps count towards the pull's timeout, but nothing can interrupt them. If a hook is late,
+    the subscriber's next operations wait for it.
 
     ### Moving or freeing the weights
 
@@ -554,7 +557,8 @@ class Subscriber:
     def _refuse_in_hook(self) -> None:
         if getattr(self._hook_thread, "is_this_one", False):
             raise ArgumentError(
-                "this would wait for the hook that called it; call it after the pull"
+                "a hook cannot call this method of its Subscriber, which would wait for the hook; "
+                "call it after the pull"
             )
 
     def _storages(self) -> Storages:
@@ -596,7 +600,10 @@ class Subscriber:
                 raise  # A load hook's own mistake.
             return refusal
         if self._hook is not None and inspect.isawaitable(self._hook(version)):
-            raise TypeError("the hook gave something to await; do the work before returning")
+            raise TypeError(
+                "the hook returned an awaitable, which nothing would await; do the work before "
+                "returning"
+            )
         if has_run_code or self._hook is not None:
             if complaint := destination.complaint():
                 return complaint

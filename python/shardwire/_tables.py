@@ -116,7 +116,9 @@ class Tables:
         rebuild: Hook | None = None,
     ) -> None:
         if budget is not None and not budget >= 1:
-            raise ArgumentError(f"the budget is {budget}; give some bytes, or None for no limit")
+            raise ArgumentError(
+                f"the budget is {budget}; give a number of bytes above 0, or None for no limit"
+            )
         if any(map(inspect.iscoroutinefunction, [drain, rebuild])):
             raise TypeError("a hook is async, and nothing would await it; pass a plain function")
         self._gpu = _gpu_of(device)
@@ -172,7 +174,7 @@ class Tables:
             InDoubtError: The last reshard is in doubt. Call `settle`.
         """
         if table is not None and table not in self._native.status()["plan"]:
-            raise ArgumentError(f"there is no table {table!r}; `status` lists them")
+            raise ArgumentError(f"there is no table {table!r}; status()['plan'] lists them")
         shards = [
             TableShard(
                 name,

@@ -36,7 +36,8 @@ def _borrow_any(tensor: Any) -> Borrowed:
             reason = f"this tensor cannot be shared ({refusal}); convert it first"
     else:
         reason = (
-            f"{type(tensor).__name__} is no tensor; pass one with DLPack or the buffer protocol"
+            f"{type(tensor).__name__} is not a tensor; pass a PyTorch tensor, a NumPy array, or "
+            "another object with DLPack or the buffer protocol"
         )
     try:
         memory = memoryview(tensor)

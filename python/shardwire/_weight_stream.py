@@ -116,7 +116,11 @@ class WeightStream:
         if not (self._unpickles and _is_pickle(memory, tensor)):
             return tensor
         if not self._has_torch:
-            raise plan_error(name, "it is an object of PyTorch's; import torch first, or ignore it")
+            raise plan_error(
+                name,
+                "it is a pickled PyTorch object; import torch before opening the stream, or list "
+                "it in ignore",
+            )
         from ._state_values import decode
 
         value = decode(tensor)

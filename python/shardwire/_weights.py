@@ -97,7 +97,9 @@ def is_object(name: object, value: Any) -> bool:
 
 
 def listed_twice(name: str) -> ArgumentError:
-    return ArgumentError(f"tensor '{name}': it comes twice; give its shards as one list")
+    return ArgumentError(
+        f"tensor '{name}': the weights have this name twice; give its shards as one list"
+    )
 
 
 def _each_once(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
@@ -134,7 +136,10 @@ def state_of(module: Any, keeps_peft: bool = False) -> dict[str, Any]:
         first: dict[str, str] = {}
         for key in state:
             if (other := first.setdefault(name := names.of_key(key), key)) != key:
-                raise plan_error(name, f"'{other}' and '{key}' both go by this name; rename one")
+                raise plan_error(
+                    name,
+                    f"'{other}' and '{key}' both have this name without their wrappers; rename one",
+                )
     return renamed
 
 
@@ -257,7 +262,7 @@ class Listing:
     def add(self, name: str, part: Any, tensor: Any) -> int | None:
         """`tensor` has the values of this rank's `part`. Gives its index, if the rank has it."""
         if not isinstance(name, str):
-            raise TypeError(f"a weight is named {name!r}; use text")
+            raise TypeError(f"a weight is named {name!r}; use a str")
         try:
             memory, gpu = borrow(tensor)
             self.torch_gpus.add(gpu)

@@ -147,10 +147,10 @@ def shrunk(size):
 @pytest.mark.parametrize(
     "make, words",
     [
-        (lambda: [1, 2], "list is no tensor"),
+        (lambda: [1, 2], "list is not a tensor"),
         (lambda: np.zeros(2, ">f4"), "byte order"),
         (lambda: np.array([None]), "convert it"),
-        (lambda: np.zeros(2, np.complex128), "no dtype"),
+        (lambda: np.zeros(2, np.complex128), "dtype that Shardwire does not support"),
         (lambda: torch.empty(2, device="meta"), "on meta"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),

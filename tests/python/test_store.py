@@ -158,7 +158,7 @@ def test_a_frozen_or_dead_volume_is_named_for_its_keys_alone(procs, store, name)
 
 def test_bad_arguments_name_their_mend(store):
     store.put("object", object).get()
-    with pytest.raises(TypeError, match="use text"):
+    with pytest.raises(TypeError, match="use a str"):
         store.put(1, 2)
     with pytest.raises(sw.ArgumentError, match="no step"):
         store.get("object", part=np.s_[::2])
@@ -174,7 +174,7 @@ def test_a_reserved_name_is_refused(store):
 
 
 def test_a_capacity_may_have_a_unit(procs, name):
-    with pytest.raises(ValueError, match="'1 GiBB' is no capacity; "):
+    with pytest.raises(ValueError, match="'1 GiBB' is not a capacity; "):
         sw.Store.create(procs, "1 GiBB", name)
     usage = sw.Store.create(procs, "1 MiB", name).usage().get()
     procs.actors(name).stop()

@@ -121,7 +121,11 @@ def test_a_value_that_is_not_finite_names_its_tensor(format, value):
     [
         ({"quantize": {"*": "fp8"}}, sw.ArgumentError, "fp8_block"),
         ({"quantize": "fp8_block"}, TypeError, "maps globs"),
-        ({"quantize": {"*": "nvfp4"}, "fused": ["w1", "w3"]}, TypeError, "a list of names"),
+        (
+            {"quantize": {"*": "nvfp4"}, "fused": ["w1", "w3"]},
+            TypeError,
+            "a list of groups of names",
+        ),
         ({}, sw.PlanError, "quantize"),
     ],
 )
