@@ -1,6 +1,5 @@
 #include "shardwire/cli/console.hpp"
 
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,7 +8,6 @@
 #include <iostream>
 
 #include "shardwire/base/encoding/json.hpp"
-#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
 
 namespace shardwire {
@@ -117,33 +115,6 @@ void rethrow_interrupt() {
     std::signal(number, SIG_DFL);
     std::raise(number);
   }
-}
-
-progress_bar::progress_bar(bool wanted) : visible_(wanted && ::isatty(STDERR_FILENO) == 1) {}
-
-void progress_bar::show(std::string_view activity, int64_t bytes_done, int64_t bytes_total) {
-  auto now = std::chrono::steady_clock::now();
-  if (!visible_ || (activity == activity_ && now - drawn_ < std::chrono::milliseconds{50}))
-    return;
-  activity_ = activity;
-  drawn_ = now;
-  winsize window{};
-  ::ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
-  int columns = window.ws_col > 0 ? window.ws_col : 80;
-  int width = std::clamp(columns - 46, 4, 40);
-  auto share = std::clamp(
-      static_cast<double>(bytes_done) / std::max(1.0, static_cast<double>(bytes_total)), 0.0, 1.0);
-  auto line = fmt::format("{:<14} [{:<{}}] {:3.0f}%", activity,
-                          std::string(static_cast<size_t>(share * width), '#'), width, share * 100);
-  if (bytes_total > 0)
-    line += fmt::format("  {} of {}", format_bytes(bytes_done), format_bytes(bytes_total));
-  std::cerr << "\r" + line.substr(0, columns - 1) + "\033[K";
-}
-
-void progress_bar::clear() {
-  if (!activity_.empty())
-    std::cerr << "\r\033[K";
-  activity_.clear();
 }
 
 } // namespace shardwire

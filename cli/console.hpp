@@ -45,22 +45,4 @@ bool resume_after_interrupt();
 /// Ends the process by the signal that was caught, if any, as shells expect.
 void rethrow_interrupt();
 
-/// One line on standard error that redraws itself. It shows only on a terminal.
-class progress_bar {
-public:
-  explicit progress_bar(bool wanted);
-  progress_bar(const progress_bar&) = delete;
-  progress_bar& operator=(const progress_bar&) = delete;
-  ~progress_bar() { clear(); }
-
-  bool visible() const { return visible_; }
-  void show(std::string_view activity, int64_t bytes_done, int64_t bytes_total);
-  void clear();
-
-private:
-  bool visible_;
-  std::string activity_;
-  std::chrono::steady_clock::time_point drawn_;
-};
-
 } // namespace shardwire

@@ -2,21 +2,29 @@
 
 #include <unistd.h>
 
+#include "shardwire/cli/doctor/doctor_help.hpp"
+#include "shardwire/cli/main_help.hpp"
 #include "shardwire/cli/mesh/mesh_commands.hpp"
 #include "shardwire/cli/program.hpp"
+#include "shardwire/cli/reshard/plan_help.hpp"
+#include "shardwire/cli/reshard/reshard_help.hpp"
 #include "shardwire/runtime/start_process.hpp"
 
 namespace shardwire {
 namespace {
 
 void add_doctor(CLI::App& app, action& chosen) {
-  auto& command = *app.add_subcommand("doctor", "Say what works here, and what to change");
-  auto* peer =
-      command.add_option("--peer", "Test each step of the path to a runtime on another host")
-          ->type_name("HOST:PORT");
-  auto* serve = command.add_flag("--serve")
-                    ->description("Be that runtime, so that --peer can measure rates too")
-                    ->excludes(peer);
+  auto& command = add_command(app, "doctor", doctor_help);
+  auto* peer = command
+                   .add_option("--peer",
+                               "Test the network path to another host, where --serve or any other "
+                               "Shardwire process listens at this address")
+                   ->type_name("HOST:PORT");
+  auto* serve =
+      command.add_flag("--serve")
+          ->description(
+              "Wait for --peer from other hosts until Ctrl-C, and print the command to run there")
+          ->excludes(peer);
   finish_command(command, chosen, [peer, serve](const settings& options, bool as_json) {
     return *serve  ? run_doctor_server(options)
            : *peer ? run_doctor_on_peer(peer->as<std::string>(), options, as_json)
@@ -26,21 +34,27 @@ void add_doctor(CLI::App& app, action& chosen) {
 
 void add_plan(CLI::App& app, action& chosen) {
   auto arguments = std::make_shared<plan_arguments>();
-  auto& command = *app.add_subcommand("plan", "Show what a reshard would move, from headers alone");
+  auto& command = add_command(app, "plan", plan_help);
   add_request(command, arguments->request);
-  command.add_option("--link-gbps", arguments->given.link_gbps, "Each rank's link, in Gbit/s")
+  command
+      .add_option(
+          "--changed", arguments->given.changed,
+          "Plan for deltas, with this share of the elements changed at random, such as 0.01")
+      ->type_name("SHARE")
+      ->check(number_in(0, 1));
+  command
+      .add_option("--link-gbps", arguments->given.link_gbps,
+                  "The speed of each rank's network link, in Gbit/s")
+      ->type_name("RATE")
       ->check(number_in(0.001, 1e6))
       ->capture_default_str();
   command
       .add_option("--memory-gbs", arguments->given.memory_gbs,
-                  "Each rank's memcpy, in GB/s, which paces quantising and deltas")
+                  "The speed of memcpy at each rank, in GB/s. It sets the time for quantising and "
+                  "for finding changes")
+      ->type_name("RATE")
       ->check(number_in(0.001, 1e6))
       ->capture_default_str();
-  command
-      .add_option("--changed", arguments->given.changed,
-                  "Send deltas, with this share of the elements changed, such as 0.01")
-      ->type_name("SHARE")
-      ->check(number_in(0, 1));
   finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
     return run_plan(*arguments, options, as_json);
   });
@@ -48,12 +62,19 @@ void add_plan(CLI::App& app, action& chosen) {
 
 void add_reshard(CLI::App& app, action& chosen) {
   auto arguments = std::make_shared<reshard_arguments>();
-  auto& command =
-      *app.add_subcommand("reshard", "Move a model from one mesh of processes to another");
+  auto& command = add_command(app, "reshard", reshard_help);
   add_reshard_flags(command, *arguments);
   finish_command(command, chosen, [arguments](const settings& options, bool as_json) {
     return run_reshard(*arguments, options, as_json);
   });
+}
+
+void add_completion(CLI::App& app, action& chosen) {
+  auto shell = std::make_shared<std::string>();
+  auto& command = add_command(app, "completion", completion_help);
+  command.add_option("SHELL", *shell, "The shell")->check(offering(completion_shells()));
+  command.callback(
+      [&chosen, shell] { chosen = [shell] { return print_completion_script(*shell); }; });
 }
 
 /// The benchmarks are a program of their own, which takes this one's place.
@@ -67,17 +88,20 @@ expected<void> run_benchmarks(std::vector<std::string> words) {
 }
 
 expected<void> run(std::vector<std::string> words) {
+  if (words.size() > 2 && words[0] == complete_command && words[1] == "bench")
+    std::swap(words[0], words[1]); // That program knows its own commands.
   if (!words.empty() && words.front() == "bench")
     return run_benchmarks(std::move(words));
-  CLI::App app{"Moves tensors between processes, one-sidedly and with no coordinator.",
-               "shardwire"};
-  app.set_version_flag("--version", SHARDWIRE_VERSION);
+  CLI::App app{"", "shardwire"};
+  set_help(app, main_help);
+  app.set_version_flag("--version", SHARDWIRE_VERSION)->description("Show the version");
   action chosen;
   add_reshard(app, chosen);
   add_plan(app, chosen);
   add_mesh_commands(app, chosen, words);
-  app.add_subcommand("bench", "Measure Shardwire beside its peers"); // Only for the help.
   add_doctor(app, chosen);
+  add_command(app, "bench", {bench_summary}); // Only for the list of commands.
+  add_completion(app, chosen);
   return parse_and_run(app, std::move(words), chosen);
 }
 

@@ -186,10 +186,12 @@ std::vector<std::string> advise(const json& report, const settings& options) {
         "kernel module or load nvidia-peermem.");
   if (limits["yama_ptrace_scope"] > 0)
     advice.emplace_back(
-        "Yama keeps processes out of each other's ordinary memory, so that takes the network "
-        "even on this host. Allocate tensors as shareable, or set kernel.yama.ptrace_scope=0.");
+        "The kernel's Yama module stops processes from reading each other's ordinary memory, so "
+        "such tensors take the network even within this host. Put them in shareable memory "
+        "(sw.share or allocate_shareable), or set the sysctl kernel.yama.ptrace_scope=0.");
   if (const auto& files = limits["open_files"]; !files.is_null() && files < 4096)
-    advice.emplace_back("Each peer takes several descriptors. Raise `ulimit -n` to 4096 or more.");
+    advice.emplace_back(
+        "Each peer takes several file descriptors. Raise `ulimit -n` to 4096 or more.");
   auto as_set = options;
   as_set.transport = "tcp";
   if (auto started = engine::start(as_set); !started)

@@ -21,7 +21,9 @@ expected<stored_logs::index> find_logs(const std::string& name) {
   if (index && (!record || record->id == index->record.id))
     return index;
   if (record && record->keepers.empty())
-    return fail(errc::invalid_argument, "another launcher started mesh '{}'; see that one's output",
+    return fail(errc::invalid_argument,
+                "another launcher started mesh '{}', so Shardwire has no logs of it; see that "
+                "launcher's output",
                 name);
   return record.map([](const auto& found) { return stored_logs::index{found}; });
 }
@@ -68,9 +70,10 @@ public:
       return log_page{.next = request.from, .has_ended = true};
     auto host = record.hosts.empty() ? "its host" : record.hosts[keeper];
     if (!page)
-      return fail(errc::io, "the log of rank {} is not on this host, and {}; see {} on {}",
-                  request.rank, loss.is_peer_gone ? "its keeper has ended" : to_string(loss),
-                  folder.string(), host);
+      return fail(
+          errc::io, "the log of rank {} is not on this host, and {}; see {} on {}", request.rank,
+          loss.is_peer_gone ? "the mesh no longer runs on the rank's host" : to_string(loss),
+          folder.string(), host);
     if (request.follows && !loss.is_peer_gone && page->text.empty())
       return fail(errc::peer_lost, "cannot follow rank {} on {}: {}", request.rank, host,
                   to_string(loss));
@@ -106,7 +109,9 @@ expected<bool> show_log(log_reader& reader, log_request& request, const output_h
 
 expected<void> run_logs(const logs_arguments& arguments, const settings& options, bool as_json) {
   if (as_json && arguments.follows)
-    return fail(errc::invalid_argument, "--json prints one object; leave it or --follow out");
+    return fail(
+        errc::invalid_argument,
+        "--json prints one object, so it cannot follow a log; leave out --json or --follow");
   end_soon_after_interrupt();
   SHARDWIRE_TRY(where, find_logs(arguments.name));
   SHARDWIRE_TRY(ranks, chosen_ranks(arguments.ranks, where.record.shape.ranks()));

@@ -45,8 +45,9 @@ expected<json> make_actors(session& own, std::string_view rest) {
   SHARDWIRE_TRY(named, parse_target(take_word(rest), false));
   auto type = take_word(rest);
   if (type.empty())
-    return fail(errc::invalid_argument,
-                "name the actor and its type, as in `new learner trainer`; `types` lists those");
+    return fail(
+        errc::invalid_argument,
+        "name the actor and its type, as in `new learner trainer`; `types` lists the types");
   SHARDWIRE_TRY(arguments, parse_value(rest, own.values));
   SHARDWIRE_TRY(part, own.joined_procs(named.selection));
   SHARDWIRE_TRY(made, finish(part.spawn(named.name, type, arguments)));
@@ -119,14 +120,14 @@ expected<json> stream(session& own, std::string_view rest) {
 std::vector<command> actor_commands() {
   constexpr auto usage = "ACTOR[SLICE].ENDPOINT [JSON]";
   return {
-      {"types", "", "list the actor types of the mesh's program", list_types},
-      {"new", "ACTOR[SLICE] TYPE [JSON]", "make an actor on each rank", make_actors},
-      {"actors", "[SLICE]", "list the actors and their endpoints", list_actors},
-      {"call", usage, "send to every rank, and show the answers", call},
-      {"call_one", usage, "send to a slice of one rank", call_single<&actor_mesh::call_one>},
-      {"choose", usage, "send to the least loaded rank", call_single<&actor_mesh::choose>},
-      {"broadcast", usage, "send to every rank without waiting", broadcast},
-      {"stream", usage, "show each answer as it comes", stream},
+      {"types", "[SLICE]", "List the actor types", list_types},
+      {"new", "ACTOR[SLICE] TYPE [JSON]", "Make an actor on each rank", make_actors},
+      {"actors", "[SLICE]", "List the actors and their endpoints", list_actors},
+      {"call", usage, "Call every rank", call},
+      {"call_one", usage, "Call one rank", call_single<&actor_mesh::call_one>},
+      {"choose", usage, "Call the least busy rank", call_single<&actor_mesh::choose>},
+      {"broadcast", usage, "Call every rank without waiting", broadcast},
+      {"stream", usage, "Show each answer as it arrives", stream},
   };
 }
 

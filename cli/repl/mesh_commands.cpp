@@ -56,7 +56,8 @@ expected<json> show_log(session& own, std::string_view rest) {
   const auto& mesh = *mesh_access::directory(part);
   if (mesh.record.keepers.empty())
     return fail(errc::invalid_argument,
-                "another launcher started this mesh; see that one's output");
+                "another launcher started this mesh, so Shardwire has no logs of it; see that "
+                "launcher's output");
   for (auto rank : part.processes()) {
     SHARDWIRE_TRY(said, finish(mesh.calls->ask(mesh.record.keepers[mesh.record.keeper_of(rank)],
                                                keeper_service, "tail", {{"ranks", dims{rank}}})));
@@ -111,17 +112,16 @@ expected<json> top(session& own, std::string_view rest) {
 
 std::vector<command> mesh_commands() {
   return {
-      {"spawn", "MESH [FLAGS] [-- PROGRAM...]",
-       "start a mesh, with the flags of `shardwire launch`", spawn},
-      {"attach", "NAME", "use a named mesh, or one in a variable", attach_mesh},
-      {"meshes", "", "list the named meshes",
+      {"spawn", "MESH [FLAGS] [-- PROGRAM...]", "Start a mesh", spawn},
+      {"attach", "NAME", "Use a mesh that is running", attach_mesh},
+      {"meshes", "", "List the named meshes",
        [](session& own, std::string_view) { return print_meshes(own.wire, false).map(nothing); }},
-      {"ps", "[SLICE]", "list the processes", list_ranks},
-      {"log", "[SLICE]", "show the last lines of each rank", show_log},
-      {"top", "[SLICE]", "watch traffic, memory and versions", top},
-      {"locate", "[SLICE]", "say whether ranks are within direct access", locate},
-      {"respawn", "SLICE", "start ranks again, with their actors", respawn},
-      {"stop", "[ACTOR][SLICE]", "end actors, some ranks, or the mesh", stop},
+      {"ps", "[SLICE]", "List the ranks", list_ranks},
+      {"log", "[SLICE]", "Show each rank's last lines", show_log},
+      {"top", "[SLICE]", "Watch traffic, memory and versions", top},
+      {"locate", "[SLICE]", "Show how ranks reach each other", locate},
+      {"respawn", "SLICE", "Restart ranks and their actors", respawn},
+      {"stop", "[ACTOR][SLICE]", "End actors, some ranks, or the mesh", stop},
   };
 }
 

@@ -8,6 +8,7 @@
 #include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/line_reader.hpp"
 #include "shardwire/cli/repl/line_editor.hpp"
+#include "shardwire/cli/repl/repl_help.hpp"
 #include "shardwire/cli/repl/session.hpp"
 
 namespace shardwire::repl {
@@ -15,18 +16,29 @@ namespace {
 
 expected<json> help(session& own, std::string_view rest);
 
+expected<json> quit(session& own, std::string_view) {
+  own.is_over = true;
+  return json{};
+}
+
+/// Each group has a heading in `help`.
+const std::vector<std::pair<std::string_view, std::vector<command>>>& command_groups() {
+  static const std::vector<std::pair<std::string_view, std::vector<command>>> all{
+      {"Meshes", mesh_commands()},
+      {"Actors", actor_commands()},
+      {"Tensors", tensor_commands()},
+      {"Embedding tables", table_commands()},
+      {"The store", store_commands()},
+      {"The prompt",
+       {{"help", "[COMMAND]", "Explain the commands", help}, {"quit", "", "Leave", quit}}}};
+  return all;
+}
+
 const std::vector<command>& all_commands() {
   static const auto all = [] {
     std::vector<command> list;
-    for (const auto& group :
-         {mesh_commands(), actor_commands(), tensor_commands(), table_commands(), store_commands()})
+    for (const auto& [heading, group] : command_groups())
       list.insert(list.end(), group.begin(), group.end());
-    list.push_back({"help", "[COMMAND]", "show this", help});
-    list.push_back({"quit", "", "leave; meshes that are not detached end",
-                    [](session& own, std::string_view) -> expected<json> {
-                      own.is_over = true;
-                      return json{};
-                    }});
     return list;
   }();
   return all;
@@ -47,18 +59,30 @@ expected<command> find_command(std::string_view name) {
               suggest(name, command_names(), ""));
 }
 
+std::string usage_of(const command& one) {
+  return fmt::format("{}{}{}", one.name, one.usage.empty() ? "" : " ", one.usage);
+}
+
+void list_commands() {
+  const char* gap = "";
+  for (const auto& [heading, group] : command_groups()) {
+    std::cout << std::exchange(gap, "\n") << heading << ":\n";
+    for (const auto& one : group)
+      std::cout << help_entry(usage_of(one), one.help, 42);
+  }
+  std::cout << syntax_help;
+}
+
 expected<json> help(session&, std::string_view rest) {
-  std::vector<std::vector<std::string>> rows;
-  if (!rest.empty())
-    SHARDWIRE_CHECK(find_command(rest));
-  for (const auto& one : all_commands())
-    if (rest.empty() || one.name == find_command(rest)->name)
-      rows.push_back({fmt::format("{} {}", one.name, one.usage), std::string{one.help}});
-  print_table(rows, "<<");
-  if (rest.empty())
-    std::cout << "\nA SLICE is such as [dp=0, tp=1:3]. `NAME = COMMAND` keeps a result, and $NAME "
-                 "stands\n"
-                 "for it in JSON. Example: call trainer[dp=0].step {\"lr\": 0.1}\n";
+  if (rest.empty()) {
+    list_commands();
+    return json{};
+  }
+  SHARDWIRE_TRY(found, find_command(rest));
+  std::cout << fmt::format("{}.\n\nUsage: {}\n", found.help, usage_of(found));
+  for (const auto& [name, details] : command_details)
+    if (name == found.name)
+      std::cout << details;
   return json{};
 }
 
@@ -149,7 +173,8 @@ expected<void> run_script(session& own) {
     if (number++ == 0 && line.starts_with("\xEF\xBB\xBF"))
       line.erase(0, 3);
     if (outcome && !own.is_over && line.size() > longest_line)
-      outcome = fail(errc::invalid_argument, "line {} is over 64 MiB long; divide it", number);
+      outcome = fail(errc::invalid_argument,
+                     "line {} is over 64 MiB long; split it into shorter lines", number);
     if (outcome && !own.is_over && !(outcome = execute(own, line)))
       outcome = fail(outcome.error().code, "line {}: {}", number, to_string(outcome.error()));
   };

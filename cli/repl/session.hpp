@@ -35,7 +35,7 @@ struct session {
 struct command {
   std::string_view name;
   std::string_view usage;
-  std::string_view help;
+  std::string_view help; ///< A summary. The rest is in repl_help.hpp.
   /// Prints what it has to show, and gives the value for `NAME = COMMAND`.
   expected<json> (*run)(session&, std::string_view rest);
 };

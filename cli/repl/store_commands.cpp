@@ -20,7 +20,8 @@ expected<void> choose_store(session& own, std::string_view rest) {
   SHARDWIRE_TRY(part, own.joined_procs(named.selection));
   auto capacity = parse_bytes(trim(rest));
   if (!capacity && !trim(rest).empty())
-    return fail(errc::invalid_argument, "'{}' is no capacity; write one such as 1GiB", trim(rest));
+    return fail(errc::invalid_argument, "'{}' is not a capacity; write a size such as 1GiB",
+                trim(rest));
   auto volumes =
       finish(capacity ? spawn_store(part, named.name, *capacity) : find_store(part, named.name));
   if (!volumes && volumes.error().code == errc::not_found)
@@ -65,7 +66,9 @@ expected<json> get(session& own, std::string_view rest) {
   SHARDWIRE_TRY(values,
                 finish(opened.get_batch({{.key = key, .fetch = {names}, .ignore = {"*"}}})));
   if (values.front().fetched.empty())
-    return fail_tensor(errc::not_found, key, "none of its tensors fits '{}'; try *", names);
+    return fail_tensor(errc::not_found, key,
+                       "none of its tensors matches '{}'; leave out the glob to show them all",
+                       names);
   for (const auto& [name, tensor] : values.front().fetched) {
     SHARDWIRE_TRY(shown, finish(own.wire.expose(tensor)));
     SHARDWIRE_TRY(part, slice_handle(shown.handle(), word.substr(key.size())));
@@ -95,11 +98,11 @@ expected<json> erase(session& own, std::string_view rest) {
 
 std::vector<command> store_commands() {
   return {
-      {"store", "[NAME[SLICE] [CAPACITY]]", "make or use a store, and show its volumes", use_store},
-      {"put", "KEY $NAME or KEY RANK:NAME", "store a copy of a buffer", put},
-      {"get", "KEY[0:2] [GLOB]", "show a stored tensor, or some of a state dict", get},
-      {"keys", "[PREFIX]", "list the store's keys", list_keys},
-      {"delete", "KEY...", "delete keys", erase},
+      {"store", "[NAME[SLICE] [CAPACITY]]", "Make, use or show a store", use_store},
+      {"put", "KEY BUFFER[INDEX]", "Store a copy of a buffer", put},
+      {"get", "KEY[INDEX] [GLOB]", "Show a stored value", get},
+      {"keys", "[PREFIX]", "List the store's keys", list_keys},
+      {"delete", "KEY...", "Delete keys", erase},
   };
 }
 

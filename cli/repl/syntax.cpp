@@ -19,9 +19,10 @@ expected<geometry> apply_index(const geometry& whole, size_t dimension, std::str
     auto number = parse_integer(parts[i]);
     if (parts.size() > 3 || (!number && (!parts[i].empty() || parts.size() == 1)) ||
         (i == 2 && number && *number < 1))
-      return fail(errc::invalid_argument,
-                  "'{}' is no index; write N, START:STOP or START:STOP:STEP with a step above 0",
-                  entry);
+      return fail(
+          errc::invalid_argument,
+          "'{}' is not an index; write N, START:STOP or START:STOP:STEP with a step above 0",
+          entry);
     if (number)
       numbers[i] = i < 2 && *number < 0 ? *number + size : *number;
   }
@@ -31,8 +32,8 @@ expected<geometry> apply_index(const geometry& whole, size_t dimension, std::str
                        std::min(numbers[2], size + 1));
   }
   if (numbers[0] < 0 || numbers[0] >= size)
-    return fail(errc::invalid_argument, "index {} is outside shape {}; stay below {}", entry,
-                to_string(whole.shape), size);
+    return fail(errc::invalid_argument, "index {} is out of range for shape {}; use one below {}",
+                entry, to_string(whole.shape), size);
   SHARDWIRE_TRY(part, whole.slice(dimension, numbers[0], numbers[0] + 1));
   part.shape.erase(part.shape.begin() + static_cast<ptrdiff_t>(dimension));
   part.strides.erase(part.strides.begin() + static_cast<ptrdiff_t>(dimension));
@@ -103,7 +104,7 @@ expected<std::vector<std::string>> shell_words(std::string_view text) {
       words.back() += letter;
   }
   if (quote != 0)
-    return fail(errc::invalid_argument, "a {} is not closed; add another", quote);
+    return fail(errc::invalid_argument, "a quotation is not closed; add the closing {}", quote);
   return words;
 }
 
@@ -123,7 +124,8 @@ expected<target> parse_target(std::string_view word, bool has_endpoint) {
     found.selection = rest.substr(open + 1, rest.size() - open - 2);
   if (has_endpoint && (found.name.empty() || found.endpoint.empty()))
     return fail(errc::invalid_argument,
-                "'{}' names no endpoint; write ACTOR.ENDPOINT or ACTOR[SLICE].ENDPOINT", word);
+                "'{}' does not name an endpoint; write ACTOR.ENDPOINT or ACTOR[SLICE].ENDPOINT",
+                word);
   return found;
 }
 
@@ -144,7 +146,8 @@ expected<json> parse_value(std::string_view text, const variables& known) {
     return json{};
   auto value = parse_json(plain);
   if (!value)
-    return fail(errc::invalid_argument, "that is no JSON ({}); write it as in {{\"lr\": 0.1}}",
+    return fail(errc::invalid_argument,
+                "that is not valid JSON ({}); write it as in {{\"lr\": 0.1}}",
                 value.error().cause.substr(0, value.error().cause.find(';')));
   return value;
 }
@@ -153,7 +156,7 @@ expected<handle> slice_handle(const handle& whole, std::string_view text) {
   if (text.empty())
     return whole;
   if (!text.starts_with('[') || !text.ends_with(']'))
-    return fail(errc::invalid_argument, "'{}' is no slice; write it as in [0:2, 1]", text);
+    return fail(errc::invalid_argument, "'{}' is not a slice; write it as in [0:2, 1]", text);
   auto entries = split(text.substr(1, text.size() - 2), ',');
   expected<geometry> part = whole.geometry();
   if (entries.size() > part->shape.size())

@@ -49,7 +49,7 @@ expected<actor_mesh> all_ranks(const session& own, const std::string& name) {
   SHARDWIRE_TRY(named, parse_target(name, false));
   if (!named.selection.empty())
     return fail(errc::invalid_argument,
-                "every rank of some tables takes part; leave the slice out");
+                "this command works on all ranks of the tables; leave out the slice");
   return own.actors(named);
 }
 
@@ -76,10 +76,9 @@ expected<json> replan(session& own, std::string_view rest) {
 
 std::vector<command> table_commands() {
   return {
-      {"tables", R"(NAME[SLICE] {"tables":, "plan":, "budget":})",
-       "make embedding tables that count up from 0", create_tables},
-      {"replan", "NAME PLAN", "reshard them in place", replan},
-      {"shards", "NAME", "show who holds what, and what is lost", show_shards},
+      {"tables", "NAME[SLICE] JSON", "Make embedding tables", create_tables},
+      {"replan", "NAME PLAN", "Reshard the tables", replan},
+      {"shards", "NAME", "Show which rank holds which shard", show_shards},
   };
 }
 

@@ -114,7 +114,7 @@ expected<handle> find_buffer(const session& own, std::string_view text) {
   if (text.starts_with('$')) {
     SHARDWIRE_TRY(value, parse_value(text, own.values));
     if (!value.contains("$handle"))
-      return fail(errc::invalid_argument, "{} is no tensor; pick one{}", text,
+      return fail(errc::invalid_argument, "{} is not a tensor; pick one{}", text,
                   value.is_array() ? ", as in " + std::string{text} + "[0]" : " from `buffers`");
     return value_as<handle>(value);
   }
@@ -122,9 +122,9 @@ expected<handle> find_buffer(const session& own, std::string_view text) {
   auto rank = parse_integer(text.substr(0, colon));
   SHARDWIRE_TRY(all, own.procs());
   if (!rank || colon == std::string_view::npos || *rank < 0 || *rank >= all.size())
-    return fail(errc::invalid_argument,
-                "'{}' names no buffer; write $VARIABLE, or RANK:NAME as `buffers` shows them",
-                text);
+    return fail(
+        errc::invalid_argument,
+        "'{}' does not name a buffer; write $VARIABLE, or RANK:NAME as `buffers` shows them", text);
   auto name = text.substr(colon + 1, text.find('[') - colon - 1);
   SHARDWIRE_TRY(answers, ask_processes(own, coordinates_text(all.shape(), *rank), "buffers"));
   SHARDWIRE_TRY(handles, value_as<std::vector<handle>>(answers[*rank]));
@@ -135,8 +135,9 @@ expected<handle> find_buffer(const session& own, std::string_view text) {
         fmt::format("#{}", one.descriptor().id) == name)
       matches.push_back(one);
   if (matches.size() > 1)
-    return fail(errc::invalid_argument, "rank {} has {} buffers '{}'; use a number, as in {}:#{}",
-                *rank, matches.size(), name, *rank, matches[0].descriptor().id);
+    return fail(errc::invalid_argument,
+                "rank {} has {} buffers named '{}'; use a number, as in {}:#{}", *rank,
+                matches.size(), name, *rank, matches[0].descriptor().id);
   if (matches.empty())
     return fail(errc::not_found, "rank {} has no buffer '{}'; {}", *rank, name,
                 suggest(name, labels, "it has none"));
@@ -145,13 +146,11 @@ expected<handle> find_buffer(const session& own, std::string_view text) {
 
 std::vector<command> tensor_commands() {
   return {
-      {"tensor", "NAME[SLICE] DTYPE 4x8 [FILL]", "make a tensor on each rank; $NAME is its handle",
-       create},
-      {"buffers", "[SLICE]", "list what the ranks advertise", list_buffers},
-      {"print", "$NAME[0:2, 1] or RANK:NAME[...]", "read and show a buffer, or a slice of it",
-       print},
-      {"segments", "[SLICE]", "show the map from segments to registrations", list_segments},
-      {"reshard", "MODEL --to LAYOUT [FLAGS]", "as `shardwire reshard`", reshard},
+      {"tensor", "NAME[SLICE] DTYPE SHAPE [FILL]", "Make a tensor on each rank", create},
+      {"buffers", "[SLICE]", "List the exposed buffers", list_buffers},
+      {"print", "BUFFER[INDEX]", "Show a buffer, or a part of it", print},
+      {"segments", "[SLICE]", "List the registered memory", list_segments},
+      {"reshard", "MODEL --to LAYOUT [FLAGS]", "Convert a model's files", reshard},
   };
 }
 

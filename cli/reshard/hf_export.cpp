@@ -23,11 +23,13 @@ expected<hf_folder_options> hf_options_of(const reshard_arguments& arguments,
   const auto& text = arguments.max_shard_size;
   auto limit = text.empty() ? default_hf_shard_bytes : parse_bytes(text).value_or(0);
   if (limit < 1)
-    return fail(errc::invalid_argument, "--max-shard-size is {}; give a size such as 5GB", text);
+    return fail(errc::invalid_argument,
+                "--max-shard-size is '{}', which is not a size; give one such as 5GB", text);
   return hf_folder_options{limit, std::min<int64_t>(options.staging_budget / 2, 32 << 20)};
 }
 
 progress_check progress_of(progress_bar& bar, std::string_view activity, int64_t total) {
+  bar.show(activity, 0, total);
   return [&bar, activity, total, done = int64_t{0}](int64_t bytes) mutable {
     bar.show(activity, done += bytes, total);
     return check_interrupt();
@@ -51,6 +53,7 @@ expected<void> verify_hf_folder(const checkpoint& model, const layout& where,
 expected<json> export_hf_folder(const reshard_arguments& arguments, const settings& options,
                                 progress_bar& bar) {
   SHARDWIRE_TRY(how, hf_options_of(arguments, options));
+  bar.show("preparing");
   SHARDWIRE_TRY(opened, checkpoint::open(arguments.request.model));
   SHARDWIRE_TRY(model, arguments.request.result_of(opened));
   SHARDWIRE_TRY(layouts, arguments.request.resolve(opened, model));
@@ -67,7 +70,8 @@ expected<json> export_hf_folder(const reshard_arguments& arguments, const settin
   auto small_files = read_output_files(model, arguments.request);
 
   SHARDWIRE_TRY(out, output_folder::reserve(arguments.out));
-  how.progress = progress_of(bar, "writing", written_bytes);
+  how.progress = progress_of(bar, arguments.request.quantize.empty() ? "writing" : "quantising",
+                             written_bytes);
   auto started = std::chrono::steady_clock::now();
   SHARDWIRE_TRY(files, write_hf_folder(out->draft(), model, where, small_files, how));
   std::chrono::duration<double> taken = std::chrono::steady_clock::now() - started;

@@ -137,12 +137,14 @@ double bytes_of(const checkpoint& model) {
 
 expected<void> run_plan(const plan_arguments& arguments, const settings& options, bool as_json) {
   const auto& [request, given] = arguments;
+  progress_bar bar;
+  bar.show("preparing");
   SHARDWIRE_TRY(opened, checkpoint::open_headers(request.model));
   SHARDWIRE_TRY(model, request.result_of(opened));
   // As if the sources held the codes, which is what they serve.
   SHARDWIRE_TRY(layouts, request.resolve(model, model));
   auto transport = options.transport == "auto" ? "verbs" : options.transport;
-  SHARDWIRE_TRY(figures, work_out_plan(model, layouts, transport, options.staging_budget));
+  SHARDWIRE_TRY(figures, work_out_plan(model, layouts, transport, options.staging_budget, bar));
   std::optional<planned_quantising> quantising;
   if (!request.quantize.empty())
     quantising = {*parse_quant_format(request.quantize), bytes_of(opened) / bytes_of(model)};
@@ -155,6 +157,7 @@ expected<void> run_plan(const plan_arguments& arguments, const settings& options
                   {"to", to_string(layouts.to.mesh)},
                   {"transport", transport}});
   summary.update(report_on_model(model, layouts.from, layouts.to));
+  bar.clear();
   if (as_json)
     std::cout << dump(summary) << '\n';
   else

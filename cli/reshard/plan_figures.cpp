@@ -20,11 +20,13 @@ constexpr double most_shards = 200'000;
 
 /// Calls `use` with each rank's weights, at addresses that nothing reads.
 template <class Use>
-expected<void> for_each_rank(const checkpoint& model, const layout& where, Use use) {
+expected<void> for_each_rank(const checkpoint& model, const layout& where, progress_bar& bar,
+                             std::string_view activity, Use use) {
   SHARDWIRE_TRY(groups, group_tensors(model, where));
   auto owner = std::make_shared<char>();
   for (int64_t rank = 0; rank < where.mesh.ranks(); ++rank) {
     SHARDWIRE_CHECK(check_interrupt());
+    bar.show(activity, rank, where.mesh.ranks(), progress_bar::unit::ranks);
     SHARDWIRE_TRY(tensors, local_tensors(model, where, groups, rank));
     std::vector<view> memory;
     intptr_t address = aligned_for_any_dtype(1);
@@ -139,22 +141,24 @@ private:
 } // namespace
 
 expected<plan_figures> work_out_plan(const checkpoint& model, const layout_pair& layouts,
-                                     const std::string& transport, int64_t staging_budget) {
+                                     const std::string& transport, int64_t staging_budget,
+                                     progress_bar& bar) {
   auto [sources, destinations] = std::pair{layouts.from.mesh.ranks(), layouts.to.mesh.ranks()};
   if (sources * destinations > most_pairs)
     return fail(errc::invalid_argument,
-                "{} sources and {} destinations make too large a matrix; plan for one replica",
-                sources, destinations);
+                "{} sources and {} destinations make too large a matrix, of more than {} pairs; "
+                "leave dp out of the layouts to plan for one replica",
+                sources, destinations, most_pairs);
   SHARDWIRE_TRY(sizes, staging_plan::within(staging_budget));
   auto shards = std::max<int64_t>(std::ssize(model.tensors) * (sources + destinations), 1);
   SHARDWIRE_TRY(chosen,
                 choose_representatives(model, layouts, most_shards / static_cast<double>(shards)));
   tally sums{chosen, transport, sizes};
   SHARDWIRE_CHECK(
-      for_each_rank(chosen.model, chosen.layouts.from,
+      for_each_rank(chosen.model, chosen.layouts.from, bar, "sharding",
                     [&](int64_t, const weights& held) { return sums.add_source(held); }));
   SHARDWIRE_CHECK(for_each_rank(
-      chosen.model, chosen.layouts.to,
+      chosen.model, chosen.layouts.to, bar, "planning",
       [&](int64_t rank, const weights& held) { return sums.add_destination(rank, held); }));
   return std::move(sums.figures);
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "shardwire/cli/progress_bar.hpp"
 #include "shardwire/cli/reshard/reshard_request.hpp"
 #include "shardwire/tensor/planner.hpp"
 
@@ -31,6 +32,7 @@ struct plan_figures {
 
 /// Runs the subscribers' planner for every destination, on no memory.
 expected<plan_figures> work_out_plan(const checkpoint& model, const layout_pair& layouts,
-                                     const std::string& transport, int64_t staging_budget);
+                                     const std::string& transport, int64_t staging_budget,
+                                     progress_bar& bar);
 
 } // namespace shardwire

@@ -15,7 +15,8 @@ expected<T> argument(const std::string& bytes) {
   T value{};
   if (!decode(bytes, value))
     return fail(errc::protocol,
-                "the launcher sent an unreadable step; do not rebuild during a run");
+                "the launcher sent an unreadable step; run this again, and do not replace the "
+                "shardwire program while it runs");
   return value;
 }
 

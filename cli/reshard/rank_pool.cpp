@@ -14,13 +14,13 @@ namespace shardwire {
 
 using namespace std::chrono_literals;
 
-expected<std::unique_ptr<rank_pool>> rank_pool::create(settings options) {
+expected<std::unique_ptr<rank_pool>> rank_pool::create(settings options, progress_bar& bar) {
   // Every rank is on this host, and nobody else has any business with them.
   options.listen = settings{}.listen;
   options.advertise.clear();
   options.token = make_token();
   options.frozen_after = options.connect_timeout;
-  std::unique_ptr<rank_pool> pool{new rank_pool};
+  std::unique_ptr<rank_pool> pool{new rank_pool{bar}};
   SHARDWIRE_TRY(wire, start_own_runtime(options));
   pool->wire_ = wire;
   return pool;
@@ -35,7 +35,10 @@ expected<void> rank_pool::launch(size_t sources, size_t destinations) {
   sources_ = sources;
   auto count = static_cast<int64_t>(sources + destinations);
   launch_options how{.program = {own_program(), "rank"}, .torch_env = false, .bind = "none"};
+  // A pipe that stalls must not hold the bar's lock, which the launcher's own thread takes.
   how.on_output = [](const output_line& line) { std::cerr << line.text << '\n'; };
+  if (bar_.visible())
+    how.on_output = [&bar = bar_](const output_line& line) { bar.print_above(line.text); };
   SHARDWIRE_TRY(procs, finish(spawn_procs(*wire_, fmt::format("ranks={}", count), how)));
   procs_ = procs;
   procs.on_change([fault = first_fault_](const rank_state& news) {

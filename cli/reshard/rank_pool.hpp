@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardwire/cli/progress_bar.hpp"
 #include "shardwire/cli/reshard/rank_protocol.hpp"
 #include "shardwire/runtime/mesh/mesh.hpp"
 
@@ -14,8 +15,9 @@ public:
     std::string argument;
   };
 
-  /// Makes the launcher's runtime, and so refuses bad settings before any process starts.
-  static expected<std::unique_ptr<rank_pool>> create(settings options);
+  /// Makes the launcher's runtime, and so refuses bad settings before any process starts. What
+  /// the ranks print goes above `bar`, which must outlive the pool.
+  static expected<std::unique_ptr<rank_pool>> create(settings options, progress_bar& bar);
   ~rank_pool();
 
   expected<void> launch(size_t sources, size_t destinations);
@@ -29,11 +31,12 @@ public:
   expected<void> check();
 
 private:
-  rank_pool() = default;
+  explicit rank_pool(progress_bar& bar) : bar_(bar) {}
 
   std::string name_of(size_t member) const;
   unexpected blame(size_t member, error failure);
 
+  progress_bar& bar_;
   std::shared_ptr<const runtime_ref> wire_;
   std::optional<proc_mesh> procs_;
   size_t sources_ = 0;

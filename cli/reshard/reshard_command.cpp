@@ -42,7 +42,7 @@ void print_summary(const reshard_job& job, const json& summary, const std::strin
 
 expected<void> run_hf_export(const reshard_arguments& arguments, const settings& options,
                              bool as_json) {
-  progress_bar bar{!as_json};
+  progress_bar bar;
   SHARDWIRE_TRY(summary, export_hf_folder(arguments, options, bar));
   bar.clear();
   if (as_json) {
@@ -83,8 +83,9 @@ expected<void> run_reshard(const reshard_arguments& arguments, const settings& o
                 "--to is required; name a layout, or write one folder with --format hf");
   if (!arguments.max_shard_size.empty())
     return fail(errc::invalid_argument,
-                "a rank's file cannot be divided; use --max-shard-size only with --format hf");
-  progress_bar bar{!as_json};
+                "each rank gets one file, which cannot be divided; use --max-shard-size only with "
+                "--format hf");
+  progress_bar bar;
   std::unique_ptr<output_folder> out; // Outlives the ranks, which write into it.
   SHARDWIRE_TRY(job, reshard_job::prepare(arguments.request, options, bar));
   // Only a trial, so that bad input is refused early and a run that is killed leaves no draft.

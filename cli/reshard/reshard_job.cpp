@@ -21,13 +21,26 @@ int64_t sum(const dims& values) {
   return std::accumulate(values.begin(), values.end(), int64_t{0});
 }
 
+/// A file that does not exist yet counts as empty.
+int64_t size_on_disk(const std::vector<std::filesystem::path>& files) {
+  int64_t bytes = 0;
+  for (const auto& file : files) {
+    std::error_code problem;
+    auto size = std::filesystem::file_size(file, problem);
+    bytes += problem ? 0 : static_cast<int64_t>(size);
+  }
+  return bytes;
+}
+
 template <class T>
 expected<std::vector<T>> decode_all(const expected<std::vector<std::string>>& answers) {
   SHARDWIRE_CHECK(answers);
   std::vector<T> values(answers->size());
   for (size_t i = 0; i < values.size(); ++i)
     if (!decode((*answers)[i], values[i]))
-      return fail(errc::protocol, "a rank gave an unreadable answer; do not rebuild during a run");
+      return fail(errc::protocol,
+                  "a rank gave an unreadable answer; run this again, and do not replace the "
+                  "shardwire program while it runs");
   return values;
 }
 
@@ -44,6 +57,7 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
                                                             const settings& options,
                                                             progress_bar& bar) {
   std::unique_ptr<reshard_job> job{new reshard_job{bar}};
+  bar.show("preparing");
   SHARDWIRE_TRY(model, checkpoint::open(request.model));
   SHARDWIRE_TRY(result, request.result_of(model));
   SHARDWIRE_TRY(layouts, request.resolve(model, result));
@@ -52,8 +66,9 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
     from = spread_over_sources(model, options.staging_budget, max_local_ranks - to.mesh.ranks());
   if (auto ranks = from.mesh.ranks() + to.mesh.ranks(); ranks > max_local_ranks)
     return fail(errc::invalid_argument,
-                "these layouts need {} processes; use at most {} on one host", ranks,
-                max_local_ranks);
+                "these layouts need {} processes, one for each rank, and the limit is {}; use "
+                "smaller meshes",
+                ranks, max_local_ranks);
   SHARDWIRE_TRY(source_bytes, bytes_per_rank(model, from));
   SHARDWIRE_TRY(destination_bytes, bytes_per_rank(result, to));
   job->source_bytes_ = std::move(source_bytes);
@@ -67,7 +82,7 @@ expected<std::unique_ptr<reshard_job>> reshard_job::prepare(const reshard_reques
   job->gpus_ = gpus;
   job->staging_budget_ = options.staging_budget;
   SHARDWIRE_CHECK(job->check_size());
-  SHARDWIRE_TRY(pool, rank_pool::create(options));
+  SHARDWIRE_TRY(pool, rank_pool::create(options, bar));
   job->pool_ = std::move(pool);
   return job;
 }
@@ -83,7 +98,9 @@ expected<void> reshard_job::check_size() const {
   ::sysinfo(&host);
   auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);
   if (auto needed = sum(source_bytes_) + sum(destination_bytes_); needed > memory)
-    return fail(errc::limit, "the ranks need {} together and this host has {}; use fewer replicas",
+    return fail(errc::limit,
+                "the ranks need {} of memory together, and this host has {}; use fewer replicas (a "
+                "smaller dp), or a host with more memory",
                 format_bytes(needed), format_bytes(memory));
   return {};
 }
@@ -109,9 +126,7 @@ std::function<void(int64_t)> reshard_job::shown_as(std::string_view activity, in
   if (!bar_.visible())
     return {};
   bar_.show(activity, 0, total);
-  return [=, this](int64_t bytes) {
-    bar_.show(activity, std::max<int64_t>(bytes - before, 0), total);
-  };
+  return [=, this](int64_t bytes) { bar_.show(activity, bytes - before, total); };
 }
 
 expected<void> reshard_job::assign_ranks() {
@@ -138,7 +153,7 @@ expected<void> reshard_job::assign_ranks() {
 }
 
 expected<void> reshard_job::start() {
-  bar_.show("starting", 0, 0);
+  bar_.show("starting");
   SHARDWIRE_CHECK(pool_->launch(source_bytes_.size(), destination_bytes_.size()));
   SHARDWIRE_CHECK(assign_ranks());
   SHARDWIRE_TRY(handles,
@@ -168,6 +183,7 @@ expected<void> reshard_job::repeat(std::string_view activity) {
   SHARDWIRE_TRY(pulls, decode_all<pull_result>(answers));
   repeat_result result{
       std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count()};
+  bar_.show(activity, total, total);
 
   result.registrations = sum(published);
   for (const auto& [report, registrations, by_route] : pulls) {
@@ -200,7 +216,8 @@ expected<std::string> reshard_job::identify_set(const model_files& files) {
 }
 
 expected<void> reshard_job::save(const std::filesystem::path& folder) {
-  bar_.show("writing", 0, 0);
+  auto total = sum(destination_bytes_);
+  bar_.show("writing", 0, total);
   auto small_files = read_output_files(result_, request_);
   SHARDWIRE_TRY(set, identify_set(small_files));
   SHARDWIRE_TRY(groups, group_tensors(result_, to_));
@@ -214,7 +231,10 @@ expected<void> reshard_job::save(const std::filesystem::path& folder) {
         save_order{file.string(), header, embed_files(small_files, header.rank, to_.mesh.ranks())});
     ++header.rank;
   }
-  SHARDWIRE_CHECK(pool_->run(rank_step::save, calls));
+  std::function<void(int64_t)> progress;
+  if (bar_.visible())
+    progress = [this, total](int64_t) { bar_.show("writing", size_on_disk(files_), total); };
+  SHARDWIRE_CHECK(pool_->run(rank_step::save, calls, progress));
   return {};
 }
 
@@ -226,6 +246,7 @@ expected<void> reshard_job::verify() {
     bar_.show("verifying", done += bytes, total);
     return pool_->check();
   };
+  bar_.show("verifying", 0, total);
   SHARDWIRE_CHECK(check_ties(model_, from_));
   SHARDWIRE_CHECK(check_ties(result_, to_));
   SHARDWIRE_TRY(wanted, expected_digests(result_, to_, progress, staging_budget_));

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "shardwire/cli/console.hpp"
+#include "shardwire/cli/progress_bar.hpp"
 #include "shardwire/cli/reshard/rank_pool.hpp"
 #include "shardwire/cli/reshard/reshard_request.hpp"
 #include "shardwire/cli/reshard/verifier.hpp"

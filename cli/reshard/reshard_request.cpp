@@ -22,7 +22,9 @@ expected<layout_pair> reshard_request::resolve(const checkpoint& opened,
     if (const auto& tensor = opened.tensors[i];
         sources.mapping_of(i).type.value_or(tensor.type) != tensor.type)
       return fail_tensor(errc::invalid_argument, tensor.name,
-                         "sources hold it as the file does; remove \"dtype\" from layout {}", from);
+                         "--from cannot change its dtype, because sources hold it as the file "
+                         "does; remove \"dtype\" from layout {}",
+                         from);
   if (!type.empty()) {
     SHARDWIRE_TRY(wanted, parse_dtype(type));
     SHARDWIRE_CHECK(destinations.narrow(result, wanted));

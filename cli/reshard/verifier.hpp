@@ -1,8 +1,13 @@
 #pragma once
 
-// What each destination must end up with, worked out from the model file alone. It cuts the
-// tensors as PyTorch would, a block at a time, and uses no plan, no `shard_of` and no kernel.
-// Only quantising uses the kernels, on whole blocks of the file, where the ranks use their shards.
+// Works out from the model's files alone what each destination of `shardwire reshard` must hold.
+// It shares no code with the planner, `shard_of` or the kernels, so a bug in those cannot hide
+// itself. A `lazy_tensor` describes each shard as PyTorch's `narrow`, `chunk`, `cat`, `stack`,
+// `transpose` and `to` on a tensor of the model, and reads only the block that is being hashed.
+// `reference_cast` does the copying and casting, and notices a cast that overflows.
+//
+// The exception is quantising, which uses the kernels. It applies them to whole blocks of the file,
+// whereas the ranks apply them to their shards.
 
 #include <functional>
 #include <map>

@@ -130,7 +130,7 @@ def test_an_index_must_be_closed():
         ("call probe.rnak", "did you mean rank?"),
         ("call probe[pd=0].rank", "did you mean"),
         ("call probe[dp=0.rank", "not closed"),
-        ("call probe.scale {lr: 1}", "no JSON"),
+        ("call probe.scale {lr: 1}", "not valid JSON"),
         ('call probe.scale {"lr": $nothing}', "no $nothing"),
         ('call probe.raise "bad batch"', "bad batch"),
         ("print 0:w", "no buffer 'w'"),

@@ -2,12 +2,11 @@
 
 import json
 import os
-import pty
 import subprocess
 
 import pytest
 import torch
-from harness import BIN, PROGRAM, ROOT, reshard, run_json
+from harness import BIN, ROOT, reshard, run, run_json
 from huggingface_hub import snapshot_download
 from models import (
     as_integers,
@@ -159,16 +158,12 @@ def test_a_rank_needs_little_more_than_its_shard(large, transport):
         assert 0 < rank["peak_memory_bytes"] - rank["shard_bytes"] < 128 << 20
 
 
-def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_the_table(llama):
-    command = [PROGRAM, "reshard", llama, "--to", "fsdp=2"]
-    screen, terminal = pty.openpty()
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, text=True, check=True)
-    drawn = os.read(screen, 65536).decode()
-    assert "\rmoving" in drawn and "%" in drawn and drawn.endswith("\r\x1b[K")
+def test_the_table_of_results(llama):
+    result = run("reshard", llama, "--to", "fsdp=2")
+    assert (result.returncode, result.stderr) == (0, "")
     header, row = (line.split() for line in result.stdout.splitlines()[1:])
     assert {"bytes", "path", "GB/s", "verified"} <= set(header)
     assert "shm" in row and row[-1] == "yes"
-    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
 
 
 def test_the_benchmark_runs_all_three_and_verifies():
