@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/linux.hpp"
 
 namespace shardwire {
 
@@ -19,7 +20,7 @@ expected<void> check_threads(int count) {
     try {
       for (auto& id : ids)
         probes.emplace_back([&all_started, &id] {
-          id = ::gettid();
+          id = own_thread_id();
           all_started.wait();
         });
     } catch (const std::system_error& problem) {

@@ -2,14 +2,14 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
-#include <cstring>
 
 #include "shardwire/base/async/future.hpp"
+#include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/linux.hpp"
 #include "shardwire/runtime/start_process.hpp"
 
 namespace shardwire {
@@ -31,9 +31,14 @@ bool has_ended(pid_t pid) {
 std::string process_exit::describe() const {
   if (!WIFSIGNALED(status))
     return fmt::format("exited with status {}", WEXITSTATUS(status));
-  const char* name = ::sigabbrev_np(WTERMSIG(status));
-  return name != nullptr ? fmt::format("was killed by SIG{}", name)
-                         : fmt::format("was killed by signal {}", WTERMSIG(status));
+  // In the order of their numbers on x86-64 and arm64. glibc has this list only from 2.32 on.
+  auto names = split(
+      "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD "
+      "CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH POLL PWR SYS",
+      ' ');
+  int number = WTERMSIG(status);
+  return number <= std::ssize(names) ? fmt::format("was killed by SIG{}", names[number - 1])
+                                     : fmt::format("was killed by signal {}", number);
 }
 
 expected<std::unique_ptr<process_group>> process_group::launch(
@@ -68,7 +73,7 @@ expected<std::unique_ptr<process_group>> process_group::launch(
 void process_group::supervise(const std::function<void(const process_exit&)>& exited) {
   std::map<size_t, unique_fd> running;
   for (size_t i = 0; i < pids_.size(); ++i)
-    running[i].reset(static_cast<int>(::syscall(SYS_pidfd_open, pids_[i], 0)));
+    running[i] = exit_signal_of(pids_[i]);
   while (true) {
     std::vector<pollfd> events{{stop_.get(), POLLIN, 0}};
     int timeout = -1;

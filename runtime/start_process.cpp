@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/linux.hpp"
 
 namespace shardwire {
 namespace {
@@ -48,7 +49,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
     CPU_SET(cpu, &cpus);
   if (!spec.cpus.empty())
     ::sched_setaffinity(0, sizeof cpus, &cpus);
-  ::close_range(3, ~0U, CLOSE_RANGE_CLOEXEC);
+  close_descriptors(3, closing::at_exec);
   environ = environment; // execvpe would search the parent's PATH.
   ::execvp(arguments[0], arguments);
   int cause = errno;

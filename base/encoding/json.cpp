@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <sstream>
 
 #include <rapidjson/encodedstream.h>
@@ -24,23 +23,31 @@ constexpr size_t max_nesting = 64;
 constexpr size_t max_values = 16'000'000;
 constexpr size_t max_file_size = 256 << 20;
 
-/// Stops at deep nesting, which would overflow the stack when a value is copied or printed, and
-/// if asked at a repeated key, which would silently lose the first value.
-class strict_parser : public nlohmann::detail::json_sax_dom_parser<json> {
+/// Builds a value as `json::parse` does. It stops at deep nesting, which would overflow the stack
+/// when the value is copied or printed, and if asked at a repeated key, which would lose the first
+/// value.
+class strict_parser {
 public:
-  strict_parser(json& result, repeated_keys repeats)
-      : json_sax_dom_parser(result, false), repeats_(repeats) {}
+  strict_parser(json& result, repeated_keys repeats) : next_(&result), repeats_(repeats) {}
 
-  bool start_object(size_t size) { return enter() && json_sax_dom_parser::start_object(size); }
-  bool start_array(size_t size) { return enter() && json_sax_dom_parser::start_array(size); }
-  bool end_object() { return leave() && json_sax_dom_parser::end_object(); }
-  bool end_array() { return leave() && json_sax_dom_parser::end_array(); }
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string&) { return add(value); }
+  bool string(std::string& value) { return add(value); }
+  bool binary(json::binary_t& value) { return add(value); }
+  bool start_object(size_t) { return enter(json::object()); }
+  bool start_array(size_t) { return enter(json::array()); }
+  bool end_object() { return leave(); }
+  bool end_array() { return leave(); }
 
   bool key(std::string& name) {
-    if (repeats_ == repeated_keys::keep_last || keys_.back().insert(name).second)
-      return json_sax_dom_parser::key(name);
-    problem = fmt::format("the key \"{}\" appears twice in one object", name);
-    return false;
+    auto [place, is_new] = open_.back()->get_ref<json::object_t&>().try_emplace(name);
+    next_ = &place->second;
+    if (!is_new && repeats_ != repeated_keys::keep_last)
+      problem = fmt::format("the key \"{}\" appears twice in one object", name);
+    return problem.empty();
   }
 
   bool parse_error(size_t, const std::string&, const json::exception& failure) {
@@ -53,24 +60,33 @@ public:
   std::string problem;
 
 private:
-  bool enter() {
-    keys_.emplace_back();
-    if (keys_.size() > max_nesting)
+  bool add(json value) {
+    if (!open_.empty() && open_.back()->is_array())
+      next_ = &open_.back()->emplace_back();
+    *next_ = std::move(value);
+    return true;
+  }
+
+  bool enter(json empty) {
+    add(std::move(empty));
+    open_.push_back(next_);
+    if (open_.size() > max_nesting)
       problem = fmt::format("values nest more than {} deep", max_nesting);
     return problem.empty();
   }
 
   bool leave() {
-    keys_.pop_back();
+    open_.pop_back();
     return true;
   }
 
+  json* next_;
   repeated_keys repeats_;
-  std::vector<std::set<std::string>> keys_;
+  std::vector<json*> open_;
 };
 
 /// Counts values and builds none, so that too many are refused before they take any memory.
-class value_counter : public nlohmann::detail::json_sax_acceptor<json> {
+class value_counter {
 public:
   bool null() { return count(); }
   bool boolean(bool) { return count(); }
@@ -78,8 +94,13 @@ public:
   bool number_unsigned(uint64_t) { return count(); }
   bool number_float(double, const std::string&) { return count(); }
   bool string(std::string&) { return count(); }
+  bool binary(json::binary_t&) { return count(); }
   bool start_object(size_t) { return count(); }
   bool start_array(size_t) { return count(); }
+  static bool end_object() { return true; }
+  static bool end_array() { return true; }
+  static bool key(std::string&) { return true; }
+  static bool parse_error(size_t, const std::string&, const json::exception&) { return false; }
 
   static bool finds_too_many(std::string_view text) {
     value_counter counter;

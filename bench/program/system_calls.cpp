@@ -15,6 +15,9 @@
 #include "shardwire/base/system/unique_fd.hpp"
 
 namespace shardwire {
+
+#ifdef SECCOMP_USER_NOTIF_FLAG_CONTINUE
+
 namespace {
 
 /// From here on each call of this thread waits until the listener lets it through.
@@ -64,5 +67,13 @@ expected<system_call_count> count_system_calls(const std::function<void()>& work
   }
   return count;
 }
+
+#else
+
+expected<system_call_count> count_system_calls(const std::function<void()>&) {
+  return fail(errc::unavailable, "this program was built for kernels with no seccomp listeners");
+}
+
+#endif
 
 } // namespace shardwire

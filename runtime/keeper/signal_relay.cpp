@@ -5,6 +5,8 @@
 
 #include <csignal>
 
+#include "shardwire/base/system/linux.hpp"
+
 namespace shardwire {
 namespace {
 
@@ -14,7 +16,7 @@ namespace {
   ::prctl(PR_SET_NAME, "signal-probe");
   // It must not keep the keeper's streams open.
   ::dup2(report, STDIN_FILENO);
-  ::close_range(STDOUT_FILENO, ~0U, 0);
+  close_descriptors(STDOUT_FILENO, closing::now);
   sigset_t signals;
   ::sigemptyset(&signals);
   for (int number : {SIGTERM, SIGUSR1, SIGUSR2})

@@ -6,6 +6,8 @@
 
 #include <atomic>
 
+#include "shardwire/base/system/linux.hpp"
+
 namespace shardwire {
 namespace {
 
@@ -38,7 +40,7 @@ liveness_page::liveness_page() {
                  pthread_mutex_init(mutex, &kind) == 0 && pthread_mutex_trylock(mutex) == 0;
   pthread_mutexattr_destroy(&kind);
   // Only glibc is known to put the kernel's word first.
-  if (is_held && holder_of((*made)->base()) == static_cast<uint32_t>(::gettid()) &&
+  if (is_held && holder_of((*made)->base()) == static_cast<uint32_t>(own_thread_id()) &&
       has_robust_list())
     page_ = *made;
   else if (is_held)

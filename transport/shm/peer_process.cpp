@@ -3,13 +3,13 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <array>
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/base/system/forks.hpp"
+#include "shardwire/base/system/linux.hpp"
 #include "shardwire/transport/memory/iovec_list.hpp"
 #include "shardwire/transport/net/control_connection.hpp"
 #include "shardwire/transport/shm/liveness_page.hpp"
@@ -32,10 +32,6 @@ bool is_same_user(int socket) {
 
 pid_t pid_behind(int socket) {
   return credentials_of(socket).pid;
-}
-
-unique_fd exit_signal_of(pid_t process) {
-  return unique_fd{static_cast<int>(::syscall(SYS_pidfd_open, process, 0))};
 }
 
 peer_process::~peer_process() {

@@ -62,7 +62,4 @@ bool is_same_user(int socket);
 /// Of the process at the other end of a Unix socket; 0 in a pid namespace that this one cannot see.
 pid_t pid_behind(int socket);
 
-/// Readable once the process has ended. Empty where the kernel cannot tell.
-unique_fd exit_signal_of(pid_t process);
-
 } // namespace shardwire

@@ -6,6 +6,7 @@
 
 #include "shardwire/base/encoding/wire.hpp"
 #include "shardwire/base/fail.hpp"
+#include "shardwire/base/system/linux.hpp"
 #include "shardwire/transport/buffers/write_grants.hpp"
 #include "shardwire/transport/shm/gpu_imports.hpp"
 #include "shardwire/transport/shm/liveness_page.hpp"
