@@ -233,6 +233,15 @@ std::map<std::string, std::string> settings::describe() const {
   return texts;
 }
 
+expected<settings> settings::checked() const {
+  auto result = *this;
+  auto texts = describe();
+  for (const auto& about : options())
+    if (!about.choices.empty() || about.highest != 0)
+      SHARDWIRE_CHECK(result.set(about.key, texts.at(about.key)));
+  return result;
+}
+
 expected<settings> settings::from_environment(const std::filesystem::path& file) {
   settings result;
   auto from = [](const std::string& source, const expected<void>& applied) -> expected<void> {

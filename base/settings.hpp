@@ -34,8 +34,8 @@
 namespace shardwire {
 
 /// The settings of one runtime. It is a plain value. `settings{}` has the defaults and ignores the
-/// environment, so start from `from_environment()` to let users change them. `set` checks a value,
-/// and assigning to a field does not.
+/// environment, so start from `from_environment()` to let users change them. `set` checks a value
+/// at once, and a runtime checks the choices and numbers that you have assigned when it starts.
 struct settings {
   /// Where the runtime accepts connections: `HOST` or `HOST:PORT`, or several with commas between.
   /// With no port, the system chooses one. To let other hosts connect, give an interface's address,
@@ -168,6 +168,10 @@ struct settings {
 
   /// Every setting except the token, by key, as text that `set` accepts.
   std::map<std::string, std::string> describe() const;
+
+  /// Internal. Passes each choice and each bounded number through `set`, which also corrects its
+  /// case.
+  expected<settings> checked() const;
 
   bool operator==(const settings&) const = default;
 };

@@ -291,7 +291,7 @@ expected<void> runtime::start(caf::actor_system& system, const settings& given) 
     return fail(
         errc::invalid_argument,
         "the actor system lacks Shardwire's types; call shardwire::configure(config) first");
-  auto options = given;
+  SHARDWIRE_TRY(options, given.checked());
   if (options.nics_near.empty())
     options.nics_near = own_gpu_address();
   SHARDWIRE_TRY(transfers, engine::start(options));

@@ -308,6 +308,17 @@ TEST(runtime, its_end_stops_buffer_actors_that_peers_have_seen) {
   EXPECT_TRUE(fails_with(ask<advertisement>(remote, caf::get_atom_v).get(20s), errc::peer_lost));
 }
 
+TEST(runtime, checks_settings_that_were_assigned) {
+  caf::actor_system_config config;
+  configure(config);
+  caf::actor_system system{config};
+  auto status_with = [&](const settings& given) { return runtime{system, given}.status(); };
+  EXPECT_TRUE(fails_with(status_with({.encrypt = "everything"}), errc::invalid_argument,
+                         "use one of off, control, all"));
+  EXPECT_TRUE(fails_with(status_with({.fan_out = 1}), errc::invalid_argument, "fan_out"));
+  EXPECT_TRUE(status_with({.encrypt = "ALL", .timeout = duration::max()}));
+}
+
 TEST(runtime, says_when_configure_was_not_called) {
   caf::actor_system_config config;
   caf::actor_system system{config};
