@@ -1,16 +1,20 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardwire VERSION 0.1.0 LANGUAGES CXX)
+project(shardwire VERSION 0.1.0 LANGUAGES NONE) # Dependencies.cmake enables C++.
 
 option(SHARDWIRE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_INSTALL "Have cmake --install install Shardwire" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(SHARDWIRE_CUDA "Support GPU memory, if the CUDA Toolkit is found" ON)
+option(SHARDWIRE_SELF_CONTAINED "Link no C++ library dynamically, as a wheel needs" OFF)
 option(SHARDWIRE_UNITY "Compile sources in groups, which is faster from scratch" ON)
 option(SHARDWIRE_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 set(SHARDWIRE_EDITED_SOURCES "" CACHE STRING "Sources to compile outside their groups")
 set(SHARDWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(SHARDWIRE_FIRST_TYPE_ID 3000 CACHE STRING "The first CAF type id that Shardwire takes")
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Dependencies)
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
@@ -22,20 +26,15 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF) # There are none, and scanning would turn off unity builds.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(SHARDWIRE_SELF_CONTAINED)
+  add_link_options(-static-libstdc++)
+endif()
 
-list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Targets)
 include(Conformance)
 set_property(GLOBAL PROPERTY SHARDWIRE_TEST_SOURCES ${PROJECT_SOURCE_DIR}/tests)
-
-find_package(Boost 1.74 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(OpenSSL 1.1.1 REQUIRED)
-find_package(Threads REQUIRED)
-find_package(tl-expected REQUIRED)
 
 if(SHARDWIRE_CUDA)
   find_program(SHARDWIRE_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)

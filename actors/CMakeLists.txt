@@ -1,5 +1,3 @@
-find_package(CAF REQUIRED)
-
 shardwire_find_sources(sources . buffers remote)
 shardwire_add_layer(actors ${sources})
 shardwire_optimise_lightly(shardwire_actors)

@@ -1,5 +1,6 @@
 #include "shardwire/actors/spawn.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -34,7 +35,7 @@ expected<void> check_threads(int count) {
   }
   // The kernel counts a thread for a moment after it has been joined.
   for (auto id : ids)
-    while (id != 0 && ::tgkill(::getpid(), id, 0) == 0)
+    while (id != 0 && ::syscall(SYS_tgkill, ::getpid(), id, 0) == 0)
       std::this_thread::yield();
   return outcome;
 }

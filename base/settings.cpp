@@ -8,7 +8,7 @@
 #include <mutex>
 #include <variant>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/json.hpp"
 #include "shardwire/base/encoding/text.hpp"

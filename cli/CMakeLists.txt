@@ -1,6 +1,3 @@
-find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp REQUIRED)
-find_library(EDIT_LIBRARY edit REQUIRED)
-
 shardwire_find_sources(sources . doctor mesh repl reshard)
 list(REMOVE_ITEM sources main.cpp)
 shardwire_add_layer(cli ${sources})

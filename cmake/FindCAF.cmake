@@ -1,8 +1,8 @@
 # Finds CAF as the targets CAF::core and CAF::io. Set CAF_ROOT for a copy outside the system.
 # Debian's 0.17.6 ships no CMake package, so this looks for the files themselves.
 find_path(CAF_INCLUDE_DIR caf/all.hpp)
-find_library(CAF_CORE_LIBRARY caf_core)
-find_library(CAF_IO_LIBRARY caf_io)
+find_library(CAF_CORE_LIBRARY NAMES caf_core caf_core_static)
+find_library(CAF_IO_LIBRARY NAMES caf_io caf_io_static)
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(CAF

@@ -1,11 +1,11 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 shardwire_find_sources(sources native)
 # A profile needs the symbols, which pip strips. Some loops here run for each tensor of each version.
-nanobind_add_module(shardwire_python NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${sources})
+# From Python 3.12 on, the stable ABI lets one module serve every later version.
+nanobind_add_module(shardwire_python STABLE_ABI NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${sources})
 target_compile_definitions(shardwire_python PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardwire_python PRIVATE shardwire::runtime)
 # Keeps this copy of Asio and the others apart from those of other extensions.

@@ -6,6 +6,7 @@ BUILD_PACKAGES=(g++ cmake ninja-build ccache mold libboost-dev libcaf-dev libcli
 LINT_PACKAGES=(python3 clang-format clang-tidy-22 git)
 VM_PACKAGES=(qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers ibverbs-utils
   perftest xz-utils)
+SHELL_PACKAGES=(fish zsh)
 CHAOS_PACKAGES=(iproute2 nftables)
 MODEL_PACKAGES=(spin gcc)
 FUZZ_PACKAGES=(llvm-22 clang-22 libclang-rt-22-dev python3)
@@ -53,15 +54,20 @@ need_packages() {
   apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+  command -v micromamba >/dev/null ||
+    die "this needs ${*:2} from conda-forge; install micromamba, which fetches them"
+  micromamba create --quiet -y -p "$1" -c conda-forge "${@:2}" >&2 ||
+    die "micromamba could not install ${*:2}; see its message above"
+}
+
 # Prints the path of a Python of that version. Debian has only one, so others come from conda-forge.
 find_python() {
   local home=$CACHE/cpython-$1
   if [[ ! -x $home/bin/python3 ]]; then
-    command -v micromamba >/dev/null ||
-      die "this needs Python $1, which micromamba would fetch; install micromamba, or link an installation of Python $1 with its headers as $home"
     say "installing Python $1 into $home"
-    micromamba create --quiet -y -p "$home" -c conda-forge "python=$1" >&2 ||
-      die "micromamba could not install Python $1; see its message above"
+    from_conda_forge "$home" "python=$1"
   fi
   echo "$home/bin/python3"
 }
@@ -97,8 +103,7 @@ need_peers() {
   "$pip" show --quiet torchstore 2>/dev/null || "$pip" install --quiet --no-deps "git+https://$store" >&2 ||
     say "going on without TorchStore"
   if command -v micromamba >/dev/null; then # Debian's UCX is years older.
-    [[ -x $CACHE/ucx/bin/ucx_perftest ]] ||
-      micromamba create --quiet -y -p "$CACHE/ucx" -c conda-forge ucx=1.22 >&2
+    [[ -x $CACHE/ucx/bin/ucx_perftest ]] || from_conda_forge "$CACHE/ucx" ucx=1.22
     ln -sfn "$CACHE/ucx" "$BUILD/ucx"
   else
     need_packages ucx-utils

@@ -1,4 +1,3 @@
-find_package(GTest REQUIRED)
 
 function(shardwire_test_options target)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})

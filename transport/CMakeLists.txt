@@ -1,8 +1,3 @@
-find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
-find_library(HWLOC_LIBRARY hwloc REQUIRED)
-# Only its header: libibverbs is loaded at run time.
-find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
-
 shardwire_find_sources(sources . buffers device engine executor local memory rdma shm staging tcp
                        verbs)
 shardwire_add_layer(transport ${sources} cuda/allocation_scanner.cpp cuda/views.cpp)
@@ -14,8 +9,7 @@ target_link_libraries(shardwire_transport
   PUBLIC shardwire::tensor shardwire::net
   PRIVATE ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 
-# Only its header too. Without it the back end says that it was not built.
-find_path(LIBFABRIC_INCLUDE_DIR rdma/fabric.h)
+# Without libfabric's headers, the back end says that it was not built.
 if(LIBFABRIC_INCLUDE_DIR)
   shardwire_find_sources(with_libfabric libfabric)
   list(REMOVE_ITEM with_libfabric libfabric/absent.cpp)

@@ -5,7 +5,7 @@
 #include <iostream>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"

@@ -1,6 +1,6 @@
 #include "shardwire/cli/mesh/top_sync.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/cli/console.hpp"

@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/fail.hpp"
 #include "shardwire/cli/repl/session.hpp"

@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/cli/console.hpp"

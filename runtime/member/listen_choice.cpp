@@ -6,7 +6,7 @@
 #include <array>
 #include <memory>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/system/unique_fd.hpp"

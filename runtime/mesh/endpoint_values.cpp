@@ -1,6 +1,6 @@
 #include "shardwire/runtime/mesh/endpoint_values.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/fail.hpp"
 

@@ -1,6 +1,6 @@
 #include "shardwire/services/tables/commit_round.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/fail.hpp"
 

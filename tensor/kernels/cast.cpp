@@ -294,8 +294,8 @@ expected<void> check_cast(dtype from, dtype to) {
   if (traits_of(from).floating && traits_of(to).floating)
     return fail(
         errc::plan,
-        "a cast from {} to {} needs scales; name a format in the subscriber's `quantize`, or "
-        "move quantised tensors and their scales as they are",
+        "a cast from {} to {} needs scales; name a format in the subscriber's `quantize` or in "
+        "--quantize, or move quantised tensors and their scales as they are",
         to_string(from), to_string(to));
   return fail(errc::plan,
               "the source is {} and the destination {}, and only floating tensors are cast; give "

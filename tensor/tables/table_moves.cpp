@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"

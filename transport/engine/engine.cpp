@@ -1,6 +1,6 @@
 #include "shardwire/transport/engine/engine.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"

@@ -1,6 +1,6 @@
 #include "shardwire/services/sync/reader/stream_layout.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "shardwire/base/encoding/text.hpp"
 #include "shardwire/base/fail.hpp"
@@ -28,8 +28,10 @@ unexpected lacks_part(const std::string& name, const std::vector<offered_tensor>
   names.reserve(offered.size());
   for (const auto& one : offered)
     names.push_back(one.name);
-  return fail_tensor(errc::plan, name, "no source offers it; the nearest names are [{}]",
-                     fmt::join(nearest_names(name, names, 3), ", "));
+  return fail_tensor(
+      errc::plan, name,
+      "no source offers it; the nearest names are [{}], so use one of those or add its publisher",
+      fmt::join(nearest_names(name, names, 3), ", "));
 }
 
 expected<streamed_boxes> find_parts(const std::vector<offered_tensor>& offered,

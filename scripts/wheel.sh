@@ -1,0 +1,71 @@
+# Makes the manylinux_2_28 wheels. Sourced by ./dev.
+#
+# Debian's libraries need its own, newer glibc. So the compiler, glibc 2.28 and the libraries come
+# from conda-forge. That has no CAF, which is therefore compiled from Debian's source package.
+
+WHEEL_TOOLS=(gxx_linux-64=14 sysroot_linux-64=2.28 cli11=2.6 cpp-expected=1.3 fmt=12 libboost-headers=1.88
+  libedit=3.1 libhwloc=2.12 libhwy=1.3 nlohmann_json=3.12 openssl=3.5 rapidjson=1.1
+  rdma-core=57 spdlog=1.17 xxhash=0.8)
+CAF_VERSION=0.17.6
+CAF_SHA256=e2bf5bd243f08bb7d8adde197cfe3e6d71314ed3378fe0692f8932f4c3b3928c
+TOOLCHAIN=$CACHE/manylinux
+
+# Runs a command with the toolchain's compiler, and with its libraries in place of the system's.
+with_toolchain() {
+  local prefix=$TOOLCHAIN/bin/x86_64-conda-linux-gnu
+  env -u CFLAGS -u CXXFLAGS -u LDFLAGS CC="$prefix-gcc" CXX="$prefix-g++" CMAKE_PREFIX_PATH="$TOOLCHAIN" \
+    CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR="$ROOT" "$@"
+}
+
+build_caf_for_wheels() {
+  local folder pool
+  folder=$(mktemp -d)
+  update_package_lists
+  pool=$(cd "$folder" && apt-get download --print-uris libcaf-dev | cut -d "'" -f 2)
+  /usr/lib/apt/apt-helper -qq -o APT::Sandbox::User="$(id -un)" download-file "${pool%/*}/actor-framework_$CAF_VERSION.orig.tar.gz" \
+    "$folder/caf.tar.gz" "SHA256:$CAF_SHA256" >&2
+  tar -C "$folder" --strip-components=1 -xf "$folder/caf.tar.gz"
+  # Its sources rely on two headers that newer standard libraries no longer include by the way.
+  with_toolchain cmake -S "$folder" -B "$folder/build" -G Ninja -Wno-dev -DCMAKE_BUILD_TYPE=None \
+    -DCMAKE_CXX_FLAGS="-O2 -fPIC -ffunction-sections -fdata-sections -w -include cstdint -include limits" \
+    -DCMAKE_INSTALL_PREFIX="$TOOLCHAIN" -DCMAKE_INSTALL_LIBDIR=lib -DCAF_BUILD_STATIC_ONLY=ON \
+    -DCAF_NO_{AUTO_LIBCPP,EXAMPLES,OPENCL,OPENSSL,PYTHON,TOOLS,UNIT_TESTS}=ON >/dev/null
+  ninja -C "$folder/build" -j "$(nproc)" install >/dev/null
+  rm -rf "$folder"
+}
+
+need_toolchain() {
+  local wanted="${WHEEL_TOOLS[*]} caf=$CAF_VERSION"
+  [[ $(cat "$TOOLCHAIN/installed.txt" 2>/dev/null) != "$wanted" ]] || return 0
+  say "installing a compiler and libraries for glibc 2.28 into $TOOLCHAIN"
+  rm -rf "$TOOLCHAIN"
+  from_conda_forge "$TOOLCHAIN" "${WHEEL_TOOLS[@]}"
+  # libfabric is loaded at run time, so it takes only the headers, of the version that is tested.
+  install -D -t "$TOOLCHAIN/include/rdma" /usr/include/rdma/{fabric.h,fi_*.h}
+  cp -r /usr/include/rdma/providers "$TOOLCHAIN/include/rdma"
+  say "compiling CAF $CAF_VERSION with them, which takes some minutes once"
+  build_caf_for_wheels
+  echo "$wanted" >"$TOOLCHAIN/installed.txt"
+}
+
+make_wheels() {
+  [[ $(uname -m) == x86_64 ]] || die "the wheels are only for x86-64; here, use pip install ."
+  need_packages "${BUILD_PACKAGES[@]}"
+  need_cuda_toolkit
+  need_toolchain
+  need_python wheel
+  local tools=$BUILD/python-wheel/bin version python
+  rm -rf "$BUILD/wheel" "$BUILD/bare-wheel"
+  for version in 3.11 3.12; do
+    say "building the wheel for Python $version"
+    python=$(find_python "$version")
+    CUDA_HOME=${CUDA_HOME:-$CACHE/cuda} with_toolchain "$tools/pip" --python "$python" wheel --quiet --no-deps \
+      --wheel-dir "$BUILD/bare-wheel" -C "build-dir=$BUILD/wheel-$version" \
+      -C cmake.define.SHARDWIRE_SELF_CONTAINED=ON -C cmake.define.CMAKE_IGNORE_PREFIX_PATH='/;/usr;/usr/local' "$ROOT"
+  done
+  # auditwheel refuses the tag if anything needs a newer system. It copies in the libraries that are
+  # linked, which those of the NIC and the GPU never are.
+  LD_LIBRARY_PATH=$TOOLCHAIN/lib PATH=$tools:$PATH auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+    --wheel-dir "$BUILD/wheel" "$BUILD"/bare-wheel/*.whl
+  "$tools/abi3audit" --strict "$BUILD"/wheel/*-abi3-*.whl
+}
