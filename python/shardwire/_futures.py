@@ -190,6 +190,9 @@ class Finished(Future[T]):
             _check_timeout(timeout)
         return self._known
 
+    def _wait(self, seconds: float) -> bool:
+        return True
+
     def __await__(self) -> Generator[Any, None, T]:
         yield  # A loop of small reads must let other tasks run.
         return self._known

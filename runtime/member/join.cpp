@@ -99,11 +99,11 @@ expected<future<membership>> begin_joining(const runtime_ref& runtime, actor_typ
   // Another rank may have the record, and call, a moment before this one has.
   host->calls->loop().post([calls = host->calls] { calls->hold_calls(true); });
   auto introduced = introduce(*host, own, options);
-  if (!introduced)
-    host->release_membership();
   promise<membership> result;
   (introduced ? *introduced : failed_future<welcome>(introduced.error()))
       .on_done([=, types = std::move(types)](const expected<welcome>& told) {
+        if (!told)
+          host->release_membership(); // So that the caller can try again.
         host->calls->loop().post([=] {
           auto joined = told ? open_rank(runtime, *host, types, own, *told)
                              : failed_future<membership>(told.error());

@@ -139,6 +139,9 @@ def test_a_model_that_an_adapter_does_not_describe_is_refused():
         AdapterSync(bed.tiny_model("llama"), [], "policy")
     with pytest.raises(sw.ArgumentError, match="no LoRA adapter 'other'"):
         AdapterSync(adapted(), [], "policy", adapter="other")
+    for option in "ignore", "keep":
+        with pytest.raises(sw.ArgumentError, match=f"{option}= has no meaning"):
+            AdapterSync(adapted(), [], "policy", **{option: ["*"]})
     (model := adapted()).base_model.model.model.norm.requires_grad_()
     with pytest.raises(sw.ArgumentError, match=r"norm\.weight' is trained"):
         AdapterSync(model, [], "policy")

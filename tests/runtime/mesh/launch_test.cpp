@@ -25,6 +25,21 @@ TEST_F(Mesh, AJoinThatWasRefusedCanBeTriedAgain) {
                            "make them equal"));
 }
 
+TEST_F(Mesh, AJoinThatTimedOutCanBeTriedAgain) {
+  scoped_variable rank{"RANK", "1"};
+  scoped_variable size{"WORLD_SIZE", "2"};
+  wire = start_node(chosen);
+  // That runtime ends at once, so nobody answers at its port.
+  auto vacant = to_string(start_node(chosen)->address().endpoints.at(0));
+  scoped_variable where{"SHARDWIRE_RENDEZVOUS", vacant};
+  auto join = [&] { return join_mesh(*wire, {}, {.timeout = std::chrono::seconds{1}}).get(); };
+  auto first = join();
+  auto second = join();
+  ASSERT_FALSE(first || second);
+  EXPECT_EQ(second.error().code, first.error().code);
+  EXPECT_EQ(second.error().cause, first.error().cause);
+}
+
 TEST_F(Mesh, BadLaunchesAreRefused) {
   for (const auto& [mesh, options, words] :
        std::vector<std::tuple<std::string, launch_options, std::string>>{

@@ -72,7 +72,7 @@ class AdapterSync(WeightSync):
         adapter: PEFT's name for the adapter. By default it is the only active one.
         group: As for `WeightSync`.
         timeout: As for `WeightSync`.
-        **publisher_options: As for `WeightSync`.
+        **publisher_options: As for `WeightSync`. `ignore` and `keep` are refused.
 
     Attributes:
         name: The name under which the engines serve the adapter.
@@ -100,6 +100,10 @@ class AdapterSync(WeightSync):
         **publisher_options: Any,
     ) -> None:
         model = unwrapped(model)
+        for option in publisher_options.keys() & {"ignore", "keep"}:
+            raise ArgumentError(
+                f"{option}= has no meaning for an adapter, which is sent whole; leave it out"
+            )
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"the adapter's name is {name!r}; give the name to serve it under")
         if not getattr(model, "peft_config", None):
