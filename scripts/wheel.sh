@@ -1,13 +1,15 @@
 # Makes the manylinux_2_28 wheels. Sourced by ./dev.
 #
-# Debian's libraries need its own, newer glibc. So the compiler, glibc 2.28 and the libraries come
-# from conda-forge. That has no CAF, which is therefore compiled from Debian's source package.
+# Debian's libraries need its own, newer glibc. So the compiler, glibc 2.28 and most libraries come
+# from conda-forge. That has no CAF, and its Highway needs a newer libgcc, so those two are compiled
+# from Debian's source packages.
 
+# This build of libxml2, which hwloc links, is the one without ICU. ICU needs a newer libstdc++.
 WHEEL_TOOLS=(gxx_linux-64=14 sysroot_linux-64=2.28 cli11=2.6 cpp-expected=1.3 fmt=12 libboost-headers=1.88
-  libedit=3.1 libhwloc=2.12 libhwy=1.3 nlohmann_json=3.12 openssl=3.5 rapidjson=1.1
+  libedit=3.1 libhwloc=2.12 libxml2-16=2.15.4=hbdfff7e_1 nlohmann_json=3.12 openssl=3.5 rapidjson=1.1
   rdma-core=57 spdlog=1.17 xxhash=0.8)
-CAF_VERSION=0.17.6
-CAF_SHA256=e2bf5bd243f08bb7d8adde197cfe3e6d71314ed3378fe0692f8932f4c3b3928c
+CAF_SOURCE=(libcaf-dev actor-framework_0.17.6 e2bf5bd243f08bb7d8adde197cfe3e6d71314ed3378fe0692f8932f4c3b3928c)
+HIGHWAY_SOURCE=(libhwy-dev highway_1.2.0 7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343)
 TOOLCHAIN=$CACHE/manylinux
 
 # Runs a command with the toolchain's compiler, and with its libraries in place of the system's.
@@ -17,34 +19,36 @@ with_toolchain() {
     CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR="$ROOT" "$@"
 }
 
-build_caf_for_wheels() {
+# build_static_library DEBIAN_PACKAGE SOURCE_ARCHIVE SHA256 [CMAKE OPTION...]
+build_static_library() {
   local folder pool
   folder=$(mktemp -d)
   update_package_lists
-  pool=$(cd "$folder" && apt-get download --print-uris libcaf-dev | cut -d "'" -f 2)
-  /usr/lib/apt/apt-helper -qq -o APT::Sandbox::User="$(id -un)" download-file "${pool%/*}/actor-framework_$CAF_VERSION.orig.tar.gz" \
-    "$folder/caf.tar.gz" "SHA256:$CAF_SHA256" >&2
-  tar -C "$folder" --strip-components=1 -xf "$folder/caf.tar.gz"
-  # Its sources rely on two headers that newer standard libraries no longer include by the way.
+  pool=$(cd "$folder" && apt-get download --print-uris "$1" | cut -d "'" -f 2)
+  /usr/lib/apt/apt-helper -qq -o APT::Sandbox::User="$(id -un)" download-file "${pool%/*}/$2.orig.tar.gz" \
+    "$folder/source.tar.gz" "SHA256:$3" >&2
+  tar -C "$folder" --strip-components=1 -xf "$folder/source.tar.gz"
+  # CAF relies on two headers that newer standard libraries no longer include by themselves.
   with_toolchain cmake -S "$folder" -B "$folder/build" -G Ninja -Wno-dev -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_FLAGS="-O2 -fPIC -ffunction-sections -fdata-sections -w -include cstdint -include limits" \
-    -DCMAKE_INSTALL_PREFIX="$TOOLCHAIN" -DCMAKE_INSTALL_LIBDIR=lib -DCAF_BUILD_STATIC_ONLY=ON \
-    -DCAF_NO_{AUTO_LIBCPP,EXAMPLES,OPENCL,OPENSSL,PYTHON,TOOLS,UNIT_TESTS}=ON >/dev/null
-  ninja -C "$folder/build" -j "$(nproc)" install >/dev/null
+    -DCMAKE_INSTALL_PREFIX="$TOOLCHAIN" -DCMAKE_INSTALL_LIBDIR=lib "${@:4}" >/dev/null
+  ninja -C "$folder/build" -j "$(nproc)" install >"$folder/log" || die "$2 did not compile; see $folder/log"
   rm -rf "$folder"
 }
 
 need_toolchain() {
-  local wanted="${WHEEL_TOOLS[*]} caf=$CAF_VERSION"
+  local wanted="${WHEEL_TOOLS[*]} ${CAF_SOURCE[1]} ${HIGHWAY_SOURCE[1]}"
   [[ $(cat "$TOOLCHAIN/installed.txt" 2>/dev/null) != "$wanted" ]] || return 0
   say "installing a compiler and libraries for glibc 2.28 into $TOOLCHAIN"
-  rm -rf "$TOOLCHAIN"
+  rm -rf "$TOOLCHAIN" "$BUILD"/wheel-3.*
   from_conda_forge "$TOOLCHAIN" "${WHEEL_TOOLS[@]}"
   # libfabric is loaded at run time, so it takes only the headers, of the version that is tested.
   install -D -t "$TOOLCHAIN/include/rdma" /usr/include/rdma/{fabric.h,fi_*.h}
   cp -r /usr/include/rdma/providers "$TOOLCHAIN/include/rdma"
-  say "compiling CAF $CAF_VERSION with them, which takes some minutes once"
-  build_caf_for_wheels
+  say "compiling CAF and Highway with them, which takes some minutes once"
+  build_static_library "${HIGHWAY_SOURCE[@]}" -DHWY_ENABLE_{CONTRIB,EXAMPLES,TESTS}=OFF -DBUILD_TESTING=OFF
+  build_static_library "${CAF_SOURCE[@]}" -DCAF_BUILD_STATIC_ONLY=ON \
+    -DCAF_NO_{AUTO_LIBCPP,EXAMPLES,OPENCL,OPENSSL,PYTHON,TOOLS,UNIT_TESTS}=ON
   echo "$wanted" >"$TOOLCHAIN/installed.txt"
 }
 
