@@ -62,7 +62,8 @@ def test_the_manuals_three_ways_to_launch(cluster, ssh_config, slurm):
         Path(name).write_text(f"#!/bin/sh\n{script}\n")
         Path(name).chmod(0o755)
     env = os.environ | {"PATH": f"{Path.cwd()}:{BIN}:{os.environ['PATH']}"}
-    cluster.succeed("sh", "-ec", block("docs/launching.md", "--on ssh"), env=env)
+    cluster.succeed("sh", "-ec", block("docs/how-to/meshes.md", "--on ssh"), env=env)
+    cluster.succeed("sh", "-ec", block("docs/how-to/slurm.md", "--on slurm"), env=env)
     places = ["head --lr 0.1", "alpha", "beta", "alpha gpu", "beta gpu"]
     ran = Path("ranks").read_text().splitlines()
     assert sorted(ran) == sorted(f"ran on {place}" for place in places * 8)

@@ -53,6 +53,7 @@ def test_only_public_headers_are_installed_and_the_released_ones_compile(prefix,
     succeed("c++", *flags, "-I", prefix / "include", source)
 
 
+@pytest.mark.cluster  # The tutorial builds such an application too.
 def test_a_caf_application_builds_against_the_installed_copy(prefix, tmp_path):
     build = configure("own_application", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     succeed("ninja", "-C", build)
@@ -87,8 +88,9 @@ def build_project(folder, lines, prefix):
 def test_the_manual_installs_and_links_a_program(tmp_path):
     install = block("docs/installing.md", "cmake --install")
     succeed("sh", "-ec", install, cwd=ROOT, env=os.environ | {"HOME": str(tmp_path)})
-    program = f'add_executable(my_program "{ROOT}/examples/pass_a_handle.cpp")\n'
-    lines = program + block("docs/installing.md", "find_package")
+    lines = f"""find_package(shardwire 0.1 REQUIRED)
+        add_executable(my_program "{ROOT}/examples/pass_a_handle.cpp")
+        target_link_libraries(my_program PRIVATE shardwire::shardwire)"""
     build = build_project(tmp_path, lines, tmp_path / ".local")
     assert succeed(build / "my_program") == "read 2 3 6 7 over shm\n"
 
@@ -97,7 +99,7 @@ def test_the_manual_installs_and_links_a_program(tmp_path):
 def test_the_manual_runs_the_conformance_suite_on_a_back_end(prefix, tmp_path):
     source = (ROOT / "examples/own_backend/messages_backend.cpp").read_text()
     (tmp_path / "my_backend.cpp").write_text(source.replace('"messages"', '"my_name"'))
-    build = build_project(tmp_path, block("docs/back-ends.md", "find_package"), prefix)
+    build = build_project(tmp_path, block("docs/how-to/cpp.md", "find_package"), prefix)
     report = succeed("ctest", "--test-dir", build, "--verbose")
     assert "OK ] outside/remote_conformance.a_dead_owner_fails_only_its_own_transfers" in report
 

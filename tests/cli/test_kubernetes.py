@@ -1,17 +1,18 @@
 """The manifests of config/jobs, on a real Kubernetes node that has no GPU and no NIC."""
 
+import base64
 import json
 import os
 import re
 import secrets
-import subprocess
-import sys
+import shlex
 import sysconfig
 
 import pytest
 import yaml
 from harness import BIN, ROOT
 from kubernetes_bed import Kubernetes, own_cgroups
+from manual import block, shell
 
 pytestmark = pytest.mark.cluster
 JOBS = ROOT / "config/jobs"
@@ -25,9 +26,12 @@ def bed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kubernetes")
     # PyTorch takes 6 GB, so the image has only cloudpickle, and pods mount the rest if need be.
     others = [one for one in os.listdir(sysconfig.get_path("purelib")) if one != "cloudpickle"]
-    command = [sys.executable, JOBS / "make_image.py", folder / "shardwire.tar"]
-    command += [ROOT / "examples/separate_jobs.py", *(f"--without={one}" for one in others)]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(BIN.parent / "python")})
+    without = shlex.join(f"--without={one}" for one in others)
+    for name in "config", "examples":
+        (folder / name).symlink_to(ROOT / name)
+    command = block("docs/how-to/kubernetes.md", "make_image.py").strip()
+    script = f"cd '{folder}'; {command} {without} --tag shardwire:local; mv image.tar shardwire.tar"
+    shell(script, PYTHONPATH=str(BIN.parent / "python"))
     with Kubernetes(folder) as made:
         made.start()
         made.offer({"nvidia.com/gpu": "8", "rdma/hca": "4"})
@@ -61,6 +65,15 @@ def no_pods_left(bed):
 
 def pods_of(bed, job):
     return bed.get("pods", "-l", f"job-name={job}")["items"]
+
+
+def test_the_manuals_commands_start_both_jobs(bed):
+    bed.kubectl("delete", "secret", "shardwire")
+    inside = ["nsenter", "-t", str(bed.holder.pid), "-n", f"--wd={ROOT}"]
+    shell(block("docs/how-to/kubernetes.md", "kubectl apply"), inside, **bed.env)
+    assert {one["metadata"]["name"] for one in bed.get("jobs")["items"]} == {"trainer", "generator"}
+    assert len(base64.b64decode(bed.get("secret/shardwire")["data"]["token"]).strip()) == 64
+    bed.kubectl("delete", "jobs,services", "--all", "--cascade=foreground")
 
 
 def test_a_mesh_of_pods_transfers_and_ends_at_sigterm(bed):

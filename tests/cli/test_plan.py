@@ -103,7 +103,7 @@ def save_headers(folder, shapes, config):
 
 
 def trillion_parameter_shapes():
-    """The model of docs/plan.md."""
+    """The model of the estimate in docs/performance.md."""
     hidden, inner = 7168, 2048
     shapes = {"model.embed_tokens": (163840, hidden), "lm_head": (163840, hidden)}
     for layer in range(60):

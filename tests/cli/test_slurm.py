@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from cluster import GPUS, Cluster
 from harness import BIN, PROGRAM, RANK, ROOT, wait_until
+from manual import as_installed, block
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("own_meshes")]
 SCRIPT = ROOT / "config/jobs/slurm.sbatch"
@@ -87,6 +89,15 @@ def test_a_launch_asks_for_its_ranks_gpus_and_cores(cluster, mesh, arguments, ex
 def test_the_scripts_ranks_get_the_gpus_that_it_counts(cluster, arguments):
     flags = ["--wait", "--nodes=2", "--output=out", *arguments]
     cluster.succeed("sbatch", *flags, SCRIPT, "sh", "-c", SHOW)
+    assert resources_in(Path("out").read_text()) == on_both_nodes("0123", "0,1,2,3", 24)
+
+
+def test_the_manuals_batch_job(cluster):
+    shutil.copy(SCRIPT, ".")
+    Path("trainer").write_text(f"#!/bin/sh\n{SHOW}\n")
+    Path("trainer").chmod(0o755)
+    env = as_installed(SBATCH_WAIT="1", SBATCH_OUTPUT="out")
+    cluster.succeed("sh", "-ec", block("docs/how-to/slurm.md", "sbatch"), env=env)
     assert resources_in(Path("out").read_text()) == on_both_nodes("0123", "0,1,2,3", 24)
 
 

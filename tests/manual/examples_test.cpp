@@ -19,8 +19,8 @@ view random_tensor(uint64_t seed) {
 TEST(manual, a_buffer_is_read) {
   auto weights = random_tensor(1);
   auto destination = random_tensor(2);
-#include "cpp-1.inc"
-#include "cpp-2.inc"
+#include "recipe-1.inc"
+#include "recipe-2.inc"
   EXPECT_EQ(must(report).useful_bytes, 32);
   EXPECT_EQ(elements_of(destination), elements_of(weights));
 }
@@ -28,22 +28,22 @@ TEST(manual, a_buffer_is_read) {
 TEST(manual, a_write_notifies) {
   auto inbox = random_tensor(1);
   auto tensor = random_tensor(2);
-#include "cpp-1.inc"
+#include "recipe-1.inc"
   promise<uint64_t> tag;
   auto self = system.spawn([tag]() -> caf::behavior {
     return {[tag](const write_notice& notice) { tag.set(notice.tag); }};
   });
-#include "cpp-3.inc"
+#include "recipe-9.inc"
   EXPECT_EQ(must(tag.get_future().get(std::chrono::seconds{20})), 7);
   EXPECT_EQ(elements_of(inbox), elements_of(tensor));
   stop_actor(self);
 }
 
 TEST(manual, an_actor_is_found_by_name) {
-#include "cpp-1.inc"
+#include "recipe-1.inc"
   auto actor = system.spawn([]() -> caf::behavior { return {[](int32_t x) { return x + 1; }}; });
   auto address = runtime.address();
-#include "cpp-4.inc"
+#include "recipe-3.inc"
   EXPECT_EQ(must(ask<int32_t>(must(trainer), 1).get()), 2);
   stop_actor(actor);
 }
@@ -51,21 +51,21 @@ TEST(manual, an_actor_is_found_by_name) {
 TEST(manual, buffer_actors_are_resharded) {
   auto whole = filled(must(view::allocate(dtype::u8, {8, 6})), 1);
   auto memory = must(view::allocate(dtype::u8, {8, 3}));
-#include "cpp-1.inc"
+#include "recipe-1.inc"
   const std::vector buffer_actors{must(runtime.spawn_buffer_actor())};
   must(ask<void>(buffer_actors[0], caf::put_atom_v, held_tensors{{"w", whole}}).get());
-#include "cpp-5.inc"
+#include "recipe-8.inc"
   EXPECT_EQ(must(report).useful_bytes, 24);
   EXPECT_EQ(elements_of(memory), elements_of(must(whole.block({0, 2}, {8, 3}))));
 }
 
 TEST(manual, a_subscriber_is_asked_as_an_actor) {
   const weights offered{{"w", random_tensor(1)}};
-#include "cpp-1.inc"
+#include "recipe-1.inc"
   auto publisher = must(runtime.make_publisher(offered, publish_mode::snapshot));
   must(publisher.publish(7).get());
   auto subscriber = must(runtime.make_subscriber({publisher.handle()}, {{"w", random_tensor(2)}}));
-#include "cpp-6.inc"
+#include "recipe-5.inc"
   EXPECT_EQ(must(version), 7);
 }
 
@@ -75,8 +75,8 @@ TEST(manual, weights_are_published_and_pulled) {
   const int64_t step = 3;
   std::vector<publisher_handle> handles;
   auto send_somehow = [&](const publisher_handle& one) { handles.push_back(one); };
-#include "cpp-1.inc"
-#include "sync-1.inc"
+#include "recipe-1.inc"
+#include "recipe-4.inc"
   EXPECT_EQ(must(version), step);
   EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(shards[0].memory));
 }
@@ -85,11 +85,11 @@ TEST(manual, weights_are_streamed) {
   const weights offered{{"w", random_tensor(1)}, {"critic.w", random_tensor(2)}};
   std::map<std::string, std::string> loaded;
   auto load = [&](const std::string& name, const view& one) { loaded[name] = elements_of(one); };
-#include "cpp-1.inc"
+#include "recipe-1.inc"
   auto publisher = must(runtime.make_publisher(offered, publish_mode::snapshot));
   must(publisher.publish(1).get());
   const std::vector handles{publisher.handle()};
-#include "sync-2.inc"
+#include "recipe-7.inc"
   EXPECT_EQ(loaded, (decltype(loaded){{"w", elements_of(offered[0].memory)}}));
 }
 
@@ -99,17 +99,21 @@ TEST(manual, a_checkpoint_is_pulled) {
   const std::vector<named_view> stored{{"w", random_tensor(1)}};
   must(write_safetensors(path, stored));
   const weights live_weights{{"w", random_tensor(2)}};
-#include "cpp-1.inc"
-#include "sync-3.inc"
+#include "recipe-1.inc"
+#include "recipe-6.inc"
   EXPECT_EQ(must(version), 0);
   EXPECT_EQ(elements_of(live_weights[0].memory), elements_of(stored[0].tensor));
 }
 
-/// Only compiled: tests/cuda has the same calls, with a driver.
+/// The first release's manual showed these calls, so they must compile. tests/cuda runs them.
 [[maybe_unused]] void use_a_gpu(const runtime_ref& runtime, const publisher& publisher,
                                 const handle& peers_handle, void* device_pointer,
                                 const std::shared_ptr<void>& owner, void* stream) {
-#include "gpu-1.inc"
+  auto weights = sw::view::dense(device_pointer, sw::dtype::bf16, {4096, 4096}, owner);
+  weights.device = {sw::device_kind::cuda, 0};
+  auto exposed = runtime.expose(weights, {.stream = {stream}});
+  auto moved = runtime.read(peers_handle, weights, {.stream = {stream}});
+  publisher.publish(7, {}, {stream});
 }
 
 struct trainer {
@@ -120,8 +124,8 @@ struct trainer {
 
 /// As the block has it, this is also the whole of a rank's `main`.
 int use_a_mesh(std::vector<double>& found) {
-#include "cpp-1.inc"
-#include "meshes-1.inc"
+#include "recipe-1.inc"
+#include "recipe-10.inc"
   found = must(losses);
   must(procs.stop().get());
   return 0;

@@ -38,7 +38,7 @@ byte weights[RANKS * ELEMENTS];
 byte last_born[RANKS];
 byte last_version;
 
-/* With no launcher to count restarts, docs/sync.md excepts one case from the promise: a restart
+/* With no launcher to count restarts, the restart rule excepts one case from the promise: a restart
  * while the survivor has leased its first version to nobody, of a rank that was in no agreement of
  * this subscriber's. No rule reads this, and CHECKS_EVERY_RESTART takes the exception away. */
 bool looks_like_a_late_start;

@@ -3,32 +3,41 @@ import re
 import statistics
 import subprocess
 import sys
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fused_llama import FusedLlama
 from harness import BIN, ROOT
-from manual import blocks
+from manual import block, untaken_blocks
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-
-def test_the_quick_start(tmp_path):
-    (code,) = blocks("README.md", "python")
-    assert len(code.splitlines()) < 25
-    (tmp_path / "start.py").write_text(code)
-    assert subprocess.check_output([sys.executable, tmp_path / "start.py"], text=True) == "True\n"
+import shardwire as sw
 
 
 @pytest.mark.parametrize(
-    "page, count",
-    [("python", 5), ("other-engines", 1), ("fewer-bytes", 2), ("tables", 1), ("store", 1)],
+    "example", [one for one in untaken_blocks() if one.language == "python"], ids=attrgetter("page")
 )
-def test_the_manual(page, count):
-    examples = blocks(f"docs/{page}.md", "python")
-    assert len(examples) == count
-    for code in examples:
-        subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+def test_the_manual(example):
+    assert "assert " in example.code
+    subprocess.run([sys.executable, "-c", example.code], check=True, timeout=120)
+
+
+def test_the_manuals_loader_for_sglang():
+    exec(block("docs/how-to/other-engines.md", "def load("), names := {})
+    publisher = sw.Publisher({"w": torch.arange(4.0)}, snapshot=True)
+    publisher.publish(7)
+    text = json.dumps({"version": 7, "sources": [publisher.handle.to_bytes().hex()]})
+    loaded = {}
+    names["load"](SimpleNamespace(load_weights=loaded.update), [(text, torch.empty(0))])
+    assert loaded["w"].tolist() == [0, 1, 2, 3]
+
+
+def test_the_first_releases_quick_start():
+    command = [sys.executable, ROOT / "tests/released/quick-start-1.py"]
+    assert subprocess.check_output(command, text=True) == "True\n"
 
 
 def test_the_comparison_reports_what_ran_and_what_could_not(tmp_path):

@@ -2,72 +2,131 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
 from harness import ROOT
-from models import llama_tensors, save_model
+from huggingface_hub import snapshot_download
+from manual import block, shell
+from processes import Terminal
 
-pytestmark = pytest.mark.cluster
 
-# With the folders and flags of ./dev's build, so that ccache has most of it.
-AS_DEV_BUILDS = [
-    "--config-settings=build-dir=build",
-    "--config-settings=cmake.define.SHARDWIRE_WERROR=ON",
-]
+def from_dev(command):
+    return shell(f'source "{ROOT}/dev" help >/dev/null; ROOT="{ROOT}"; {command}').strip()
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_every_missing_package_is_named_in_one_command(tmp_path, has_compiler):
+    hidden = [
+        f"-DCMAKE_FIND_ROOT_PATH_MODE_{one}=ONLY" for one in ["INCLUDE", "LIBRARY", "PACKAGE"]
+    ]
+    hidden += [f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DSHARDWIRE_PYTHON=ON"]
+    env = os.environ | ({} if has_compiler else {"CXX": "/no/such/compiler"})
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", *hidden]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode != 0
+    (named,) = re.findall("sudo apt-get install (.*)", result.stderr)
+    wanted = {"python3-dev", *from_dev('echo "${BUILD_PACKAGES[@]}"').split()}
+    # pip brings the first two, and the others only make ./dev quicker.
+    wanted -= {"cmake", "ninja-build", "ccache", "mold", *(["g++"] if has_compiler else [])}
+    assert set(named.split()) == wanted
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
+    """A copy of the checkout, which pip builds as ./dev does, so that ccache has most of it."""
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.setenv("CXX", "c++")
     monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", "ccache")
     monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))
+    monkeypatch.setenv("CCACHE_DIR", shell("ccache --get-config cache_dir").strip())
+    monkeypatch.setenv("SKBUILD_BUILD_DIR", "build")
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SHARDWIRE_WERROR=ON")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     ignored = shutil.ignore_patterns("build", "__pycache__", ".*")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
 
 
-def install(folder, *what):
-    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-    pip = [folder / "env/bin/python", "-m", "pip", "install", "--quiet", *what]
-    subprocess.run(pip, check=True)
-    shutil.rmtree(folder / "source")
-    (package,) = folder.glob("env/lib/*/site-packages/shardwire")
-    return package
-
-
-def run_the_main_job(folder):
-    programs, how = folder / "env/bin", {"cwd": folder, "env": {"HOME": folder, "PATH": os.defpath}}
+def run_the_main_jobs(environment):
+    folder, programs = environment.parent, environment / "bin"
+    how = {"cwd": folder, "env": {"HOME": folder, "PATH": os.defpath}}
     shutil.copy(ROOT / "tests/python/installed.py", folder)
     subprocess.run([programs / "python", "installed.py"], check=True, **how)
     subprocess.run([programs / "shardwire", "doctor"], check=True, **how)
-    model = save_model(folder / "model", llama_tensors())
-    job = ["reshard", model, "--from", "fsdp=2", "--to", "tp=2", "--heads", "4,2", "--json"]
+    files = ["config.json", "model.safetensors"]
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    job = ["reshard", model, "--from", "fsdp=2", "--to", "tp=3", "--json"]
     assert json.loads(subprocess.check_output([programs / "shardwire", *job], **how))["verified"]
 
 
+@pytest.mark.cluster
+def test_pip_installs_from_a_checkout(source, tmp_path):
+    # With these folders in view, pip finds PyTorch and NumPy installed.
+    variables = {"HOME": str(tmp_path), "PYTHONPATH": sysconfig.get_path("purelib")}
+    install = block("docs/installing.md", "pip install . torch")
+    shell(f"cd '{source}'\n{install}pip install --ignore-installed cloudpickle", **variables)
+    shutil.rmtree(source)
+    run_the_main_jobs(tmp_path / "shardwire-env")
+
+
+@pytest.mark.cluster
 def test_pip_installs_from_git(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in [["init", "-q"], ["add", "."], ["commit", "-qm", "Everything"]]:
         subprocess.run([*git, *command], check=True)
-    package = install(tmp_path, *AS_DEV_BUILDS, f"git+file://{source}")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    subprocess.run([tmp_path / "env/bin/pip", "install", "-q", f"git+file://{source}"], check=True)
+    shutil.rmtree(source)
+    (package,) = tmp_path.glob("env/lib/*/site-packages/shardwire")
     assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
-    run_the_main_job(tmp_path)
+    run_the_main_jobs(tmp_path / "env")
 
 
-def test_the_wheel_has_caf_and_no_drivers(source, tmp_path):
-    subprocess.run([source / "dev", "wheel", *AS_DEV_BUILDS], check=True)
-    (wheel,) = source.glob("build/wheel/shardwire-*manylinux*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        assert not [one for one in archive.namelist() if "libibverbs" in one or "libcuda" in one]
-    package = install(tmp_path, wheel)
-    for program in [package / "bin/shardwire", *package.glob("_core.*.so")]:
-        lines = subprocess.check_output(["ldd", program], text=True).splitlines()
-        caf = [line for line in lines if "libcaf" in line]
-        assert len(caf) == 2 and all(str(tmp_path) in line for line in caf)
-        assert not [line for line in lines if "libibverbs" in line or "libcuda" in line]
-    run_the_main_job(tmp_path)
+@pytest.fixture(scope="module")
+def wheels():
+    subprocess.run(block("docs/installing.md", "./dev wheel"), shell=True, cwd=ROOT, check=True)
+    return sorted(ROOT.glob("build/wheel/*"))
+
+
+@pytest.mark.cluster
+def test_the_wheels_are_for_glibc_2_28_and_carry_no_drivers(wheels):
+    tags = [one.stem.split("-", 2)[2] for one in wheels]
+    assert tags == ["cp311-cp311-manylinux_2_28_x86_64", "cp312-abi3-manylinux_2_28_x86_64"]
+    for wheel in wheels:
+        verdict = shell(f"'{ROOT}/build/python-wheel/bin/auditwheel' show '{wheel}'")
+        assert int(re.search(r'tag:\s+"manylinux_2_(\d+)', verdict)[1]) <= 28
+        with zipfile.ZipFile(wheel) as archive:
+            assert not re.findall("libibverbs|libfabric|libcuda", " ".join(archive.namelist()))
+            assert b".target sm_70" in archive.read("shardwire/bin/shardwire")
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.14"])
+def test_a_wheel_needs_only_the_c_library(wheels, version, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    environment = tmp_path / "env"
+    subprocess.run([from_dev(f"find_python {version}"), "-m", "venv", environment], check=True)
+    install = block("docs/installing.md", "pip install build/wheel")
+    install = install.replace("abi3", "cp311") if version == "3.11" else install
+    shell(f"cd '{ROOT}'; . '{environment}/bin/activate'; {install}")
+    (package,) = environment.glob("lib/python*/site-packages/shardwire")
+    for program in [package / "bin/shardwire", *package.glob("_core.*so")]:
+        found = re.findall(r"(\S+)\.so\S* => (.*)", shell(f"ldd '{program}'"))
+        outside = {name for name, path in found if not path.startswith(str(environment))}
+        assert outside <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libz"}
+    run_the_main_jobs(environment)
+
+    hidden = (
+        f"mount -t tmpfs none {from_dev('echo $TOOLCHAIN')}; exec {environment}/bin/shardwire repl"
+    )
+    prompt = Terminal(
+        "env", "TERM=xterm", "unshare", "--map-root-user", "--mount", "sh", "-ec", hidden
+    )
+    assert "termcap" not in prompt.expect("> ").string
+    prompt.type("quit\n")
+    assert prompt.process.wait(30) == 0

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md on buffers, publishers and subscribers."""
+"""The limits of docs/reference/limits.md on buffers, publishers and subscribers."""
 
 from collections.abc import Mapping
 

@@ -157,6 +157,14 @@ class Rank:
         self.publisher = sw.Publisher(self.weights, snapshot=False)
         return self.publisher.handle
 
+    def run_manual(self, code, vocab_size):
+        """Gives the handles of all ranks, after two steps that each change every weight."""
+        seeds = iter([1, 2])
+        names = {"model": self.stages, "vocab_size": vocab_size, "steps": 2}
+        exec(code, names := names | {"train_step": lambda: self.fill(next(seeds))})
+        self.publisher = names["publisher"]
+        return names["handles"]
+
     def publish(self, version):
         self.publisher.publish(version)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from manual import block
 from processes import Processes
 from safetensors.torch import load_file
 
@@ -62,6 +63,13 @@ def assert_same_logits(model, ranks):
     assert ours.std() > 0.5
     for theirs in map(torch.from_numpy, ranks.logits(TOKENS.numpy())):
         torch.testing.assert_close(ours, theirs[..., :VOCABULARY], atol=1e-4, rtol=0)
+
+
+def test_the_manuals_example(ranks):
+    ranks.build({TP: 2, PP: 2})
+    handles, *_ = ranks.run_manual(block("docs/how-to/megatron.md", "publisher"), VOCABULARY)
+    assert sw.Subscriber(handles, model := hf_model()).pull().get() == 2
+    assert_same_logits(model, ranks)
 
 
 DENSE = {

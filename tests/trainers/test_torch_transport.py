@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import wait_until
-from manual import blocks
+from manual import block
 from processes import Processes
 from torch.distributed import _transport as api
 from transport_peer import connected_through
@@ -73,9 +73,15 @@ def frozen(peer):
 
 
 def test_the_manuals_example():
-    (code,) = blocks("docs/torch-transport.md", "python")
-    exec(code, names := {})
+    exec(block("python/shardwire/integrations/torch_transport.py", "new_transport"), names := {})
     assert names["out"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_read_that_was_done_at_once_can_be_waited_for(transport, local, memory, remote):
+    for _ in range(50):  # Only reads on a channel that is in use end within the call.
+        work = transport.read(memory.to_mutable_view(), remote, async_op=True)
+        assert work.wait(timedelta(seconds=30))
+    assert local.tolist() == VALUES
 
 
 def test_the_objects_follow_pytorchs_protocols(memory, remote):
