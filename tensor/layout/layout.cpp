@@ -17,8 +17,9 @@ struct layout_request {
   bool is_storage = false;
   std::string file; ///< Empty for a shorthand.
   mesh_shape sizes; ///< What "FILE.json:tp=8" changes.
+  json document;    ///< The file is read only once, because it may be a pipe.
 
-  expected<void> find_file() {
+  expected<void> read_file() {
     constexpr std::string_view marker = ".json:";
     std::error_code ignored;
     bool exists = std::filesystem::is_regular_file(text, ignored);
@@ -29,12 +30,16 @@ struct layout_request {
     } else if (exists || text.ends_with(".json") || text.find('/') != std::string::npos) {
       file = text;
     }
+    if (file.empty())
+      return {};
+    SHARDWIRE_TRY(content, read_json_file(file, "layout"));
+    document = std::move(content);
     return {};
   }
 
   expected<layout> apply_rules(const checkpoint& model) const {
     return file.empty() ? layout_from_shorthand(text, model, heads, is_storage)
-                        : layout_from_file(file, model, heads, sizes);
+                        : layout_from_file(file, document, model, heads, sizes);
   }
 
   error in_this_layout(error failure) const {
@@ -59,7 +64,7 @@ expected<layout> apply_to_quantised(const layout_request& request, const checkpo
   std::optional<layout_file> file;
   if (request.file.empty()) {
     SHARDWIRE_CHECK(check_tp_obstacles(request, found));
-  } else if (auto parsed = read_json_file(request.file, "layout").and_then(layout_file::parse)) {
+  } else if (auto parsed = layout_file::parse(request.document)) {
     file = std::move(*parsed);
   } else {
     return request.apply_rules(model); // This reports what is wrong with the file.
@@ -93,7 +98,7 @@ expected<layout> checked(const layout_request& request, const checkpoint& model,
 expected<layout> resolve_request(layout_request request, const checkpoint& model) {
   if (request.text.empty())
     return layout{{}, std::vector<placements>(model.tensors.size())};
-  SHARDWIRE_CHECK(request.find_file());
+  SHARDWIRE_CHECK(request.read_file());
   auto found = quantisation::of(model);
   if (found.empty())
     return checked(request, model, request.apply_rules(model));

@@ -316,10 +316,9 @@ private:
 
 } // namespace
 
-expected<layout> layout_from_file(const std::filesystem::path& file, const checkpoint& model,
-                                  const std::optional<head_counts>& heads,
+expected<layout> layout_from_file(const std::filesystem::path& file, const json& document,
+                                  const checkpoint& model, const std::optional<head_counts>& heads,
                                   const mesh_shape& sizes) {
-  SHARDWIRE_TRY(document, read_json_file(file, "layout"));
   auto result = layout_file::parse(document).and_then([&](layout_file parsed) {
     return resize(parsed.mesh, sizes).and_then([&] {
       return file_rules{parsed, model, heads}.apply();

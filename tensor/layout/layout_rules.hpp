@@ -27,10 +27,10 @@
 
 namespace shardwire {
 
-/// `sizes` replaces those of the file's mesh that it names.
-expected<layout> layout_from_file(const std::filesystem::path& file, const checkpoint& model,
-                                  const std::optional<head_counts>& heads,
-                                  const mesh_shape& sizes = {});
+/// `document` is what `file` holds. `sizes` replaces those of the file's mesh that it names.
+expected<layout> layout_from_file(const std::filesystem::path& file, const json& document,
+                                  const checkpoint& model, const std::optional<head_counts>& heads,
+                                  const mesh_shape& sizes);
 
 /// Applies every dimension but `fsdp`. `is_storage` says that the ranks compute nothing.
 expected<layout> layout_from_shorthand(const std::string& shorthand, const checkpoint& model,

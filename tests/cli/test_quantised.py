@@ -167,6 +167,14 @@ def test_vllm_layouts_fuse_and_stack_scales(check_format, name):
     check_format(name, f"{LAYOUTS}/vllm-qwen-moe.json", model_type="qwen3_moe")
 
 
+def test_a_layout_can_come_from_a_pipe(save):
+    form, (tensors, config) = FORMATS["fp8"], plain_model()
+    model = save(quantise(tensors, form), config | {"quantization_config": form.config})
+    layout = LAYOUTS / "vllm-llama.json"
+    piped = run_json("plan", model, "--to", "/dev/stdin", input=layout.read_text())
+    assert piped["useful_bytes"] == run_json("plan", model, "--to", layout)["useful_bytes"]
+
+
 def test_fused_layers_list_their_members_scales(save):
     form, (tensors, config) = FORMATS["modelopt"], plain_model("qwen3_moe")
     stored = quantise(tensors, form) | {"model.layers.0.self_attn.k_scale": torch.tensor(0.25)}
