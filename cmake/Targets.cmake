@@ -54,6 +54,8 @@ function(shardwire_compile_options target)
                                            $<$<BOOL:${SHARDWIRE_WERROR}>:-Werror>)
   # GCC takes a source in a group for a header, where types in unnamed namespaces would be a fault.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  # Clang reports that libstdc++ 12's own std::stable_sort calls a deprecated function.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
   # The linker drops whole sections only, so each function needs one of its own.
   target_compile_options(${target} PRIVATE -ffunction-sections -fdata-sections)
   target_link_options(${target} PRIVATE LINKER:--gc-sections)

@@ -32,10 +32,12 @@ add_library(shardwire_without_cuda OBJECT EXCLUDE_FROM_ALL cuda/absent.cpp)
 target_link_libraries(shardwire_without_cuda PRIVATE shardwire_transport)
 
 # Only the toolkit's header and compiler: libcuda is loaded at run time, and compiles the PTX.
+# For PTX the host's compiler only preprocesses, so it may be newer than those that nvcc knows.
 set(kernels ${CMAKE_CURRENT_BINARY_DIR}/embedded/kernels.inc)
 add_custom_command(OUTPUT ${kernels}
   COMMAND ${SHARDWIRE_CUDA_ROOT}/bin/nvcc -ptx -std=c++20 -arch=compute_75 --expt-relaxed-constexpr
-          -ccbin ${CMAKE_CXX_COMPILER} -I${PROJECT_BINARY_DIR}/include/tensor
+          -ccbin ${CMAKE_CXX_COMPILER} -allow-unsupported-compiler
+          -I${PROJECT_BINARY_DIR}/include/tensor
           -I${PROJECT_BINARY_DIR}/include/transport ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu
           -o kernels.ptx
   COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=${kernels}

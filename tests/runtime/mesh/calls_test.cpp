@@ -196,7 +196,7 @@ TEST_F(Mesh, MeshesAndHandlesTravel) {
   auto copy = must(actor_mesh::from_bytes(*other, must(first.slice("n", 1)).to_bytes()));
   EXPECT_EQ(done(copy.call_one("rank")), 1);
   EXPECT_TRUE(fails_with(actor_mesh::from_bytes(*other, first.procs().to_bytes()),
-                         errc::invalid_argument, "no actor mesh"));
+                         errc::invalid_argument, "not a serialised actor mesh"));
   EXPECT_TRUE(fails_with(proc_mesh::from_bytes(*other, "{"), errc::invalid_argument));
 }
 
