@@ -8,13 +8,19 @@ option(SHARDWIRE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(SHARDWIRE_CUDA "Support GPU memory, if the CUDA Toolkit is found" ON)
 option(SHARDWIRE_SELF_CONTAINED "Link no C++ library dynamically, as a wheel needs" OFF)
 option(SHARDWIRE_UNITY "Compile sources in groups, which is faster from scratch" ON)
-option(SHARDWIRE_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 set(SHARDWIRE_EDITED_SOURCES "" CACHE STRING "Sources to compile outside their groups")
 set(SHARDWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(SHARDWIRE_FIRST_TYPE_ID 3000 CACHE STRING "The first CAF type id that Shardwire takes")
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Dependencies)
+
+# Another compiler has other warnings, and those must not stop a user's build.
+set(is_strict OFF)
+if("${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^(GNU 12|GNU 14|Clang 22)\\.")
+  set(is_strict ${PROJECT_IS_TOP_LEVEL})
+endif()
+option(SHARDWIRE_WERROR "Treat warnings as errors" ${is_strict})
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)

@@ -54,6 +54,10 @@ function(shardwire_compile_options target)
                                            $<$<BOOL:${SHARDWIRE_WERROR}>:-Werror>)
   # GCC takes a source in a group for a header, where types in unnamed namespaces would be a fault.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  # From version 13, GCC takes a reference to a member for dangling if its key was a temporary.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    target_compile_options(${target} PRIVATE -Wno-dangling-reference)
+  endif()
   # Clang reports that libstdc++ 12's own std::stable_sort calls a deprecated function.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
   # The linker drops whole sections only, so each function needs one of its own.
