@@ -41,7 +41,8 @@ expected<system_call_count> count_system_calls(const std::function<void()>& work
   std::atomic<int> listener = 0;
   std::atomic<bool> working = true;
   std::jthread worker{[&] {
-    if ((listener = report_own_calls()) > 0)
+    listener = report_own_calls();
+    if (listener > 0)
       work();
     working = false;
   }};
