@@ -1,6 +1,6 @@
 # Installs what is missing. Sourced by ./dev.
 
-BUILD_PACKAGES=(g++ cmake ninja-build ccache mold libboost-dev libcaf-dev libcli11-dev
+BUILD_PACKAGES=(g++ cmake ninja-build make ccache mold libboost-dev libcaf-dev libcli11-dev
   libedit-dev libexpected-dev libfabric-dev libfmt-dev libgtest-dev libhwloc-dev libhwy-dev
   libibverbs-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
 LINT_PACKAGES=(python3 clang-format clang-tidy-22 git)

@@ -32,8 +32,8 @@ def test_every_missing_package_is_named_in_one_command(tmp_path, has_compiler):
     assert result.returncode != 0
     (named,) = re.findall("sudo apt-get install (.*)", result.stderr)
     wanted = {"python3-dev", *from_dev('echo "${BUILD_PACKAGES[@]}"').split()}
-    # pip brings the first two, and the others only make ./dev quicker.
-    wanted -= {"cmake", "ninja-build", "ccache", "mold", *(["g++"] if has_compiler else [])}
+    # pip brings the first two, make is for users' own projects, and the rest only speed up ./dev.
+    wanted -= {"cmake", "ninja-build", "make", "ccache", "mold", *(["g++"] if has_compiler else [])}
     assert set(named.split()) == wanted
 
 
