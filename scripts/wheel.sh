@@ -5,9 +5,10 @@
 # from Debian's source packages.
 
 # This build of libxml2, which hwloc links, is the one without ICU. ICU needs a newer libstdc++.
+# Later builds of ncurses, which libedit links, cannot read the terminfo folders of Debian or RHEL.
 WHEEL_TOOLS=(gxx_linux-64=14 sysroot_linux-64=2.28 cli11=2.6 cpp-expected=1.3 fmt=12 libboost-headers=1.88
-  libedit=3.1 libhwloc=2.12 libxml2-16=2.15.4=hbdfff7e_1 nlohmann_json=3.12 openssl=3.5 rapidjson=1.1
-  rdma-core=57 spdlog=1.17 xxhash=0.8)
+  libedit=3.1 libhwloc=2.12 libxml2-16=2.15.4=hbdfff7e_1 ncurses=6.4=h59595ed_2 nlohmann_json=3.12
+  openssl=3.5 rapidjson=1.1 rdma-core=57 spdlog=1.17 xxhash=0.8)
 CAF_SOURCE=(libcaf-dev actor-framework_0.17.6 e2bf5bd243f08bb7d8adde197cfe3e6d71314ed3378fe0692f8932f4c3b3928c)
 HIGHWAY_SOURCE=(libhwy-dev highway_1.2.0 7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343)
 TOOLCHAIN=$CACHE/manylinux
