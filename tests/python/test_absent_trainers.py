@@ -8,6 +8,7 @@ import shardwire as sw
 from shardwire.integrations import megatron
 
 
+@pytest.mark.old_torch
 def test_the_transport_says_which_pytorch_it_needs():
     (entry,) = importlib.metadata.entry_points(
         group="torch.distributed.transports", name="shardwire"

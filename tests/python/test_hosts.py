@@ -31,12 +31,14 @@ CELLS = [
 def test_classes_defined_at_a_prompt(arguments, prompt, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     terminal = Terminal("env", "--default-signal=INT", sys.executable, *arguments)
+    # From 3.13, Python's own prompt indents each line by itself.
+    indents = arguments == ["-q"] and sys.version_info >= (3, 13)
     for cell in [*CELLS, "greeters.greet.call().get()"]:
         terminal.expect(prompt)
-        terminal.type(cell + "\n")
+        terminal.type((re.sub("\n +", "\n", cell) if indents else cell) + "\n")
     terminal.expect(r"\[700, 701\]")
-    terminal.type("pending = greeters.greet.call(1000); print(6 * 7); pending.get()\n")
-    terminal.expect("42")
+    terminal.type("pending = greeters.greet.call(1000); print(6**7); pending.get()\n")
+    terminal.expect("279936")
     terminal.type("\x03")
     terminal.expect("KeyboardInterrupt")
     terminal.expect(prompt)

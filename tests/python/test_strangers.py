@@ -245,6 +245,7 @@ def test_another_user_gets_no_descriptor_even_with_the_token(owner, session_toke
     (door,) = [one for one in listeners_of(pid) if one[0] == socket.AF_UNIX]
     script = f"""
         from test_strangers import *
+        import array  # recv_fds needs it, and the other user may be unable to read Python's folder.
         os.setuid(int(os.environ["AS_USER"]))
         connection, greeting = greeted({(int(door[0]), door[1])})
         connection.sendall(request(greeting, {session_token!r}, "shm"))

@@ -165,6 +165,7 @@ def test_a_rank_that_dies_in_a_reshard_loses_only_its_own_shards(procs, start):
         procs.slice(dp=0, tp=1).respawn()
 
 
+@pytest.mark.old_torch
 def test_torchrecs_own_plans_are_followed(start):
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -244,6 +245,7 @@ def test_an_optimizer_stops_before_it_updates_an_old_shard(alone):
         alone.reshard({}, step=1)
 
 
+@pytest.mark.old_torch
 def test_a_fused_update_of_an_old_shard_is_reported(alone):
     """TorchRec's kernel updates in the backward pass, with no optimizer step."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
