@@ -106,6 +106,15 @@ def post(url, body=None, data_parallel_rank=None):
         return json.load(response)
 
 
+def wait_until_serving(server, url):
+    def is_up():
+        assert server.poll() is None, "vllm serve has ended"
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=60):
+            return True
+
+    wait_until(is_up, seconds=900)
+
+
 @contextlib.contextmanager
 def served(folder, env=None, **options):
     """Gives the URL of `vllm serve`, whose model is named "tiny"."""
@@ -122,14 +131,8 @@ def served(folder, env=None, **options):
     settings = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1", **(env or {})}
     server = subprocess.Popen(command, env=os.environ | settings, start_new_session=True)
     url = f"http://127.0.0.1:{port}"
-
-    def is_up():
-        assert server.poll() is None, "vllm serve has ended"
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=60):
-            return True
-
     try:
-        wait_until(is_up, seconds=900)
+        wait_until_serving(server, url)
         yield url
     finally:
         with contextlib.suppress(ProcessLookupError):

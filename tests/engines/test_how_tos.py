@@ -4,14 +4,13 @@ import contextlib
 import os
 import signal
 import sys
-import urllib.request
 from pathlib import Path
 
 import bed
 import pytest
 import torch
 from characters import save_tokenizer
-from harness import ROOT, wait_until
+from harness import ROOT
 from manual import block, left_running, shell
 
 MODEL, URL = "Qwen/Qwen3-0.6B", "http://127.0.0.1:8000"
@@ -33,14 +32,8 @@ def folder(tmp_path, monkeypatch):
 @contextlib.contextmanager
 def serving(command, url=URL):
     with left_running(FOR_THE_CPU + command, VLLM_ENABLE_V1_MULTIPROCESSING="1") as server:
-
-        def is_up():
-            assert server.poll() is None, "vllm serve has ended"
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=60):
-                return True
-
         try:
-            wait_until(is_up, seconds=900)
+            bed.wait_until_serving(server, url)
             yield
         finally:
             os.killpg(server.pid, signal.SIGKILL)
