@@ -99,6 +99,7 @@ def offline(folder, **options):
 
 def post(url, body=None, data_parallel_rank=None):
     headers = {"Content-Type": "application/json"}
+    headers["Authorization"] = f"Bearer {os.environ.get('VLLM_API_KEY')}"
     if data_parallel_rank is not None:
         headers["X-data-parallel-rank"] = str(data_parallel_rank)
     request = urllib.request.Request(url, json.dumps(body or {}).encode(), headers)

@@ -162,3 +162,16 @@ def test_a_server_follows_an_fsdp2_trainer(trainer, base):
         options = {"load_format": "shardwire", "model_loader_extra_config": {"replica": url}}
         with bed.offline(base, **options) as replica:
             assert error_against(replica, None, bed.tiny_model("llama")) < 1e-4
+
+
+def test_a_server_that_requires_an_api_key_gets_it(base, monkeypatch):
+    model = adapted()
+    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with bed.served(base, env, api_key="right", **ENGINE) as url:
+        for key in "", "wrong":
+            monkeypatch.setenv("VLLM_API_KEY", key)
+            with pytest.raises(sw.ArgumentError, match="set VLLM_API_KEY"):
+                AdapterSync(model, url, "policy")
+        monkeypatch.setenv("VLLM_API_KEY", "right")
+        assert AdapterSync(model, url, "policy").update() == 1
+        assert error_against(url, "policy", model) < 1e-4

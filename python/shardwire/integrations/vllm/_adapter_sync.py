@@ -60,8 +60,7 @@ class AdapterSync(WeightSync):
     - An engine does not decode while it fetches an adapter, even in `stage`. So `stage` always
       waits for the fetch, and raises its errors.
     - Data-parallel engines of a mixture of experts are refused. Sync merged weights to them.
-    - Requests to a server carry no API key, and an update uses the server's `/v1` routes, so the
-      server must not require one.
+    - If a server requires an API key, set `VLLM_API_KEY` to it in the trainer's environment.
 
     Args:
         model: The PEFT model, which may be under DDP or FSDP2. Only its adapters may have
@@ -81,6 +80,7 @@ class AdapterSync(WeightSync):
         ArgumentError: `name` is empty, the model has no such LoRA adapter, `adapter` is needed to
             choose among several, or a parameter of the base model requires gradients. These checks
             come before the ranks communicate, so they raise only on the ranks that fail them.
+            On every rank, it means that a server did not accept `VLLM_API_KEY`.
         ActorError: A server was started without `--enable-lora`, or cannot take adapters. The
             errors of `WeightSync` apply too.
 
@@ -138,6 +138,7 @@ class AdapterSync(WeightSync):
 
     def _connect(self, client: Client) -> None:
         client.ask_workers("shardwire_check_adapters")
+        client.listed_models()  # A wrong API key then shows before any worker has a new adapter.
 
     def _transfer(self, client: Client, version: int, stage: bool) -> None:
         request = {

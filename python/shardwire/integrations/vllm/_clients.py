@@ -1,6 +1,7 @@
 """Calls a vLLM engine from a trainer, which need not have vLLM installed."""
 
 import json
+import os
 import urllib.error
 import urllib.request
 from typing import Any
@@ -33,8 +34,12 @@ class Client:
     def resume(self) -> None:
         self._invoke("wake_up", ["scheduling"])
 
+    def listed_models(self) -> set[tuple[str, str]]:
+        """The name and path of each model and adapter. Only a server keeps such a list."""
+        return set()
+
     def list_adapter(self, name: str, path: str) -> None:
-        """Only a server keeps a list. The callers of an `LLM` name an adapter in each request."""
+        """The callers of an `LLM` name an adapter in each request, so it needs no list."""
 
     def _invoke(self, method: str, *args: Any) -> Any:
         return getattr(self._engine, method)(*args)
@@ -73,9 +78,12 @@ class HttpClient(Client):
     def resume(self) -> None:
         self.post("resume", {})
 
-    def list_adapter(self, name: str, path: str) -> None:
+    def listed_models(self) -> set[tuple[str, str]]:
         listed = json.loads(self.post("v1/models", None))["data"]
-        if not any((one["id"], one["root"]) == (name, path) for one in listed):
+        return {(one["id"], one["root"]) for one in listed}
+
+    def list_adapter(self, name: str, path: str) -> None:
+        if (name, path) not in self.listed_models():
             body = {"lora_name": name, "lora_path": path, "load_inplace": True}
             self.post("v1/load_lora_adapter", body, needs="VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
@@ -84,6 +92,9 @@ class HttpClient(Client):
         headers = {"Content-Type": "application/json"}
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{self._url}/{path}", data, headers)
+        # vLLM asks for its key only under /v1. A redirect must not take the key to another host.
+        if path.startswith("v1/") and (key := os.environ.get("VLLM_API_KEY")):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
             with urllib.request.urlopen(request, timeout=self._timeout) as response:
                 return bytes(response.read())
@@ -91,6 +102,11 @@ class HttpClient(Client):
             if refusal.code == 404:
                 raise ArgumentError(
                     f"{self._url} does not serve /{path}; start vllm serve with {needs}=1"
+                ) from None
+            if refusal.code == 401:
+                raise ArgumentError(
+                    f"{self._url} requires an API key for /{path}; set VLLM_API_KEY in this "
+                    "process to the key of that server"
                 ) from None
             cause = refusal.read().decode(errors="replace")
             raise ActorError(f"{self._url}/{path} failed: {cause}") from None
