@@ -38,3 +38,13 @@ shardwire_stage_python_package(shardwire_python ${CMAKE_CURRENT_BINARY_DIR})
 install(TARGETS shardwire_python LIBRARY DESTINATION shardwire COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS shardwire shardwire-bench
         RUNTIME DESTINATION shardwire/bin COMPONENT python EXCLUDE_FROM_ALL)
+
+# ./dev wheel passes a folder with the licences of the libraries that it bundles. nanobind comes
+# from pip instead, and has the licence of its robin-map only at the top of that library's headers.
+if(SHARDWIRE_BUNDLED_LICENSES)
+  set(licenses ${SKBUILD_METADATA_DIR}/licenses)
+  file(GLOB of_nanobind ${nanobind_ROOT}/../../nanobind-*.dist-info/licenses/*)
+  install(DIRECTORY ${SHARDWIRE_BUNDLED_LICENSES}/ DESTINATION ${licenses} COMPONENT python)
+  install(FILES ${of_nanobind} ${nanobind_ROOT}/../ext/robin_map/include/tsl/robin_map.h
+          DESTINATION ${licenses}/nanobind COMPONENT python)
+endif()

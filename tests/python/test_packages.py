@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
 from harness import ROOT
@@ -52,23 +53,24 @@ def source(tmp_path, monkeypatch):
     return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
 
 
-def run_the_main_jobs(environment):
+def run_the_main_jobs(environment, prefix=()):
     folder, programs = environment.parent, environment / "bin"
     how = {"cwd": folder, "env": {"HOME": folder, "PATH": os.defpath}}
     shutil.copy(ROOT / "tests/python/installed.py", folder)
-    subprocess.run([programs / "python", "installed.py"], check=True, **how)
-    subprocess.run([programs / "shardwire", "doctor"], check=True, **how)
+    subprocess.run([*prefix, programs / "python", "installed.py"], check=True, **how)
+    shardwire = [*prefix, programs / "shardwire"]
+    subprocess.run([*shardwire, "doctor"], check=True, **how)
     files = ["config.json", "model.safetensors"]
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
     job = ["reshard", model, "--from", "fsdp=2", "--to", "tp=3", "--json"]
-    assert json.loads(subprocess.check_output([programs / "shardwire", *job], **how))["verified"]
+    assert json.loads(subprocess.check_output([*shardwire, *job], **how))["verified"]
 
 
 @pytest.mark.cluster
 def test_pip_installs_from_a_checkout(source, tmp_path):
     # With these folders in view, pip finds PyTorch and NumPy installed.
     variables = {"HOME": str(tmp_path), "PYTHONPATH": sysconfig.get_path("purelib")}
-    install = block("docs/installing.md", "pip install . torch")
+    install = block("docs/installing.md", "pip install torch")
     shell(f"cd '{source}'\n{install}pip install --ignore-installed cloudpickle", **variables)
     shutil.rmtree(source)
     run_the_main_jobs(tmp_path / "shardwire-env")
@@ -106,6 +108,30 @@ def test_the_wheels_are_for_glibc_2_28_and_carry_no_drivers(wheels):
 
 
 @pytest.mark.cluster
+def test_the_wheels_carry_the_licences_of_what_they_bundle(wheels):
+    packages = {"libcrypto": "openssl", "libssl": "openssl", "libtinfo": "ncurses"}
+    packages |= {"libncurses": "ncurses", "libxml2": "libxml2-16"}
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            names = "\n".join(one.filename for one in archive.infolist() if one.file_size)
+        copied = {packages.get(one, one) for one in re.findall(r"\.libs/(\w+)-", names)}
+        assert "libhwloc" in copied
+        compiled_in = {"actor-framework", "highway", "nanobind", "fmt", "spdlog", "xxhash"}
+        assert copied | compiled_in <= set(re.findall("dist-info/licenses/([^/]+)/", names))
+        assert "licenses/nanobind/LICENSE" in names
+
+
+def on_glibc_2_28(folder):
+    """The start of a command whose programs load the glibc of the toolchain's sysroot."""
+    toolchain = Path(from_dev("echo $TOOLCHAIN"))
+    shutil.copytree(toolchain / "x86_64-conda-linux-gnu/sysroot/lib64", folder, symlinks=True)
+    for name in "libgcc_s.so.1", "libz.so.1":  # The system's own need a newer glibc.
+        shutil.copy(toolchain / "lib" / name, folder)
+    script = f'mount --bind /dev/null /etc/ld.so.cache; mount --bind {folder} /lib64; exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh"]
+
+
+@pytest.mark.cluster
 @pytest.mark.parametrize("version", ["3.11", "3.12", "3.14"])
 def test_a_wheel_needs_only_the_c_library(wheels, version, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
@@ -120,6 +146,10 @@ def test_a_wheel_needs_only_the_c_library(wheels, version, tmp_path, monkeypatch
         outside = {name for name, path in found if not path.startswith(str(environment))}
         assert outside <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libz"}
     run_the_main_jobs(environment)
+    prefix = on_glibc_2_28(tmp_path / "glibc")
+    ask = [environment / "bin/python", "-c", "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"]
+    assert subprocess.check_output([*prefix, *ask]) == b"glibc 2.28\n"
+    run_the_main_jobs(environment, prefix)
 
     hidden = (
         f"mount -t tmpfs none {from_dev('echo $TOOLCHAIN')}; exec {environment}/bin/shardwire repl"
