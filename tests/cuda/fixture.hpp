@@ -13,6 +13,14 @@ using namespace std::chrono_literals;
 /// On the real driver or its double, whichever the loader finds.
 class gpu : public ::testing::Test {
 protected:
+  /// Not in `TearDown`, which comes before the members of a derived fixture give up their memory.
+  ~gpu() override {
+    if (allocations_) {
+      EXPECT_TRUE(eventually([&] { return count("allocations") <= *allocations_; }))
+          << "the test has left memory on a GPU";
+    }
+  }
+
   void SetUp() override {
     if (auto reason = why_no_gpu())
       GTEST_SKIP() << *reason;
@@ -21,6 +29,7 @@ protected:
     driver_function<void(bool (*)())>("fake_cuda_know_loops")(
         [] { return dynamic_cast<event_loop*>(executor::current()) != nullptr; });
     calls_on_a_loop_ = count("on_a_loop");
+    allocations_ = count("allocations");
   }
 
   void TearDown() override {
@@ -52,6 +61,7 @@ protected:
 
 private:
   int64_t calls_on_a_loop_ = 0;
+  std::optional<int64_t> allocations_;
 };
 
 /// For what only the double can do or tell.

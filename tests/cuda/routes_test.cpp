@@ -171,6 +171,27 @@ TEST_F(gpu, memory_is_given_back_when_a_writers_engine_ends_and_its_process_live
   EXPECT_TRUE(eventually([&] { return owner.is_released(remote); }));
 }
 
+TEST_F(gpu, memory_is_given_back_when_a_readers_engine_ends_with_its_socket_full) {
+  auto own = start("shm");
+  agent owner{options};
+  auto remote = owner.expose(memory_kind::gpu, dtype::u8, {5000}, 1);
+  must(own->read(remote, make({5000})).get());
+  std::vector<handle> others(1000); // A socket holds a few hundred requests for grants.
+  for (auto& one : others)
+    one = owner.expose(memory_kind::ordinary, dtype::u8, {8}, 1, access_rights::read_write);
+  owner.freeze();
+  std::vector<future<transfer_report>> writes;
+  writes.reserve(others.size());
+  for (const auto& one : others)
+    writes.push_back(own->write(one, make({8}, 2, dtype::u8, memory_kind::ordinary)));
+  ASSERT_FALSE(writes.back().get(500ms));
+  own.reset();
+  owner.resume();
+  owner.drop(remote);
+  owner.free(remote);
+  EXPECT_TRUE(eventually([&] { return owner.is_released(remote); }));
+}
+
 TEST_F(gpu_double, chunks_with_fabric_handles_are_mapped_or_else_staged) {
   for (auto [machine, route] : {std::pair{"fabric", "ipc"}, {"fabric,no_imex", "staging"}}) {
     scoped_variable traits{"FAKE_CUDA", machine};

@@ -107,15 +107,7 @@ void grant_holder::close(const error& reason) {
     one.work->end(unexpected{reason}, next_step::retry_innocent);
 }
 
-std::string grant_holder::goodbye() {
-  return encode(static_cast<uint32_t>(control_type::released), std::string{});
-}
-
 bool grant_issuer::receive(const control_message& message) {
-  if (message.type == control_type::released && message.payload.empty()) {
-    release_all();
-    return true;
-  }
   if (uint64_t generation = 0; message.type == control_type::released)
     return decode(message.payload, generation) && held_.erase(generation) == 1;
   std::vector<grant_entry> entries;

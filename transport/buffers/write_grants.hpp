@@ -36,9 +36,6 @@ public:
   /// False if the message is not one of these, or is unreadable.
   bool receive(const control_message& message);
 
-  /// The bytes of a message that gives every grant back, for the very end of the connection.
-  static std::string goodbye();
-
   /// Hears of each grant that ends. The owner is told once `receipt` is released, on any thread.
   std::function<void(uint64_t generation, const std::shared_ptr<const void>& receipt)> on_release;
 

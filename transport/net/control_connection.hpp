@@ -39,6 +39,8 @@ enum class control_type : uint32_t {
   liveness_page = 25,
   /// Internal. Asks for a queue pair or a libfabric endpoint, or gives it.
   endpoint = 26,
+  /// Internal. Carries the socket on which a peer says that it has let go of all GPU memory.
+  goodbye_socket = 27,
 };
 
 /// A message that has arrived.

@@ -34,10 +34,24 @@ pid_t pid_behind(int socket) {
   return credentials_of(socket).pid;
 }
 
+bool has_said_goodbye(const unique_fd& socket) {
+  char byte = 0;
+  return socket && ::recv(socket.get(), &byte, 1, MSG_DONTWAIT) == 1;
+}
+
 peer_process::~peer_process() {
-  // If it does not fit, the owner keeps the memory until this process ends, which is safe.
-  if (!goodbye_.empty())
-    ::send(socket_.get(), goodbye_.data(), goodbye_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (goodbye_)
+    ::send(goodbye_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+expected<unique_fd> peer_process::open_goodbye_socket() {
+  if (goodbye_)
+    return unique_fd{};
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    return fail(errc::limit, "cannot open a socket: {}; raise `ulimit -n`", errno_text(errno));
+  goodbye_ = closed_in_forks(unique_fd{ends[0]});
+  return unique_fd{ends[1]};
 }
 
 expected<std::shared_ptr<peer_process>> peer_process::behind(int socket) {

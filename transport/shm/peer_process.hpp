@@ -19,9 +19,10 @@ public:
 
   ~peer_process();
 
-  /// Has these bytes sent just before the hang-up, which tells that from this process's death. For
-  /// one thread.
-  void end_with(std::string goodbye) { goodbye_ = std::move(goodbye); }
+  /// Opens a socket on which one byte is sent just before the hang-up, which tells that from this
+  /// process's death. The connection itself may be too full for it. Gives the other end, for the
+  /// peer, or nothing if it is open already. For one thread.
+  expected<unique_fd> open_goodbye_socket();
 
   /// Before other threads use this.
   void watch_liveness_page(const unique_fd& page);
@@ -52,9 +53,12 @@ private:
   unique_fd socket_;
   unique_fd pidfd_;
   pid_t pid_ = 0;
-  std::string goodbye_;
+  unique_fd goodbye_;
   std::shared_ptr<segment_mapping> liveness_page_;
 };
+
+/// Whether the byte has come on the socket from `open_goodbye_socket`.
+bool has_said_goodbye(const unique_fd& socket);
 
 /// Whether the socket is a Unix socket whose other end belongs to this user.
 bool is_same_user(int socket);

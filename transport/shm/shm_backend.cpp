@@ -94,6 +94,8 @@ public:
     auto self = shared_from_this();
     control_->start([self](control_message& message) { return self->receive(message); },
                     [self](const error& reason) {
+                      if (has_said_goodbye(self->goodbye_))
+                        self->grants_.release_all();
                       // A Unix socket hangs up only when the writer has died or has finished.
                       if (reason.code == errc::peer_lost && self->grants_.release_host_memory())
                         self->release_after_exit();
@@ -114,6 +116,7 @@ public:
     grants_.keep_forever();
     control_->close();
     exit_.close();
+    goodbye_.reset();
     grace_ = {};
   }
 
@@ -145,7 +148,11 @@ private:
     return is_readable;
   }
 
-  bool receive(const control_message& message) {
+  bool receive(control_message& message) {
+    if (message.type == control_type::goodbye_socket) {
+      goodbye_ = std::move(message.file);
+      return true;
+    }
     if (message.type == control_type::export_request)
       return answer_export_request(context_, control_, message);
     if (message.type != control_type::segment_request)
@@ -163,6 +170,7 @@ private:
   pid_t peer_;
   std::shared_ptr<control_connection> control_;
   grant_issuer grants_;
+  unique_fd goodbye_;
   watched_fd exit_;
   timer grace_;
 };

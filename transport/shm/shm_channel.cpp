@@ -99,8 +99,13 @@ public:
   void start(std::shared_ptr<transfer> work) override {
     if (work->way == direction::read && !is_on_gpu(*work))
       return map_then_copy(work);
-    if (is_on_gpu(*work))
-      process_->end_with(grant_holder::goodbye());
+    if (is_on_gpu(*work)) {
+      auto goodbye = process_->open_goodbye_socket();
+      if (!goodbye)
+        return work->end(unexpected{goodbye.error()});
+      if (*goodbye)
+        control_->send(control_type::goodbye_socket, {}, std::move(*goodbye));
+    }
     grants_.acquire(work, shared_from_this(), [this, work] { map_then_copy(work); });
   }
 

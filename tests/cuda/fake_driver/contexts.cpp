@@ -4,6 +4,7 @@
 #include <semaphore.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
@@ -118,9 +119,12 @@ void fake_cuda_hold_calls(const char* prefix) {
 /// Of the calls to a function, or of live "mappings", "handles" or "events".
 int64_t fake_cuda_count(const char* what) {
   entered call;
-  std::map<std::string, int64_t> live{{"mappings", world().mappings.size()},
-                                      {"handles", world().handles.size()},
-                                      {"events", world().events}};
+  auto is_allocation = [](const auto& one) { return one.second.what == mapping::kind::allocated; };
+  std::map<std::string, int64_t> live{
+      {"mappings", world().mappings.size()},
+      {"allocations", std::ranges::count_if(world().mappings, is_allocation)},
+      {"handles", world().handles.size()},
+      {"events", world().events}};
   return live.contains(what) ? live[what] : world().calls[what];
 }
 
