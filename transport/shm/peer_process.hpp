@@ -19,9 +19,9 @@ public:
 
   ~peer_process();
 
-  /// Opens a socket on which one byte is sent just before the hang-up, which tells that from this
-  /// process's death. The connection itself may be too full for it. Gives the other end, for the
-  /// peer, or nothing if it is open already. For one thread.
+  /// Opens a socket on which one byte is sent just before the hang-up, so that the peer can tell an
+  /// orderly end from this process's death. The connection itself may be too full for that byte.
+  /// Gives the end to pass to the peer, or nothing after the first call. It is not thread-safe.
   expected<unique_fd> open_goodbye_socket();
 
   /// Before other threads use this.

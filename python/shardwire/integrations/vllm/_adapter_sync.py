@@ -80,7 +80,7 @@ class AdapterSync(WeightSync):
         ArgumentError: `name` is empty, the model has no such LoRA adapter, `adapter` is needed to
             choose among several, or a parameter of the base model requires gradients. These checks
             come before the ranks communicate, so they raise only on the ranks that fail them.
-            On every rank, it means that a server did not accept `VLLM_API_KEY`.
+            It is also raised, on every rank, if a server does not accept `VLLM_API_KEY`.
         ActorError: A server was started without `--enable-lora`, or cannot take adapters. The
             errors of `WeightSync` apply too.
 
